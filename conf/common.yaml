@@ -1,0 +1,20 @@
+# The commands write only to `out`: Hydra makes no folder or log of its own, and stays in the working directory.
+defaults:
+  - _self_
+  - override /hydra/job_logging: none
+  - override /hydra/hydra_logging: none
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${sweep_folder:${out},${now:%Y-%m-%d_%H-%M-%S}}
+  job:
+    chdir: false
+  help:
+    template: |-
+      ${hydra.help.header}
+      == Keys (key=value) ==
+
+      $CONFIG

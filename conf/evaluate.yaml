@@ -1,0 +1,4 @@
+defaults:
+  - evaluate_defaults
+  - common
+  - _self_

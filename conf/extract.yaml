@@ -1,0 +1,4 @@
+defaults:
+  - extract_defaults
+  - common
+  - _self_

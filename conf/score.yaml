@@ -1,0 +1,4 @@
+defaults:
+  - score_defaults
+  - common
+  - _self_

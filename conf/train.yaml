@@ -1,0 +1,20 @@
+# The defaults live in the option classes. adapt and recipe must stay out of this list, or `+adapt=` would fail.
+defaults:
+  - train_defaults
+  - common
+  - _self_
+  - system: ivector
+  - frontend: default
+  - backend: plda
+  - norm: none
+
+hydra:
+  help:
+    template: |-
+      ${hydra.help.header}
+      == Groups (group=choice; adapt and recipe take a leading +) ==
+
+      $APP_CONFIG_GROUPS
+      == Keys (key=value) ==
+
+      $CONFIG

@@ -1,0 +1,22 @@
+"""Embeddings to scores."""
+
+from ivector_torch.backend.cosine import Cosine
+from ivector_torch.backend.fit import BackendOptions, fit_backend
+from ivector_torch.backend.norm import NormOptions, ScoreNorm, fit_norm
+from ivector_torch.backend.plda import PLDA
+from ivector_torch.backend.projection import Projection
+from ivector_torch.backend.scorer import Scorer
+from ivector_torch.backend.svm import SVM
+
+__all__ = [
+    "PLDA",
+    "SVM",
+    "BackendOptions",
+    "Cosine",
+    "NormOptions",
+    "Projection",
+    "ScoreNorm",
+    "Scorer",
+    "fit_backend",
+    "fit_norm",
+]

@@ -1,0 +1,81 @@
+"""Training a back end from its options."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from ivector_torch.backend.cosine import Cosine
+from ivector_torch.backend.factor_plda import fit_factors
+from ivector_torch.backend.plda import PLDA, fit_two_covariance
+from ivector_torch.backend.projection import Projection, lda_wccn, radial_map, standardize, whitening
+from ivector_torch.backend.scorer import Scorer
+from ivector_torch.backend.speakers import Labels, Scatter, balanced_order, number_speakers, require_trainable
+from ivector_torch.backend.svm import SVM
+from ivector_torch.errors import InputError
+from ivector_torch.linalg import fitting, identity
+from ivector_torch.options import Count, Natural, NonNegative, Positive, option_set
+
+
+@option_set
+class BackendOptions:
+    kind: Literal["plda", "factor_plda", "cosine", "svm"] = "plda"
+    lda_dim: Count | None = None  # LDA and WCCN to at most this many dimensions, and fewer than the speakers
+    whiten: bool = True
+    length: Literal["none", "unit", "radial"] = "unit"
+    shrinkage: NonNegative = 1.0  # spherical samples per dimension, added to each covariance estimate
+    iterations: Natural = 10
+    smoothing: NonNegative = 0.0  # plda: this share of the within-speaker covariance is added to the between
+    scoring: Literal["llr", "cosine"] = "llr"  # for both PLDAs
+    speaker_rank: Count | None = None  # factor_plda; None: half the dimension, and fewer than the speakers
+    channel_rank: Natural | None = None  # factor_plda; None: a quarter of the dimension
+    background: Count = 1000  # svm: training utterances that stand for the impostors
+    cost: Positive = 1.0  # svm
+
+
+@fitting
+def fit_backend(
+    vectors: Tensor,
+    labels: Labels | None,
+    options: BackendOptions | None = None,
+    seed: int = 0,
+    observe: Callable[[float], None] | None = None,
+) -> Scorer:
+    """Fit a scorer to embeddings [N, R] and their speakers, in float64. Without labels it is the centred cosine."""
+    options, vectors = options or BackendOptions(), vectors.double()
+    if not vectors.sum(0).isfinite().all():
+        raise InputError("the training embeddings hold NaN or infinite values")
+    if labels is None:
+        return Cosine(Projection(vectors.mean(0), identity(vectors.shape[1], vectors)))
+    if len(labels) != len(vectors):
+        raise InputError(f"there are {len(vectors)} embeddings but {len(labels)} speaker labels")
+    speakers = number_speakers(labels)
+    require_trainable(speakers)
+    projection = _fit_projection(vectors, speakers, options)
+    if options.kind == "cosine":
+        return Cosine(projection)
+    if options.kind == "svm":
+        background = vectors[balanced_order(speakers, seed)[-options.background :]]
+        return SVM(projection, normalize(projection(background)), options.cost)
+
+    scatter = Scatter.of(projection(vectors), speakers)
+    if options.kind == "plda":
+        mean, between, within = fit_two_covariance(scatter, options.iterations, options.shrinkage, observe)
+        return PLDA(projection, mean, between + options.smoothing * within, within, options.scoring)
+    size = len(scatter.within)
+    speaker_rank = min(options.speaker_rank or max(1, size // 2), len(scatter.means) - 1)
+    channel_rank = size // 4 if options.channel_rank is None else options.channel_rank
+    factors = fit_factors(scatter, speaker_rank, channel_rank, options.iterations, options.shrinkage, observe)
+    return PLDA(projection, *factors.covariances(), options.scoring)
+
+
+def _fit_projection(vectors: Tensor, speakers: Tensor, options: BackendOptions) -> Projection:
+    projection = standardize(vectors)
+    if options.lda_dim:
+        projection = projection.then(lda_wccn(projection(vectors), speakers, options.lda_dim, options.shrinkage))
+    if options.whiten:
+        projection = projection.then(whitening(projection(vectors), options.shrinkage))
+    if options.length == "radial":
+        return projection.replace(radial_map=radial_map(projection(vectors)))
+    return projection.replace(fixed_length=options.length == "unit")

@@ -1,0 +1,104 @@
+"""PLDA scoring, and training of the two-covariance model."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from ivector_torch.backend.projection import Projection, shrunk
+from ivector_torch.backend.scorer import Scorer, group_means
+from ivector_torch.backend.speakers import Scatter
+from ivector_torch.linalg import diagonalize, kernel, symmetric
+
+
+class PLDA(Scorer):
+    """A projected embedding is mean + y + ε, with the speaker's y ~ N(0, between) and ε ~ N(0, within).
+
+    The score is the log-likelihood ratio, or the cosine between the posterior means of the speaker factors.
+    """
+
+    projection: Projection
+    mean: Tensor
+    between: Tensor
+    within: Tensor
+    scoring: str
+
+    def __init__(
+        self,
+        projection: Projection,
+        mean: Tensor,
+        between: Tensor,
+        within: Tensor,
+        scoring: Literal["llr", "cosine"] = "llr",
+    ) -> None:
+        super().__init__(projection=projection, mean=mean, between=between, within=within, scoring=scoring)
+
+    def _diagonal_form(self) -> tuple[Tensor, Tensor]:
+        """The basis where within = I and between = diag(ψ), without directions that tell no speakers apart."""
+        psi, basis = diagonalize(self.between.double(), self.within.double())
+        useful = psi >= 1e-10 * psi[0]
+        return psi[useful].to(self.mean), basis[:, useful].to(self.mean)
+
+    def _coordinates(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        psi, basis = self.derived("diagonal", self._diagonal_form)
+        return (self.projection(vectors) - self.mean) @ basis, psi
+
+    @kernel
+    def enroll(self, items: Tensor, groups: Tensor | None = None) -> Tensor:
+        coordinates, psi = self._coordinates(items)
+        means, sizes = group_means(coordinates, groups)
+        uncertainty = psi / (1 + sizes * psi)
+        voice = sizes * uncertainty * means
+        if self.scoring == "cosine":
+            return normalize(voice * psi.clamp_min(1e-30).rsqrt())
+        # log N(t; voice, 1 + uncertainty) − log N(t; 0, 1 + ψ), as coefficients of [t, t², 1]
+        variance = 1 + uncertainty
+        constant = (psi.log1p() - variance.log() - voice.square() / variance).sum(1, keepdim=True) / 2
+        return torch.cat([voice / variance, (1 / (1 + psi) - 1 / variance) / 2, constant], 1)
+
+    @kernel
+    def probe(self, items: Tensor) -> Tensor:
+        if self.scoring == "cosine":
+            return self.enroll(items)
+        coordinates, _ = self._coordinates(items)
+        return torch.cat([coordinates, coordinates.square(), torch.ones_like(coordinates[:, :1])], 1)
+
+
+def log_likelihood(scatter: Scatter, mean: Tensor, between: Tensor, within: Tensor) -> float:
+    """Of the training embeddings, per utterance."""
+    psi, basis = diagonalize(between, within)
+    variances = 1 + scatter.sizes * psi
+    of_means = (scatter.sizes * ((scatter.means - mean) @ basis).square() / variances + variances.log()).sum()
+    total = of_means + (basis * (scatter.within @ basis)).sum()
+    return -float(total / scatter.utterances + within.logdet() + len(mean) * math.log(2 * math.pi)) / 2
+
+
+def fit_two_covariance(
+    scatter: Scatter, iterations: int, strength: float, observe: Callable[[float], None] | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, between and within covariances by EM. `observe` gets the likelihood before each update.
+
+    The within-speaker scatter is shrunk once, beforehand, so EM still has one objective that never falls.
+    """
+    freedom, speakers, sizes = scatter.freedom, len(scatter.means), scatter.sizes
+    within = shrunk(scatter.within / freedom, freedom, strength)
+    scatter = Scatter(scatter.means, sizes, within * freedom)
+    mean = scatter.means.mean(0)
+    centred = scatter.means - mean
+    between = centred.T @ centred / speakers
+    for _ in range(iterations):
+        if observe:
+            observe(log_likelihood(scatter, mean, between, within))
+        psi, basis = diagonalize(between, within)
+        back = within @ basis  # the inverse of basisᵀ
+        coordinates = centred @ basis
+        uncertainty = psi / (1 + sizes * psi)
+        voices = sizes * uncertainty * coordinates
+        errors = (coordinates - voices) * sizes.sqrt()
+        between = symmetric(back @ (voices.T @ voices + uncertainty.sum(0).diag()) @ back.T) / speakers
+        explained = back @ (errors.T @ errors + (sizes * uncertainty).sum(0).diag()) @ back.T
+        within = symmetric(scatter.within + explained) / scatter.utterances
+    return mean, between, within

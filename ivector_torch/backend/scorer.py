@@ -1,0 +1,79 @@
+"""What every scorer offers: prepare each side once, then score a matrix or a list of pairs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ivector_torch.frames import Frames
+from ivector_torch.gmm import Statistics
+from ivector_torch.linalg import kernel, matmul, sum_by
+from ivector_torch.memory import block_size
+from ivector_torch.model import Model
+from ivector_torch.spans import spans
+
+# What a scorer reads: embeddings [N, R], or for the compared systems statistics or frames.
+Items = Tensor | Statistics | Frames
+
+_CELLS_PER_PAIR = 64  # a matrix product is about this much faster per score than gathering rows
+
+
+class Scorer(Model):
+    """Unless a subclass says otherwise, a score is the dot product of a model's row and a probe's row."""
+
+    def enroll(self, items: Any, groups: Tensor | None = None) -> Tensor:
+        """One row per model. `groups` [N] gives each item's model, from 0; by default each is its own."""
+        raise NotImplementedError
+
+    def probe(self, items: Any) -> Any:
+        """The test side, prepared."""
+        raise NotImplementedError
+
+    def embed(self, items: Any) -> Tensor:
+        """One vector per utterance."""
+        return items
+
+    @kernel
+    def matrix(self, models: Tensor, probes: Any) -> Tensor:
+        """[models, probes]."""
+        return matmul(models, probes.T)
+
+    @kernel
+    def pairs(self, models: Tensor, probes: Any, enroll: Tensor, test: Tensor) -> Tensor:
+        """The score of models[enroll[i]] against probes[test[i]], for every i."""
+        if isinstance(probes, Tensor) and len(models) * len(probes) > _CELLS_PER_PAIR * len(enroll):
+            blocks = spans(len(enroll), block_size(16 * models.shape[1], models.device))
+            return torch.cat([models.new_empty(0), *((models[enroll[b]] * probes[test[b]]).sum(1) for b in blocks)])
+        width = max(1, 2**23 // len(models)) if isinstance(probes, Tensor) else 32
+        if width >= len(probes):
+            return self.matrix(models, probes)[enroll, test]
+        scores, column = models.new_empty(len(enroll)), test // width
+        for index, chosen in enumerate(column.argsort(stable=True).split(column.bincount().tolist())):
+            if len(chosen):
+                used, rows = enroll[chosen].unique(return_inverse=True)
+                block = self.matrix(models[used], probes[index * width : (index + 1) * width])
+                scores[chosen] = block[rows, test[chosen] % width]
+        return scores
+
+    def forward(self, enroll: Any, test: Any) -> Tensor:
+        """Every item of `enroll` against every item of `test`."""
+        return self.matrix(self.enroll(enroll), self.probe(test))
+
+
+def group_means(vectors: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each group's mean [G, R] and size [G, 1]."""
+    if groups is None:
+        return vectors, vectors.new_ones(len(vectors), 1)
+    groups = groups.to(vectors.device)
+    sizes = groups.bincount().to(vectors.dtype)[:, None]
+    return sum_by(vectors, groups, len(sizes)) / sizes, sizes
+
+
+def pooled(statistics: Statistics, groups: Tensor | None) -> Statistics:
+    return statistics if groups is None else statistics.pool(groups, int(groups.max()) + 1)
+
+
+def concatenate(batches: Sequence[Any]) -> Any:
+    """Join batches of one kind of `Items`."""
+    return torch.cat(list(batches)) if isinstance(batches[0], Tensor) else type(batches[0]).concatenate(batches)

@@ -1,0 +1,63 @@
+"""One linear SVM per enrolled speaker, against a fixed background."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from ivector_torch.backend.projection import Projection
+from ivector_torch.backend.scorer import Scorer
+from ivector_torch.linalg import fitting, kernel, matmul, sum_by
+
+
+class SVM(Scorer):
+    """The cosine-kernel SVM on embeddings."""
+
+    projection: Projection
+    background: Tensor  # [N, K], projected and of unit length
+    cost: float
+
+    def __init__(self, projection: Projection, background: Tensor, cost: float) -> None:
+        super().__init__(projection=projection, background=background, cost=cost)
+
+    def enroll(self, items: Tensor, groups: Tensor | None = None) -> Tensor:
+        return train_svms(normalize(self.projection(items)), groups, self.background, self.cost)
+
+    @kernel
+    def probe(self, items: Tensor) -> Tensor:
+        return with_bias(normalize(self.projection(items)))
+
+
+def with_bias(vectors: Tensor) -> Tensor:
+    return pad(vectors, (0, 1), value=1)
+
+
+@fitting
+def train_svms(positives: Tensor, groups: Tensor | None, background: Tensor, cost: float) -> Tensor:
+    """Weights and bias [models, K + 1]. The kernel among the background is computed once for all the models."""
+    import sklearn  # a slow import that only SVM systems need
+    from sklearn.svm import SVC
+
+    groups = torch.arange(len(positives)) if groups is None else groups.cpu()
+    members = groups.argsort(stable=True).split(groups.bincount().tolist())
+    size = len(background)
+    among, across = (matmul(side, background.T).cpu().numpy() for side in (background, positives))
+    background_weights, own_weights = np.zeros((len(members), size)), np.zeros(len(positives))
+    biases, gram = np.zeros((len(members), 1)), np.empty((0, 0))
+    with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
+        for model in sorted(range(len(members)), key=lambda m: len(members[m])):
+            rows, own = members[model].numpy(), positives[members[model]]
+            if len(gram) != size + len(rows):
+                gram = np.pad(among.astype(np.float64), (0, len(rows)))
+            gram[size:, :size], gram[:size, size:] = across[rows], across[rows].T
+            gram[size:, size:] = (own @ own.T).cpu().numpy()
+            machine = SVC(C=cost, kernel="precomputed", random_state=0).fit(gram, np.arange(len(gram)) >= size)
+            duals = np.zeros(len(gram))
+            duals[machine.support_] = machine.dual_coef_[0]
+            background_weights[model], own_weights[rows], biases[model] = duals[:size], duals[size:], machine.intercept_
+    of_background, of_own, bias = (
+        torch.from_numpy(a).to(background) for a in (background_weights, own_weights, biases)
+    )
+    weights = matmul(of_background, background)
+    weights += sum_by(of_own[:, None] * positives, groups.to(positives.device), len(members))
+    return torch.cat([weights, bias], 1)

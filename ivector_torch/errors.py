@@ -1,0 +1,18 @@
+"""The errors that describe a user's mistake, and that the commands print without a traceback."""
+
+from collections.abc import Collection
+from itertools import islice
+
+
+class InputError(ValueError):
+    """Bad data or options. The message names the file, line or key, and the cause."""
+
+
+class UnusableAudio(InputError):
+    """One recording cannot stand for a speaker. Training goes on without it; scoring stops."""
+
+
+def first_few(items: Collection[str], separator: str = ", ", limit: int = 5) -> str:
+    """The start of a list that may be too long for a message."""
+    rest = f"{separator}and {len(items) - limit} more" if len(items) > limit else ""
+    return separator.join(islice(items, limit)) + rest

@@ -1,0 +1,6 @@
+"""Scores to metrics."""
+
+from ivector_torch.evaluation.metrics import PRESETS, DetectionCurve, eer, min_dcf
+from ivector_torch.evaluation.summary import summarize
+
+__all__ = ["PRESETS", "DetectionCurve", "eer", "min_dcf", "summarize"]

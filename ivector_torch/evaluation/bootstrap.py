@@ -1,0 +1,66 @@
+"""Confidence intervals by resampling speakers: trials that share a speaker are far from independent."""
+
+from typing import Any
+
+import numpy as np
+
+from ivector_torch.evaluation.metrics import PRESETS, DetectionCurve, ErrorRates, edges_around
+from ivector_torch.spans import spans
+from ivector_torch.trials import Label, Trials
+
+_CORNERS = 500  # target scores that serve as thresholds: the EER is interpolated between them
+
+
+def linked_speakers(trials: Trials) -> tuple[np.ndarray, np.ndarray]:
+    """A speaker number for each enrolment and each test id: those joined by target trials are one speaker."""
+    from scipy.sparse import coo_array, csgraph
+
+    nodes = {name: node for node, name in enumerate(dict.fromkeys(trials.enroll.names + trials.test.names))}
+    enroll, test = (np.array([nodes[name] for name in side.names]) for side in (trials.enroll, trials.test))
+    same = trials.labels == Label.TARGET
+    links = (enroll[trials.enroll.codes[same]], test[trials.test.codes[same]])
+    _, speakers = csgraph.connected_components(
+        coo_array((np.ones(same.sum()), links), (len(nodes),) * 2), directed=False
+    )
+    return speakers[enroll], speakers[test]
+
+
+def confidence_intervals(
+    curve: DetectionCurve,
+    scores: np.ndarray,
+    labels: np.ndarray,
+    enroll_speakers: np.ndarray,
+    test_speakers: np.ndarray,
+    resamples: int,
+    seed: int = 0,
+) -> dict[str, Any] | None:
+    """95% intervals of EER and minDCF. A trial counts as often as the product of its two speakers' draws.
+
+    None if the speakers are too few for most resamples to hold both kinds of trial.
+    """
+    from scipy.sparse import csr_array
+
+    edges = edges_around(curve.corners[np.unique(np.linspace(0, len(curve.corners) - 1, _CORNERS).round().astype(int))])
+    bins, speakers = len(edges) + 1, int(max(enroll_speakers.max(), test_speakers.max())) + 1
+    pairs, pair_of_trial = np.unique(enroll_speakers.astype(np.int64) * speakers + test_speakers, return_inverse=True)
+    cells = labels.astype(np.int32) * bins + edges.searchsorted(scores, "right").astype(np.int32)
+    histogram = csr_array((np.ones(len(scores), np.float32), (pair_of_trial, cells)), (len(pairs), len(Label) * bins)).T
+    first, second = np.divmod(pairs, speakers)
+    generator, counts = np.random.default_rng(seed), []
+    for block in spans(resamples, max(1, 2**23 // max(len(pairs), speakers))):
+        draws = generator.multinomial(speakers, np.full(speakers, 1 / speakers), block.stop - block.start)
+        draws = np.ascontiguousarray(draws.T, np.float32)
+        counts.append(histogram @ (draws[first] * np.where((first == second)[:, None], np.float32(1), draws[second])))
+    drawn = np.concatenate(counts, 1).reshape(len(Label), bins, -1).transpose(0, 2, 1).astype(np.float64)
+    rejected = np.pad(drawn.cumsum(2), ((0, 0), (0, 0), (1, 0)))
+    unknown, targets, known = rejected[..., -1]
+    whole = (targets > 0) & (unknown + known > 0)
+    if speakers < 3 or whole.mean() < 0.5:
+        return None
+    rates = ErrorRates(rejected[:, whole])
+
+    def interval(values: np.ndarray) -> list[float]:
+        return np.quantile(values, [0.025, 0.975]).tolist()
+
+    costs = {name: interval(rates.min_dcf(preset)) for name, preset in PRESETS.items()}
+    return {"level": 0.95, "speakers": speakers, "eer": interval(rates.eer()), "min_dcf": costs}

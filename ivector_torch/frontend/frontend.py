@@ -1,0 +1,101 @@
+"""The whole front end: waveforms in, normalised speech frames out."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ivector_torch.errors import InputError
+from ivector_torch.frames import Frames, similar_lengths
+from ivector_torch.frontend import normalize
+from ivector_torch.frontend.mfcc import Analysis, design_analysis, mfcc
+from ivector_torch.frontend.options import FrontendOptions
+from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, take_frames
+from ivector_torch.frontend.speech import detect_speech, drop_quietest
+from ivector_torch.linalg import kernel
+from ivector_torch.memory import block_size, send
+from ivector_torch.model import Model
+from ivector_torch.parallel import map_blocks
+
+SILENCE_POWER = 1e-10  # relative to the squared peak: below what 16 bits can hold
+
+
+class Frontend(Model):
+    options: FrontendOptions
+    placement: Tensor
+
+    def __init__(self, options: FrontendOptions | None = None) -> None:
+        super().__init__(options=options or FrontendOptions())
+        self.register_buffer("placement", torch.empty(0), persistent=False)  # follows .to()
+
+    @property
+    def sample_rate(self) -> int:
+        return self.options.sample_rate or 16000
+
+    @property
+    def analysis(self) -> Analysis:
+        return self.derived("analysis", lambda: design_analysis(self.options, self.sample_rate, self.placement))
+
+    @kernel
+    def forward(self, waveforms: Sequence[Tensor] | Tensor) -> Frames:
+        """Features of mono waveforms at `sample_rate`, at any level. One without sound gives no frames."""
+        waveforms = list(waveforms)
+        if any(waveform.dim() != 1 for waveform in waveforms):
+            raise InputError("the front end takes a list of [samples] waveforms, or one [batch, samples] tensor")
+        device = self.placement.device
+        if not waveforms:
+            return Frames(self.placement.new_empty(0, self.options.dimension), torch.zeros(0, dtype=torch.long))
+        groups = similar_lengths([len(waveform) for waveform in waveforms], block_size(2, device))
+        batches = list(map_blocks(lambda group: self.padded([waveforms[i] for i in group]), groups, device))
+        lengths = torch.cat([kept for _, kept in batches]).tolist()  # the only wait for the device
+        rows = (row for values, _ in batches for row in values)
+        found = {i: row[:n] for i, row, n in zip((i for group in groups for i in group), rows, lengths, strict=True)}
+        return Frames.pack([found[i] for i in range(len(waveforms))])
+
+    def padded(self, waveforms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Features [B, T, D] of one batch, and how many frames [B] of each row are real."""
+        options, analysis = self.options, self.analysis
+        samples, lengths = self._at_unit_peak(waveforms)
+        cepstra, power = mfcc(samples, analysis)
+
+        # Digital silence goes first, so that it moves neither the noise floor nor the deltas beside it.
+        audible = real_frames(lengths, power.shape[1]) & (power > SILENCE_POWER)
+        order, lengths = kept_first(audible), audible.sum(1)
+        cepstra, levels = take_frames(cepstra, order), power.gather(1, order).log() * (10 / math.log(10))
+
+        keep = real_frames(lengths, power.shape[1])
+        if options.detect_speech:
+            keep = detect_speech(levels, lengths, options.speech_margin_db, options.hangover)
+        if options.drop_quietest:
+            keep = drop_quietest(levels, keep, options.drop_quietest)
+        values = add_deltas(cepstra, lengths, options.deltas, options.delta_window)
+        values, lengths = take_frames(values, kept_first(keep)), keep.sum(1)
+
+        # c0 is relative to its mean whatever the normalisation: the recording level says nothing of the speaker.
+        values[..., :1] -= normalize.utterance_mean(values[..., :1], lengths)
+        steps = {
+            "mean": normalize.subtract_mean,
+            "sliding_mean": partial(normalize.subtract_sliding_mean, window=options.window),
+            "warp": partial(normalize.warp, window=options.window),
+            "mva": normalize.mva,
+            "heq": normalize.equalize_histogram,
+        }
+        for step in options.normalize:
+            values = steps[step](values, lengths)  # type: ignore[operator]
+        return values, lengths
+
+    def _at_unit_peak(self, waveforms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Samples [B, S] on the device, and each row's number of whole frames."""
+        frame, hop, device = self.analysis.frame, self.analysis.hop, self.placement.device
+        counts = [max(0, (len(waveform) - frame) // hop + 1) for waveform in waveforms]
+        width = frame + hop * (16 * (max(counts) // 16) + 16)  # few distinct shapes, so that kernels are reused
+        samples = waveforms[0].new_empty(len(waveforms), width, dtype=self.placement.dtype)
+        for row, waveform in enumerate(waveforms):
+            samples[row, : len(waveform)] = waveform
+            samples[row, len(waveform) :] = 0
+        samples = send(samples, device)
+        peak = torch.maximum(samples.amax(1, keepdim=True), -samples.amin(1, keepdim=True)).clamp_min(1e-20)
+        scaled = samples / peak if samples.requires_grad else samples.mul_(1 / peak)
+        return scaled, send(torch.tensor(counts), device)

@@ -1,0 +1,120 @@
+"""Baum-Welch statistics."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ivector_torch.errors import InputError
+from ivector_torch.frames import Frames, similar_lengths
+from ivector_torch.gmm.mixture import DiagonalGMM, posteriors
+from ivector_torch.linalg import kernel, matmul, sum_by
+from ivector_torch.memory import allocate, block_size, send
+from ivector_torch.parallel import map_blocks
+from ivector_torch.spans import spans
+
+
+@dataclass(frozen=True)
+class Statistics:
+    counts: Tensor  # N [B, C]
+    first: Tensor  # F [B, C, D], about the UBM's means
+    second: Tensor | None = None  # S [C, D], about the means and summed over the batch; only training needs it
+    ubm: str = ""  # the fingerprint of the UBM that they were collected with, if known
+
+    def __post_init__(self) -> None:
+        if self.first.dim() != 3 or self.first.shape[:2] != self.counts.shape:
+            raise InputError(
+                "statistics need counts [B, C] and first order [B, C, D], "
+                f"not {list(self.counts.shape)} and {list(self.first.shape)}"
+            )
+
+    @staticmethod
+    def concatenate(batches: Sequence["Statistics"]) -> "Statistics":
+        if len(batches) == 1:
+            return batches[0]
+        if len({batch.ubm for batch in batches}) > 1:
+            raise InputError("these statistics were collected with different UBMs")
+        seconds = [batch.second for batch in batches if batch.second is not None]
+        second = torch.stack(seconds).sum(0) if len(seconds) == len(batches) else None
+        counts, first = torch.cat([b.counts for b in batches]), torch.cat([b.first for b in batches])
+        return Statistics(counts, first, second, batches[0].ubm)
+
+    def pool(self, groups: Tensor, count: int) -> "Statistics":
+        """Add the utterances of each group, such as a speaker."""
+        groups = groups.to(self.counts.device)
+        return Statistics(sum_by(self.counts, groups, count), sum_by(self.first, groups, count), self.second, self.ubm)
+
+    def to(self, device: torch.device | str) -> "Statistics":
+        second = None if self.second is None else self.second.to(device)
+        return Statistics(self.counts.to(device), self.first.to(device), second, self.ubm)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.counts.requires_grad or self.first.requires_grad
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __getitem__(self, index: Tensor | slice) -> "Statistics":
+        """Some of the utterances. The second order is a sum over all of them, so it is left behind."""
+        return Statistics(self.counts[index], self.first[index], None, self.ubm)
+
+
+def merged(batches: Statistics | Iterable[Statistics], size: int) -> Iterator[Statistics]:
+    """Join batches until each has at least half of `size` utterances, for efficient products."""
+    waiting: list[Statistics] = []
+    for batch in [batches] if isinstance(batches, Statistics) else batches:
+        waiting.append(batch)
+        if 2 * sum(map(len, waiting)) >= size:
+            yield Statistics.concatenate(waiting)
+            waiting = []
+    if waiting:
+        yield Statistics.concatenate(waiting)
+
+
+@kernel
+def collect_statistics(ubm: DiagonalGMM, frames: Frames, second_order: bool = True) -> Statistics:
+    """Posteriors and statistics in one pass, a block at a time: the posteriors of a whole batch never exist."""
+    components, dimension = ubm.means.shape
+    device, utterances = ubm.means.device, frames.unpack()
+    capacity = block_size(4 * components, device)
+    offsets = ubm.means - ubm.centre
+    columns = 1 + dimension * (2 if second_order else 1)
+    counts, first = ubm.means.new_empty(len(frames), components), allocate(offsets, len(frames), components, dimension)
+
+    def collect(group: list[int]) -> Tensor:
+        moments = _moments(ubm, [utterances[i] for i in group], columns, capacity)
+        rows = send(torch.tensor(group), device)
+        counts[rows] = moments[..., 0]
+        first[rows] = torch.addcmul(moments[..., 1 : 1 + dimension], moments[..., :1], offsets, value=-1)
+        return moments.detach().sum(0)
+
+    total = offsets.new_zeros(components, columns, dtype=torch.float64)
+    for moments in map_blocks(collect, similar_lengths(frames.lengths.tolist(), capacity), device):
+        total += moments
+    second = None
+    if second_order:
+        count, linear, square = total.split([1, dimension, dimension], 1)
+        second = square - offsets * (2 * linear - count * offsets)
+    return Statistics(counts, first, second, ubm.fingerprint())
+
+
+def _moments(ubm: DiagonalGMM, utterances: list[Tensor], columns: int, capacity: int) -> Tensor:
+    """Σ_t γ_tc [1, x, x²][:columns] for utterances of similar length: [B, C, columns]."""
+    longest = max(map(len, utterances))
+    total = None
+    for span in spans(max(longest, 1), capacity):
+        pieces = [frames[span] for frames in utterances]
+        width = (span.stop - span.start + 15) // 16 * 16  # few distinct shapes, so that kernels are reused
+        padded = pieces[0].new_zeros(len(pieces), width, pieces[0].shape[1])
+        for row, piece in enumerate(pieces):
+            padded[row, : len(piece)] = piece
+        expanded = ubm.expand(padded)
+        for row, piece in enumerate(pieces):
+            expanded[row, len(piece) :] = 0  # padding adds nothing, whatever its posteriors
+        weights = posteriors(ubm.log_joint(expanded.flatten(0, 1))).unflatten(0, padded.shape[:2])
+        moments = matmul(expanded[..., :columns].mT.contiguous(), weights)
+        total = moments if total is None else total + moments
+    assert total is not None
+    return total.mT

@@ -1,0 +1,82 @@
+"""Threads: one block of work per CPU core, and reading ahead of the computation."""
+
+import contextvars
+import functools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_MAX_WORKERS = 16  # beyond this they queue for the interpreter lock, so each gets several cores instead
+_worker = threading.local()
+
+
+def map_blocks(function: Callable[[T], U], blocks: Sequence[T], device: torch.device) -> Iterator[U]:
+    """`map`, in order. On a CPU each core takes whole blocks, without gradients.
+
+    Splitting every small operation across the cores scales much worse, and torch's batched LAPACK
+    calls do not split the batch at all.
+    """
+    threads = torch.get_num_threads()
+    if device.type != "cpu" or threads == 1 or len(blocks) < 2 or torch.is_grad_enabled() or hasattr(_worker, "busy"):
+        return map(function, blocks)
+    inference = torch.is_inference_mode_enabled()
+
+    def run(block: T) -> U:
+        with torch.inference_mode(inference), torch.no_grad():
+            return function(block)
+
+    return _in_order(_pool(os.getpid(), threads), run, blocks, ahead=2 * min(threads, _MAX_WORKERS))
+
+
+def for_blocks(function: Callable[[T], object], blocks: Sequence[T], device: torch.device) -> None:
+    """`map_blocks` for a function that writes its own result."""
+    deque(map_blocks(function, blocks, device), maxlen=0)
+
+
+def read_ahead(function: Callable[[T], U], items: Iterable[T], ahead: int) -> Iterator[U]:
+    """`map` on background threads, at most `ahead` items before the consumer. For decoding and file reads."""
+    with ThreadPoolExecutor(min(ahead, torch.get_num_threads(), _MAX_WORKERS)) as pool:
+        yield from _in_order(pool, function, items, ahead)
+
+
+def _in_order(pool: ThreadPoolExecutor, function: Callable[[T], U], items: Iterable[T], ahead: int) -> Iterator[U]:
+    pending: deque[Future[U]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(contextvars.copy_context().run, function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+@functools.cache
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """Keyed by process because threads do not survive a fork."""
+    workers = min(threads, _MAX_WORKERS)
+    started = threading.Barrier(workers)
+
+    def start(_: int) -> None:
+        _worker.busy = True
+        torch.get_num_threads()  # torch sets a thread's count on first use, which would undo the next line
+        torch.set_num_threads(threads // workers)
+        started.wait()
+
+    pool = ThreadPoolExecutor(workers)
+    list(pool.map(start, range(workers)))
+    # The count is per thread, but the last call also sets the default for new threads: put that back.
+    restore = threading.Thread(target=torch.set_num_threads, args=(threads,))
+    restore.start()
+    restore.join()
+    return pool

@@ -1,0 +1,148 @@
+"""The E and M steps of the total-variability model."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ivector_torch.distributed import ALONE, World
+from ivector_torch.errors import InputError
+from ivector_torch.gmm.statistics import Statistics, merged
+from ivector_torch.linalg import fitting, matmul
+from ivector_torch.memory import allocate, block_size
+from ivector_torch.options import Count, Natural, Positive, option_set
+from ivector_torch.parallel import for_blocks
+from ivector_torch.spans import spans
+from ivector_torch.tv.subspace import Subspace, add_outer
+from ivector_torch.tv.triangles import Triangles, factorize, solve
+
+Batches = Statistics | Iterable[Statistics]  # read once per iteration, so not a generator
+
+
+@option_set
+class SubspaceOptions:
+    rank: Count | None = None  # None: from the number of utterances
+    iterations: Natural = 4
+    start: Literal["spectral", "random"] = "spectral"
+    update_variances: bool = True
+    minimum_divergence: bool = True
+    variance_floor: Positive = 0.1  # a share of the UBM's variances
+    min_count: Positive = 10.0  # a Gaussian with fewer frames keeps its T and Σ
+
+    def rank_for(self, utterances: int, supervector: int) -> int:
+        """The chosen rank, or one that leaves about 25 utterances to a dimension."""
+        rank = self.rank or min(400, supervector, max(10, utterances // 250 * 10, min(50, utterances // 10)))
+        if rank > supervector:
+            raise InputError(f"tv.rank={rank} exceeds the {supervector} dimensions of the supervector")
+        return rank
+
+
+class SubspaceAccumulator:
+    """The sums of an E-step under one subspace. They add over batches and processes."""
+
+    def __init__(self, subspace: Subspace) -> None:
+        components, dimension, rank = subspace.matrix.shape
+        self.subspace = subspace
+        # Σ_u N_uc E[w wᵀ], and as one more row Σ_u E[w wᵀ]
+        self.moments = Triangles(components + 1, rank, subspace.matrix)
+        self.moments.storage.zero_()
+        self.cross = allocate(subspace.matrix, components, dimension, rank).zero_()  # Σ_u F_uc E[w]ᵀ
+        self.totals = subspace.matrix.new_zeros(components * (dimension + 1) + 2, dtype=torch.float64)
+        self.counts, second, self.utterances, self.evidence = self.totals.split(
+            [components, components * dimension, 1, 1]
+        )
+        self.second = second.view(components, dimension)
+        self.has_second_order = True
+
+    @fitting
+    def add(self, statistics: Statistics) -> None:
+        """The E-step on some utterances."""
+        for span in spans(len(statistics), self.subspace.batch_size):
+            batch = statistics[span]
+            means, evidence, second_moments = self.subspace.posterior(batch, second_moments=True)
+            assert second_moments is not None
+            self.moments.accumulate(torch.nn.functional.pad(batch.counts.to(means), (0, 1), value=1), second_moments)
+            add_outer(self.cross, batch.first.to(means), means)
+            self.evidence += evidence.sum(dtype=torch.float64)
+            del second_moments  # or two batches of them would be alive at once
+        self.counts += statistics.counts.sum(0, dtype=torch.float64)
+        self.utterances += len(statistics)
+        if statistics.second is None:
+            self.has_second_order = False
+        else:
+            self.second += statistics.second
+
+    def reduce(self, world: World) -> None:
+        world.add(self.moments.storage, self.cross, self.totals)
+
+    @property
+    def objective(self) -> float:
+        """The log-likelihood per frame, up to a constant. EM never lowers it."""
+        variances = self.subspace.variances.double()
+        residual = (self.counts[:, None] * variances.log() + self.second / variances).sum() / 2
+        return float((self.evidence - residual) / self.counts.sum())
+
+    @fitting
+    def maximize(self, options: SubspaceOptions | None = None, world: World = ALONE) -> Subspace:
+        """The M-step, after `reduce`. Each process solves its share of the Gaussians."""
+        options, old = options or SubspaceOptions(), self.subspace
+        if options.update_variances and not self.has_second_order:
+            raise InputError("updating Σ needs second-order statistics: collect them, or set update_variances=False")
+        if not (self.utterances > 0 and self.totals.isfinite().all()):
+            raise InputError("the statistics are empty, or hold NaN, infinite or negative values")
+        matrix, variances = allocate(old.matrix, *old.matrix.shape).zero_(), torch.zeros_like(old.variances)
+        prior = self._prior_factor() if options.minimum_divergence else None
+
+        def update(block: slice) -> None:
+            factors, definite = factorize(self.moments.unpack(block))
+            usable = (definite & (self.counts[block] >= options.min_count))[:, None]
+            rows = solve(factors, self.cross[block].mT).mT.where(usable[..., None], old.matrix[block])
+            residual = (self.second[block] - (rows * self.cross[block]).sum(2)) / self.counts[block, None]
+            residual = residual.maximum(options.variance_floor * old.ubm_variances[block])
+            variances[block] = residual.where(usable & options.update_variances, old.variances[block])
+            matrix[block] = rows if prior is None else matmul(rows.flatten(0, 1), prior).view(rows.shape)
+
+        mine = world.share(len(matrix))
+        blocks = spans(len(mine), block_size(4 * old.rank**2, matrix.device))
+        for_blocks(update, [slice(mine.start + b.start, mine.start + b.stop) for b in blocks], matrix.device)
+        world.add(matrix, variances)
+        return old.replace(matrix=matrix, variances=variances)
+
+    def _prior_factor(self) -> Tensor:
+        """chol(mean_u E[w wᵀ]): multiplying T by it returns the prior to N(0, I)."""
+        last = len(self.counts)
+        factors, _ = factorize(self.moments.unpack(slice(last, last + 1)).double() / self.utterances)
+        return factors[0].to(self.cross.dtype)
+
+
+@fitting
+def refine_subspace(
+    subspace: Subspace,
+    statistics: Batches,
+    options: SubspaceOptions | None = None,
+    world: World = ALONE,
+    observe: Callable[[float], None] | None = None,
+) -> Subspace:
+    """Run EM from `subspace`, which stays as it is. `observe` gets the objective before each update.
+
+    In a `world`, each process passes its own part of the statistics.
+    """
+    options = options or SubspaceOptions()
+    require_rereadable(statistics)
+    for _ in range(options.iterations):
+        accumulator = SubspaceAccumulator(subspace)
+        for batch in merged(statistics, subspace.batch_size):
+            accumulator.add(batch)
+        subspace.forget_derived()
+        accumulator.reduce(world)
+        subspace = accumulator.maximize(options, world)
+        if observe:
+            observe(accumulator.objective)
+        del accumulator
+    return subspace
+
+
+def require_rereadable(statistics: Batches) -> None:
+    if isinstance(statistics, Iterator):
+        raise InputError("training reads the statistics several times: pass a list or a loader, not a generator")

@@ -1,0 +1,83 @@
+"""Starting points for T, and training from scratch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ivector_torch.distributed import ALONE, World
+from ivector_torch.errors import InputError
+from ivector_torch.gmm import DiagonalGMM
+from ivector_torch.gmm.statistics import merged
+from ivector_torch.linalg import fitting, identity, matmul, seeded_normal, whitener
+from ivector_torch.tv.em import Batches, SubspaceOptions, refine_subspace, require_rereadable
+from ivector_torch.tv.subspace import Subspace, add_outer, project
+
+_POWER_ITERATIONS = 2
+_RELEVANCE = 1.0  # frames: keeps a Gaussian that an utterance barely touched from counting in full
+
+
+def random_subspace(ubm: DiagonalGMM, rank: int, seed: int = 0) -> Subspace:
+    """A random T that explains a hundredth of each variance."""
+    matrix = seeded_normal(seed, ubm.means, *ubm.means.shape, rank).mul_(
+        (0.01 * ubm.variances / rank).sqrt()[..., None]
+    )
+    return Subspace(matrix, ubm.variances.clone(), ubm.variances.clone(), ubm.fingerprint())
+
+
+@fitting
+def spectral_subspace(start: Subspace, statistics: Batches, world: World = ALONE) -> Subspace:
+    """Turn `start` toward the leading principal components of F / √(N Σ), by block power iteration.
+
+    A pass needs no R×R matrix per utterance, so it costs a fraction of an EM iteration.
+    """
+    require_rereadable(statistics)
+    scale, like = start.variances.rsqrt(), start.matrix
+    basis = like * scale[..., None]
+    for _ in range(_POWER_ITERATIONS):
+        basis = _orthonormal(basis)
+        image, energy = torch.zeros_like(basis), like.new_zeros(start.rank, start.rank)
+        shares = like.new_zeros(len(like) + 1)  # Σ_u N_uc² / (N_uc + r), then the number of utterances
+        for batch in merged(statistics, start.batch_size):
+            counts = batch.counts.to(like)
+            normalized = batch.first.to(like) * (counts + _RELEVANCE).rsqrt()[..., None]
+            latent = project(normalized, scale, basis)
+            add_outer(image, normalized, latent)
+            energy += latent.T @ latent
+            shares[:-1] += (counts.square() / (counts + _RELEVANCE)).sum(0)
+            shares[-1] += len(batch)
+        world.add(image, energy, shares)
+        basis = image * scale[..., None]
+    # Nyström: the covariance is about image energy⁻¹ imageᵀ / utterances, and Gaussian c carries √N_c T_c of it.
+    matrix = _times(image, whitener(_ridged(energy))) * (shares[:-1] + 1).rsqrt()[:, None, None]
+    return start.replace(matrix=matrix + 0.01 * like)  # EM could never fill a direction that the data left empty
+
+
+def _ridged(gram: Tensor) -> Tensor:
+    return gram.double() + (1e-4 * gram.diagonal().mean() + 1e-30) * identity(len(gram), gram).double()
+
+
+def _times(matrix: Tensor, square: Tensor) -> Tensor:
+    return matmul(matrix.flatten(0, 1), square.to(matrix.dtype)).view(matrix.shape)
+
+
+def _orthonormal(basis: Tensor) -> Tensor:
+    columns = basis.flatten(0, 1)
+    return _times(basis, whitener(_ridged(columns.T @ columns)))
+
+
+def train_subspace(
+    ubm: DiagonalGMM,
+    statistics: Batches,
+    options: SubspaceOptions,
+    seed: int = 0,
+    world: World = ALONE,
+    observe: Callable[[float], None] | None = None,
+) -> Subspace:
+    """Train T of `options.rank` from scratch."""
+    if options.rank is None:
+        raise InputError("train_subspace needs options.rank; options.rank_for(...) suggests one")
+    subspace = random_subspace(ubm, options.rank, seed)
+    if options.start == "spectral":
+        subspace = spectral_subspace(subspace, statistics, world)
+    return refine_subspace(subspace, statistics, options, world, observe)

@@ -1,0 +1,105 @@
+"""The subspace, and the latent-Gaussian kernel behind extraction, training, adaptation and JFA."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ivector_torch.errors import InputError
+from ivector_torch.gmm import Statistics
+from ivector_torch.linalg import kernel, matmul
+from ivector_torch.memory import batch_size, block_size
+from ivector_torch.model import Model
+from ivector_torch.parallel import map_blocks
+from ivector_torch.spans import spans
+from ivector_torch.tv.triangles import Triangles, factorize, solve
+
+
+class Posterior(NamedTuple):
+    means: Tensor  # E[w] [B, R]
+    evidence: Tensor  # ½ E[w]ᵀ L E[w] − ½ log|L| [B]
+    second_moments: Tensor | None  # E[w wᵀ] [B, R, R], valid in the upper triangles
+
+
+class Subspace(Model):
+    matrix: Tensor  # T [C, D, R]
+    variances: Tensor  # Σ [C, D]
+    ubm_variances: Tensor  # [C, D], the scale of Σ's floor and of a fresh start
+    ubm: str  # the fingerprint of the UBM whose statistics it reads, if known
+
+    def __init__(self, matrix: Tensor, variances: Tensor, ubm_variances: Tensor | None = None, ubm: str = "") -> None:
+        if matrix.dim() != 3 or matrix.shape[:2] != variances.shape:
+            raise InputError("a subspace needs a matrix [C, D, R] and variances [C, D]")
+        ubm_variances = variances if ubm_variances is None else ubm_variances
+        super().__init__(matrix=matrix.contiguous(), variances=variances, ubm_variances=ubm_variances, ubm=ubm)
+
+    @property
+    def rank(self) -> int:
+        return self.matrix.shape[2]
+
+    @property
+    def batch_size(self) -> int:
+        """Utterances at a time, within the memory budget."""
+        item = self.matrix.element_size() * (2 * self.rank**2 + 2 * self.variances.numel())
+        return batch_size(item, self.matrix.device)
+
+    @kernel
+    def forward(self, statistics: Statistics) -> Tensor:
+        """The i-vectors [B, R]."""
+        vectors = [self.posterior(statistics[batch]).means for batch in spans(len(statistics), self.batch_size)]
+        return torch.cat([self.matrix.new_empty(0, self.rank), *vectors])
+
+    @kernel
+    def posterior(self, statistics: Statistics, second_moments: bool = False) -> Posterior:
+        """The posterior of w for one batch. One Cholesky factor gives the mean, the determinant and the inverse."""
+        self._check(statistics)
+        gram = self.derived("gram", lambda: Triangles.gram(self.matrix * self.variances.rsqrt()[..., None]))
+        precisions = gram.combine(statistics.counts.to(self.matrix.dtype))
+        precisions.diagonal(dim1=1, dim2=2).add_(1)
+        linear = project(statistics.first.to(self.matrix.dtype), self.variances.reciprocal(), self.matrix)
+
+        def infer(block: slice) -> tuple[Tensor, Tensor]:
+            factors, definite = factorize(precisions[block])
+            means = solve(factors, linear[block, :, None]).where(definite[:, None, None], torch.nan)
+            if second_moments:  # they take the place of the precisions
+                torch.addcmul(torch.cholesky_inverse(factors).mT, means, means.mT, out=precisions[block])
+            return means[..., 0], factors.diagonal(dim1=1, dim2=2).log().sum(1)
+
+        blocks = spans(len(linear), block_size(8 * self.rank**2, linear.device))
+        means, half_log_determinants = map(torch.cat, zip(*map_blocks(infer, blocks, linear.device), strict=True))
+        evidence = (means * linear).sum(1) / 2 - half_log_determinants
+        return Posterior(means, evidence, precisions if second_moments else None)
+
+    def offsets(self, latent: Tensor) -> Tensor:
+        """T w: [B, R] to [B, C, D]."""
+        return matmul(latent, self.matrix.flatten(0, 1).T).unflatten(1, self.variances.shape)
+
+    def _check(self, statistics: Statistics) -> None:
+        if statistics.first.shape[1:] != self.variances.shape:
+            found, expected = (" × ".join(map(str, t.shape[-2:])) for t in (statistics.first, self.variances))
+            raise InputError(f"the statistics are {found} (Gaussians × dimensions), but the subspace is {expected}")
+        if self.ubm and statistics.ubm and self.ubm != statistics.ubm:
+            raise InputError("the statistics were collected with another UBM than the subspace was trained with")
+
+
+def _gaussian_blocks(matrix: Tensor) -> list[slice]:
+    return spans(len(matrix), block_size(4 * matrix[0].numel(), matrix.device))
+
+
+def project(first: Tensor, scale: Tensor, matrix: Tensor) -> Tensor:
+    """Σ_c (first_bc ∘ scale_c) matrix_c: [B, C, D] and [C, D, R] to [B, R]."""
+
+    def part(block: slice) -> Tensor:
+        return matmul((first[:, block] * scale[block]).flatten(1), matrix[block].flatten(0, 1))
+
+    return sum(map_blocks(part, _gaussian_blocks(matrix), first.device), first.new_zeros(()))
+
+
+def add_outer(total: Tensor, first: Tensor, latent: Tensor) -> None:
+    """total_c += Σ_b first_bc latent_bᵀ, into [C, D, R]."""
+    transposed = latent.T.contiguous()
+
+    def add(block: slice) -> None:
+        total[block].flatten(0, 1).add_(matmul(transposed, first[:, block].flatten(1)).T)
+
+    list(map_blocks(add, _gaussian_blocks(total), first.device))
