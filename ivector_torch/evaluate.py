@@ -4,7 +4,10 @@ python -m ivector_torch.evaluate scores=FILE data.trials=FILE out=DIR
 """
 
 from ivector_torch.cli import run_command
-from ivector_torch.pipeline.evaluate import EvaluateConfig, evaluate
+from ivector_torch.process import tune_process
 
 if __name__ == "__main__":
+    tune_process()
+    from ivector_torch.pipeline.evaluate import EvaluateConfig, evaluate
+
     run_command("evaluate", __doc__, EvaluateConfig, evaluate)

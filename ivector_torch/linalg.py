@@ -45,7 +45,7 @@ def _wants_gradients(value: object) -> bool:
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """[M, K] @ [K, N], or a batch of them, by the fastest library for the device."""
+    """[M, K] @ [K, N], where the right side or both may be a batch, by the fastest library for the device."""
     if not (
         _PREFER_ONEDNN
         and left.device.type == "cpu"
@@ -56,7 +56,8 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     ):
         return left @ right
     if right.dim() == 3:
-        return torch.stack([matmul(one, other) for one, other in zip(left, right, strict=True)])
+        products = [matmul(left[index] if left.dim() == 3 else left, other) for index, other in enumerate(right)]
+        return products[0][None] if len(products) == 1 else torch.stack(products)
     if not (right.is_contiguous() or right.T.is_contiguous()):
         right = right.contiguous()  # other strides fall to oneDNN's slow reference code
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")

@@ -10,10 +10,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 T = TypeVar("T")
 U = TypeVar("U")
 
+MAX_TASKS = 32
 _MAX_WORKERS = 16  # beyond this they queue for the interpreter lock, so each gets several cores instead
 _worker = threading.local()
 
@@ -39,6 +41,14 @@ def map_blocks(function: Callable[[T], U], blocks: Sequence[T], device: torch.de
 def for_blocks(function: Callable[[T], object], blocks: Sequence[T], device: torch.device) -> None:
     """`map_blocks` for a function that writes its own result."""
     deque(map_blocks(function, blocks, device), maxlen=0)
+
+
+def add_blocks(function: Callable[[T], Tensor], blocks: Sequence[T], device: torch.device) -> Tensor:
+    """The sum of the results in float64. They are all kept until then, so pass about `MAX_TASKS` blocks at most.
+
+    Adding them as they came would wake torch's own threads, which then spin on the cores that the blocks need.
+    """
+    return torch.stack(list(map_blocks(function, blocks, device))).sum(0, dtype=torch.float64)
 
 
 def read_ahead(function: Callable[[T], U], items: Iterable[T], ahead: int) -> Iterator[U]:

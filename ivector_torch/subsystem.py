@@ -11,7 +11,6 @@ from ivector_torch.frames import Frames
 from ivector_torch.frontend import Frontend
 from ivector_torch.gmm import DiagonalGMM, Statistics, collect_statistics
 from ivector_torch.linalg import kernel
-from ivector_torch.memory import block_size
 from ivector_torch.model import Model
 from ivector_torch.tv import Subspace
 
@@ -37,7 +36,7 @@ class Extractor(Model):
 
     def affinity(self, frames: Frames) -> Tensor:
         """Each utterance's mean log-likelihood [B] under the UBM. It tells the genders' UBMs apart."""
-        size = block_size(4 * len(self.ubm.means), frames.values.device)
+        size = self.ubm.block_frames
         means = [
             torch.cat([self.ubm.log_likelihood(b) for b in one.split(size)]).mean(0, True) for one in frames.unpack()
         ]

@@ -7,6 +7,7 @@ from torch.nn.functional import embedding_bag, pad
 from ivector_torch.backend.scorer import Scorer, pooled
 from ivector_torch.frames import Frames
 from ivector_torch.gmm import DiagonalGMM, Statistics, collect_statistics
+from ivector_torch.gmm.mixture import LN2
 from ivector_torch.linalg import fitting, kernel, sum_by
 from ivector_torch.parallel import map_blocks
 from ivector_torch.spans import spans
@@ -71,7 +72,9 @@ class GMMUBM(Scorer):
 
     def _frame_sums(self, tables: list[Tensor], frames: Tensor, owners: Tensor) -> Tensor:
         """Σ_t log Σ_c γ_tc exp(Gaussian c's log ratio), per utterance and model."""
-        best, gaussians = self.ubm.log_joint(self.ubm.expand(frames)).topk(min(self.top, len(self.ubm.means)))
+        best, gaussians = (LN2 * self.ubm.log2_joint(self.ubm.expand(frames)).T).topk(
+            min(self.top, len(self.ubm.means))
+        )
         # One row per frame and chosen Gaussian, sorted by Gaussian so that each takes one product.
         chosen, order = gaussians.flatten().sort(stable=True)
         centred = pad(frames[order // best.shape[1]] - self.ubm.means[chosen], (0, 1), value=1)

@@ -1,16 +1,33 @@
 """A Gaussian mixture with diagonal covariances."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import threshold
 
 from ivector_torch.errors import InputError
 from ivector_torch.linalg import kernel, matmul
+from ivector_torch.memory import block_size
 from ivector_torch.model import Model
 
-NEGLIGIBLE_POSTERIOR = 1e-20  # smaller ones lead to denormal numbers, which slow the next product badly
+LN2 = math.log(2)
+_NEGLIGIBLE = -60.0  # log₂ of the least posterior: smaller ones lead to denormal numbers, which slow the next product
+
+
+class Densities(NamedTuple):
+    """Each Gaussian's weighted density, relative to the frame's largest. The posteriors are relative / total."""
+
+    relative: Tensor  # [..., C, N]
+    total: Tensor  # [..., N]
+    log2_largest: Tensor  # [..., N]
+
+    def log_likelihood(self) -> Tensor:
+        return self.total.log() + LN2 * self.log2_largest
+
+    def weigh(self, values: Tensor) -> Tensor:
+        """Σ_t γ_tc values_t: [..., N, K] to [..., C, K]. Dividing the values is cheaper than forming γ."""
+        return matmul(self.relative, values / self.total[..., None])
 
 
 class DiagonalGMM(Model):
@@ -28,6 +45,11 @@ class DiagonalGMM(Model):
         """The mixture's mean [D]. Squares are taken about it, so an offset in the features costs no precision."""
         return self.derived("centre", lambda: (self.weights[:, None] * self.means).sum(0))
 
+    @property
+    def block_frames(self) -> int:
+        """How many frames to process at a time."""
+        return block_size(8 * max(len(self.means), 2 * self.means.shape[1]), self.means.device)
+
     def expand(self, frames: Tensor) -> Tensor:
         """[1, x, x²] about the centre: [..., D] to [..., 2D + 1]. Log-likelihoods and statistics are linear in it."""
         if frames.shape[-1] != self.means.shape[1]:
@@ -35,29 +57,32 @@ class DiagonalGMM(Model):
         centred = frames.to(self.means.dtype) - self.centre
         return torch.cat([torch.ones_like(centred[..., :1]), centred, centred * centred], -1)
 
-    def log_joint(self, expanded: Tensor) -> Tensor:
-        """log π_c N(x; m_c, Σ_c) of expanded frames: [N, 2D + 1] to [N, C]."""
-        return matmul(expanded, self.derived("coefficients", self._coefficients))
+    def log2_joint(self, expanded: Tensor) -> Tensor:
+        """log₂ π_c N(x; m_c, Σ_c) of expanded frames: [..., N, 2D + 1] to [..., C, N].
+
+        Base 2 because exp2 is the cheapest exponential; Gaussians first because the statistics then need no transpose.
+        """
+        return matmul(self.derived("coefficients", self._coefficients), expanded.mT)
 
     def _coefficients(self) -> Tensor:
         means, variances = (self.means - self.centre).double(), self.variances.double()
         normalizer = (means.square() / variances + (2 * math.pi * variances).log()).sum(1) / 2
         constant = self.weights.double().clamp_min(1e-30).log() - normalizer
-        return torch.cat([constant[None], (means / variances).T, -0.5 / variances.T]).to(self.means.dtype)
+        return (torch.cat([constant[:, None], means / variances, -0.5 / variances], 1) / LN2).to(self.means.dtype)
+
+    def densities(self, expanded: Tensor) -> Densities:
+        joint = self.log2_joint(expanded)
+        best = joint.detach().amax(-2, keepdim=True)
+        relative = joint.sub_(best).clamp_min_(_NEGLIGIBLE).exp2_()
+        return Densities(relative, relative.sum(-2), best.squeeze(-2))
 
     @kernel
     def log_likelihood(self, frames: Tensor) -> Tensor:
         """[N, D] to [N]."""
-        return self.log_joint(self.expand(frames)).logsumexp(1)
+        return self.densities(self.expand(frames)).log_likelihood()
 
     @kernel
     def forward(self, frames: Tensor) -> Tensor:
         """Frame posteriors: [N, D] to [N, C]."""
-        return posteriors(self.log_joint(self.expand(frames)))
-
-
-def posteriors(log_joint: Tensor) -> Tensor:
-    """The softmax over Gaussians, with negligible values zeroed. Overwrites its input unless gradients are needed."""
-    if log_joint.requires_grad:
-        return threshold(log_joint.softmax(-1), NEGLIGIBLE_POSTERIOR, 0.0)
-    return threshold(torch.softmax(log_joint, -1, out=log_joint), NEGLIGIBLE_POSTERIOR, 0.0, inplace=True)
+        relative, total, _ = self.densities(self.expand(frames))
+        return (relative / total).T

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ivector_torch.errors import InputError
 from ivector_torch.frames import Frames, similar_lengths
-from ivector_torch.gmm.mixture import DiagonalGMM, posteriors
-from ivector_torch.linalg import kernel, matmul, sum_by
-from ivector_torch.memory import allocate, block_size, send
-from ivector_torch.parallel import map_blocks
+from ivector_torch.gmm.mixture import DiagonalGMM
+from ivector_torch.linalg import kernel, sum_by
+from ivector_torch.memory import allocate, send
+from ivector_torch.parallel import MAX_TASKS, add_blocks
 from ivector_torch.spans import spans
 
 
@@ -78,21 +78,25 @@ def collect_statistics(ubm: DiagonalGMM, frames: Frames, second_order: bool = Tr
     """Posteriors and statistics in one pass, a block at a time: the posteriors of a whole batch never exist."""
     components, dimension = ubm.means.shape
     device, utterances = ubm.means.device, frames.unpack()
-    capacity = block_size(4 * components, device)
+    capacity = ubm.block_frames
     offsets = ubm.means - ubm.centre
     columns = 1 + dimension * (2 if second_order else 1)
     counts, first = ubm.means.new_empty(len(frames), components), allocate(offsets, len(frames), components, dimension)
 
-    def collect(group: list[int]) -> Tensor:
-        moments = _moments(ubm, [utterances[i] for i in group], columns, capacity)
-        rows = send(torch.tensor(group), device)
-        counts[rows] = moments[..., 0]
-        first[rows] = torch.addcmul(moments[..., 1 : 1 + dimension], moments[..., :1], offsets, value=-1)
-        return moments.detach().sum(0)
+    def collect(groups: list[list[int]]) -> Tensor:
+        total = offsets.new_zeros(components, columns)
+        for group in groups:
+            moments = _moments(ubm, [utterances[i] for i in group], columns, capacity)
+            rows = group[0] if len(group) == 1 else send(torch.tensor(group), device)
+            counts[rows] = moments[..., 0]
+            first[rows] = torch.addcmul(moments[..., 1 : 1 + dimension], moments[..., :1], offsets, value=-1)
+            if second_order:
+                total += moments.detach().sum(0)
+        return total
 
-    total = offsets.new_zeros(components, columns, dtype=torch.float64)
-    for moments in map_blocks(collect, similar_lengths(frames.lengths.tolist(), capacity), device):
-        total += moments
+    groups = similar_lengths(frames.lengths.tolist(), capacity)
+    tasks = min(len(groups), MAX_TASKS)
+    total = add_blocks(collect, [groups[i::tasks] for i in range(tasks)] or [[]], device)
     second = None
     if second_order:
         count, linear, square = total.split([1, dimension, dimension], 1)
@@ -113,8 +117,7 @@ def _moments(ubm: DiagonalGMM, utterances: list[Tensor], columns: int, capacity:
         expanded = ubm.expand(padded)
         for row, piece in enumerate(pieces):
             expanded[row, len(piece) :] = 0  # padding adds nothing, whatever its posteriors
-        weights = posteriors(ubm.log_joint(expanded.flatten(0, 1))).unflatten(0, padded.shape[:2])
-        moments = matmul(expanded[..., :columns].mT.contiguous(), weights)
+        moments = ubm.densities(expanded).weigh(expanded[..., :columns])
         total = moments if total is None else total + moments
     assert total is not None
-    return total.mT
+    return total

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.errors import InputError
-from ivector_torch.gmm.mixture import DiagonalGMM, posteriors
-from ivector_torch.linalg import fitting, matmul, seeded_normal, seeded_permutation
-from ivector_torch.memory import block_size
+from ivector_torch.gmm.mixture import DiagonalGMM
+from ivector_torch.linalg import fitting, seeded_normal, seeded_permutation
 from ivector_torch.options import Count, Positive, option_set
-from ivector_torch.parallel import map_blocks
+from ivector_torch.parallel import MAX_TASKS, add_blocks
 from ivector_torch.spans import spans
 
 MIN_FRAMES_PER_GAUSSIAN = 10
@@ -44,36 +43,37 @@ class GMMAccumulator:
     def __init__(self, gmm: DiagonalGMM) -> None:
         components, dimension = gmm.means.shape
         self.gmm = gmm
-        self.moments = gmm.means.new_zeros(2 * dimension + 1, components, dtype=torch.float64)  # Σ γ [1, x, x²]
-        self.log_likelihood = gmm.means.new_zeros((), dtype=torch.float64)
+        self.sums = gmm.means.new_zeros(components * (2 * dimension + 1) + 1, dtype=torch.float64)
+        self.moments = self.sums[:-1].view(components, -1)  # Σ γ [1, x, x²]; the last sum is the log-likelihood
 
     @fitting
     def add(self, frames: Tensor, world: World = ALONE) -> None:
         """Add frames [N, D]. In a `world`, every process passes the same frames and adds its share of them."""
-        blocks = spans(len(frames), min(8192 * 64, block_size(4 * sum(self.moments.shape), frames.device)))
-        mine = [frames[blocks[i]] for i in world.share(len(blocks))]
-        for moments, log_likelihood in map_blocks(self._block, mine, frames.device):
-            self.moments += moments
-            self.log_likelihood += log_likelihood
+        size = self.gmm.block_frames
+        tasks = frames.split(size * min(64, math.ceil((len(frames) + 1) / size / MAX_TASKS)))
+        mine = [tasks[index] for index in world.share(len(tasks))]
+        for some in spans(len(mine), MAX_TASKS):
+            self.sums += add_blocks(self._sums, mine[some], frames.device)
 
-    def _block(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        expanded = self.gmm.expand(frames)
-        log_joint = self.gmm.log_joint(expanded)
-        best = log_joint.amax(1)
-        weights = posteriors(log_joint)
-        log_likelihood = (best - weights.amax(1).log()).sum(dtype=torch.float64)  # p(x) = p(x, c) / p(c | x)
-        return matmul(expanded.T.contiguous(), weights), log_likelihood
+    def _sums(self, frames: Tensor) -> Tensor:
+        sums = torch.zeros_like(self.sums, dtype=self.gmm.means.dtype)
+        for block in frames.split(self.gmm.block_frames):
+            expanded = self.gmm.expand(block)
+            densities = self.gmm.densities(expanded)
+            sums[:-1].add_(densities.weigh(expanded).view(-1))
+            sums[-1].add_(densities.log_likelihood().sum())
+        return sums
 
     @property
     def objective(self) -> float:
         """The mean log-likelihood of a frame."""
-        return float(self.log_likelihood / self.moments[0].sum())
+        return float(self.sums[-1] / self.moments[:, 0].sum())
 
     @fitting
     def maximize(self, variance_floor: Tensor) -> DiagonalGMM:
         """The M-step. A Gaussian that saw next to nothing keeps its mean and variance."""
         gmm, dimension = self.gmm, self.gmm.means.shape[1]
-        counts, linear, square = self.moments.T.split([1, dimension, dimension], 1)
+        counts, linear, square = self.moments.split([1, dimension, dimension], 1)
         seen, counts = counts > 2, counts.clamp_min(1e-6)
         offsets = linear / counts
         means = torch.where(seen, offsets + gmm.centre, gmm.means)
@@ -108,7 +108,7 @@ def train_ubm(
     def step(gmm: DiagonalGMM, sample: Tensor, observe: Callable[[float], None] | None = None) -> DiagonalGMM:
         accumulator = GMMAccumulator(gmm)
         accumulator.add(sample, world)
-        world.add(accumulator.moments, accumulator.log_likelihood)
+        world.add(accumulator.sums)
         if observe:
             observe(accumulator.objective)
         return accumulator.maximize(options.variance_floor * variance)

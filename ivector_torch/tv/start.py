@@ -63,7 +63,7 @@ def _times(matrix: Tensor, square: Tensor) -> Tensor:
 
 def _orthonormal(basis: Tensor) -> Tensor:
     columns = basis.flatten(0, 1)
-    return _times(basis, whitener(_ridged(columns.T @ columns)))
+    return _times(basis, whitener(_ridged(matmul(columns.T, columns))))
 
 
 def train_subspace(

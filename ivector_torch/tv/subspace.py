@@ -1,5 +1,6 @@
 """The subspace, and the latent-Gaussian kernel behind extraction, training, adaptation and JFA."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from ivector_torch.gmm import Statistics
 from ivector_torch.linalg import kernel, matmul
 from ivector_torch.memory import batch_size, block_size
 from ivector_torch.model import Model
-from ivector_torch.parallel import map_blocks
+from ivector_torch.parallel import MAX_TASKS, for_blocks, map_blocks
 from ivector_torch.spans import spans
 from ivector_torch.tv.triangles import Triangles, factorize, solve
 
@@ -83,7 +84,8 @@ class Subspace(Model):
 
 
 def _gaussian_blocks(matrix: Tensor) -> list[slice]:
-    return spans(len(matrix), block_size(4 * matrix[0].numel(), matrix.device))
+    size = block_size(4 * matrix.shape[1] * max(256, matrix.shape[2]), matrix.device)
+    return spans(len(matrix), max(size, len(matrix) // MAX_TASKS))
 
 
 def project(first: Tensor, scale: Tensor, matrix: Tensor) -> Tensor:
@@ -92,7 +94,7 @@ def project(first: Tensor, scale: Tensor, matrix: Tensor) -> Tensor:
     def part(block: slice) -> Tensor:
         return matmul((first[:, block] * scale[block]).flatten(1), matrix[block].flatten(0, 1))
 
-    return sum(map_blocks(part, _gaussian_blocks(matrix), first.device), first.new_zeros(()))
+    return functools.reduce(torch.add, list(map_blocks(part, _gaussian_blocks(matrix), first.device)))
 
 
 def add_outer(total: Tensor, first: Tensor, latent: Tensor) -> None:
@@ -102,4 +104,4 @@ def add_outer(total: Tensor, first: Tensor, latent: Tensor) -> None:
     def add(block: slice) -> None:
         total[block].flatten(0, 1).add_(matmul(transposed, first[:, block].flatten(1)).T)
 
-    list(map_blocks(add, _gaussian_blocks(total), first.device))
+    for_blocks(add, _gaussian_blocks(total), first.device)

@@ -1,0 +1,20 @@
+"""Settings for a process that is ours alone. The commands apply them; importing the library never does."""
+
+import ctypes
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
+
+
+def tune_process() -> None:
+    """Call this before torch is imported."""
+    # Idle OpenMP threads otherwise spin for milliseconds on cores that are busy with blocks of work.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages for its large tensors
+    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
+        # Keep freed memory for the next batch: faulting it in again costs more than most passes over it.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**28)
+        mallopt(_M_TOP_PAD, 2**26)
