@@ -18,4 +18,4 @@ _RULES = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def option_set(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass that refuses unknown keys, wrong types and values out of range."""
-    return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=_RULES)
+    return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=_RULES)  # type: ignore[return-value]

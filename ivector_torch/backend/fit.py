@@ -21,9 +21,9 @@ from ivector_torch.options import Count, Natural, NonNegative, Positive, option_
 @option_set
 class BackendOptions:
     kind: Literal["plda", "factor_plda", "cosine", "svm"] = "plda"
-    lda_dim: Count | None = None  # LDA and WCCN to at most this many dimensions, and fewer than the speakers
     whiten: bool = True
     length: Literal["none", "unit", "radial"] = "unit"
+    lda_dim: Count | None = None  # then LDA and WCCN, to at most this many dimensions and fewer than the speakers
     shrinkage: NonNegative = 1.0  # spherical samples per dimension, added to each covariance estimate
     iterations: Natural = 10
     smoothing: NonNegative = 0.0  # plda: this share of the within-speaker covariance is added to the between
@@ -72,10 +72,11 @@ def fit_backend(
 
 def _fit_projection(vectors: Tensor, speakers: Tensor, options: BackendOptions) -> Projection:
     projection = standardize(vectors)
-    if options.lda_dim:
-        projection = projection.then(lda_wccn(projection(vectors), speakers, options.lda_dim, options.shrinkage))
     if options.whiten:
-        projection = projection.then(whitening(projection(vectors), options.shrinkage))
+        projection = projection.replace(matrix=projection.matrix @ whitening(projection(vectors), options.shrinkage))
     if options.length == "radial":
-        return projection.replace(radial_map=radial_map(projection(vectors)))
-    return projection.replace(fixed_length=options.length == "unit")
+        projection = projection.replace(radial_map=radial_map(projection(vectors)))
+    projection = projection.replace(fixed_length=options.length == "unit")
+    if not options.lda_dim:
+        return projection
+    return projection.replace(reduction=lda_wccn(projection(vectors), speakers, options.lda_dim, options.shrinkage))

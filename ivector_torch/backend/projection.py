@@ -12,23 +12,34 @@ _RADIAL_KNOTS = 200
 
 
 class Projection(Model):
-    """x ↦ (x − mean) @ matrix, then optionally a new length: √K, or a function of the old one."""
+    """x ↦ (x − mean) @ matrix; optionally a new length, √K or a function of the old one; optionally @ reduction."""
 
     mean: Tensor  # [R]
     matrix: Tensor  # [R, K]
     fixed_length: bool
     radial_map: Tensor | None  # [2, knots]: lengths, and what they become
+    reduction: Tensor | None  # [K, fewer]
 
     def __init__(
-        self, mean: Tensor, matrix: Tensor, fixed_length: bool = False, radial_map: Tensor | None = None
+        self,
+        mean: Tensor,
+        matrix: Tensor,
+        fixed_length: bool = False,
+        radial_map: Tensor | None = None,
+        reduction: Tensor | None = None,
     ) -> None:
-        super().__init__(mean=mean, matrix=matrix, fixed_length=fixed_length, radial_map=radial_map)
+        super().__init__(
+            mean=mean, matrix=matrix, fixed_length=fixed_length, radial_map=radial_map, reduction=reduction
+        )
 
     @kernel
     def forward(self, vectors: Tensor) -> Tensor:
         if vectors.dim() != 2 or vectors.shape[1] != len(self.mean):
             raise InputError(f"the back end takes embeddings [N, {len(self.mean)}], not {list(vectors.shape)}")
-        projected = (vectors.to(self.mean) - self.mean) @ self.matrix
+        projected = self._rescaled((vectors.to(self.mean) - self.mean) @ self.matrix)
+        return projected if self.reduction is None else projected @ self.reduction
+
+    def _rescaled(self, projected: Tensor) -> Tensor:
         if not self.fixed_length and self.radial_map is None:
             return projected
         lengths = projected.norm(dim=1, keepdim=True).clamp_min(1e-30)
@@ -39,10 +50,6 @@ class Projection(Model):
         right = torch.searchsorted(old, inside.detach()).clamp(1, len(old) - 1)
         position = (inside - old[right - 1]) / (old[right] - old[right - 1]).clamp_min(1e-30)
         return projected * (torch.lerp(new[right - 1], new[right], position) / inside)
-
-    def then(self, matrix: Tensor) -> "Projection":
-        """The same with one more linear map, before the change of length."""
-        return self.replace(matrix=self.matrix @ matrix)
 
 
 def shrunk(covariance: Tensor, freedom: float, strength: float) -> Tensor:
@@ -71,7 +78,7 @@ def whitening(vectors: Tensor, strength: float) -> Tensor:
 
 
 def lda_wccn(vectors: Tensor, speakers: Tensor, dimension: int, strength: float) -> Tensor:
-    """The leading solutions of S_B v = λ S_W v for centred vectors, with every speaker weighted alike.
+    """The leading solutions of S_B v = λ S_W v, with every speaker weighted alike.
 
     They are scaled so that S_W / S becomes I, which is WCCN.
     """
@@ -79,6 +86,7 @@ def lda_wccn(vectors: Tensor, speakers: Tensor, dimension: int, strength: float)
     speakers = speakers.to(vectors.device)
     residuals = (vectors - means[speakers]) * sizes[speakers].rsqrt()
     within = shrunk(residuals.T @ residuals / len(means), len(vectors) - len(means), strength)
+    means = means - vectors.mean(0)
     _, directions = diagonalize(means.T @ means, within)
     return directions[:, : min(dimension, len(means) - 1)]
 

@@ -9,6 +9,8 @@ from ivector_torch.backend.projection import Projection
 from ivector_torch.backend.scorer import Scorer
 from ivector_torch.linalg import fitting, kernel, matmul, sum_by
 
+_SAME = 1 - 1e-5  # similarity of two vectors that differ only by rounding
+
 
 class SVM(Scorer):
     """The cosine-kernel SVM on embeddings."""
@@ -51,9 +53,14 @@ def train_svms(positives: Tensor, groups: Tensor | None, background: Tensor, cos
                 gram = np.pad(among.astype(np.float64), (0, len(rows)))
             gram[size:, :size], gram[:size, size:] = across[rows], across[rows].T
             gram[size:, size:] = (own @ own.T).cpu().numpy()
-            machine = SVC(C=cost, kernel="precomputed", random_state=0).fit(gram, np.arange(len(gram)) >= size)
+            # A cohort utterance may be in the background too, and cannot be its own impostor.
+            squares = gram.diagonal()
+            twins = (2 * gram[size:, :size] > _SAME * (squares[size:, None] + squares[:size])).any(0)
+            used = np.flatnonzero(np.append(~twins | twins.all(), np.ones(len(rows), bool)))
+            machine = SVC(C=cost, kernel="precomputed", random_state=0)
+            machine.fit(gram if len(used) == len(gram) else gram[used][:, used], used >= size)
             duals = np.zeros(len(gram))
-            duals[machine.support_] = machine.dual_coef_[0]
+            duals[used[machine.support_]] = machine.dual_coef_[0]
             background_weights[model], own_weights[rows], biases[model] = duals[:size], duals[size:], machine.intercept_
     of_background, of_own, bias = (
         torch.from_numpy(a).to(background) for a in (background_weights, own_weights, biases)

@@ -20,7 +20,7 @@ def linked_speakers(trials: Trials) -> tuple[np.ndarray, np.ndarray]:
     same = trials.labels == Label.TARGET
     links = (enroll[trials.enroll.codes[same]], test[trials.test.codes[same]])
     _, speakers = csgraph.connected_components(
-        coo_array((np.ones(same.sum()), links), (len(nodes),) * 2), directed=False
+        coo_array((np.ones(len(links[0])), links), (len(nodes),) * 2), directed=False
     )
     return speakers[enroll], speakers[test]
 

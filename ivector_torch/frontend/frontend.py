@@ -12,7 +12,7 @@ from ivector_torch.frames import Frames, similar_lengths
 from ivector_torch.frontend import normalize
 from ivector_torch.frontend.mfcc import Analysis, design_analysis, mfcc
 from ivector_torch.frontend.options import FrontendOptions
-from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, take_frames
+from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, take_frames, widen
 from ivector_torch.frontend.speech import detect_speech, drop_quietest
 from ivector_torch.linalg import kernel
 from ivector_torch.memory import block_size, send
@@ -60,8 +60,9 @@ class Frontend(Model):
         samples, lengths = self._at_unit_peak(waveforms)
         cepstra, power = mfcc(samples, analysis)
 
-        # Digital silence goes first, so that it moves neither the noise floor nor the deltas beside it.
-        audible = real_frames(lengths, power.shape[1]) & (power > SILENCE_POWER)
+        # Digital silence, and frames that reach into it, go first: they would move the noise floor and the deltas.
+        real = real_frames(lengths, power.shape[1])
+        audible = real & ~widen(real & (power <= SILENCE_POWER), math.ceil(analysis.frame / analysis.hop))
         order, lengths = kept_first(audible), audible.sum(1)
         cepstra, levels = take_frames(cepstra, order), power.gather(1, order).log() * (10 / math.log(10))
 

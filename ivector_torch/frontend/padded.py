@@ -5,11 +5,17 @@ Lengths stay on the device here, so nothing waits for it.
 
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool1d
 
 
 def real_frames(lengths: Tensor, frames: int) -> Tensor:
     """[B, T], true where a frame is not padding."""
     return torch.arange(frames, device=lengths.device) < lengths[:, None]
+
+
+def widen(mask: Tensor, reach: int) -> Tensor:
+    """[B, T], true within `reach` frames of where `mask` is."""
+    return max_pool1d(mask.float(), 2 * reach + 1, 1, reach) > 0
 
 
 def take_frames(values: Tensor, positions: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d
 
-from ivector_torch.frontend.padded import real_frames
+from ivector_torch.frontend.padded import real_frames, widen
 
 FLOOR_STEP = 25  # frames between updates of the noise floor
 FLOOR_REACH = 10  # steps on each side: the floor is the minimum over about 5 s
@@ -25,7 +25,7 @@ def detect_speech(levels: Tensor, lengths: Tensor, margin_db: float, hangover: i
     floor = -max_pool1d(quiet, 2 * FLOOR_REACH + 1, 1, FLOOR_REACH)
     floor = floor.repeat_interleave(FLOOR_STEP, 1)[:, : levels.shape[1]]
     threshold = (floor + margin_db).minimum(loudest - margin_db).maximum(loudest - DYNAMIC_RANGE_DB)
-    return (max_pool1d((levels >= threshold).to(levels.dtype), 2 * hangover + 1, 1, hangover) > 0) & real
+    return widen(levels >= threshold, hangover) & real
 
 
 def drop_quietest(levels: Tensor, keep: Tensor, share: float) -> Tensor:

@@ -127,7 +127,7 @@ def _split(gmm: DiagonalGMM, components: int, seed: int) -> DiagonalGMM:
     weights, means, variances = (part.cpu() for part in (gmm.weights, gmm.means, gmm.variances))
     size, dimension = means.shape
     weights, means, variances = (torch.cat([part, part])[:components] for part in (weights, means, variances))
-    directions = seeded_normal(seed + components, means, components, dimension) / math.sqrt(dimension)
+    directions = seeded_normal(seed + components, means, components, dimension).sign() / math.sqrt(dimension)
     for new in range(size, components):
         old = int(weights[:new].argmax())
         shift = directions[new] * variances[old].sqrt()

@@ -148,7 +148,7 @@ class Dataset:
 
     def _featurize(self, recordings: list[Recording | str]) -> Entry:
         frames, problems = compute_features(recordings, list(self.frontends.values()))
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for index, found in enumerate(frames.values()):
             tensors |= {f"values{index}": found.values, f"lengths{index}": found.lengths}
         return Entry(tensors, list(problems.items()))
@@ -210,17 +210,26 @@ class Dataset:
 
     def items(self, shard: Shard, extractors: Sequence[Extractor]) -> list[Items]:
         """What each extractor makes of a shard. Those with one UBM share the statistics."""
+        cache, keep = self.run.cache, self.run.shares_cache
         statistics: dict[tuple[FrontendOptions, str], Statistics] = {}
-        results: list[Items] = []
-        for extractor in extractors:
-            frontend, ubm = extractor.frontend, extractor.ubm
+
+        def extract(extractor: Extractor) -> Items:
+            frontend, ubm, subspace = extractor.frontend, extractor.ubm, extractor.subspace
             if extractor.keeps_frames:
-                results.append(self.frames(shard, frontend))
-                continue
-            if (key := (frontend.options, ubm.fingerprint())) not in statistics:
-                statistics[key] = self._statistics(shard, frontend, ubm, keep=self.run.shares_cache)
-            results.append(extractor.from_statistics(statistics[key]))
-        return results
+                return self.frames(shard, frontend)
+            key, name = (frontend.options, ubm.fingerprint()), None
+            if keep and subspace is not None:
+                name = f"ivectors/{digest(shard.key, key, subspace.fingerprint())}"
+                if entry := cache.get(name):
+                    return send(entry.tensors["vectors"].clone(), self.run.device)
+            if key not in statistics:
+                statistics[key] = self._statistics(shard, frontend, ubm, keep)
+            found = extractor.from_statistics(statistics[key])
+            if name and isinstance(found, Tensor):
+                cache.put(name, Entry({"vectors": found}))
+            return found
+
+        return [extract(extractor) for extractor in extractors]
 
 
 def _decode(utterance: Utterance) -> Recording | str:

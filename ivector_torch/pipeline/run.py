@@ -82,7 +82,7 @@ def choose_device(name: str) -> torch.device:
         raise InputError(f"device={name}: expected auto, cpu, cuda or cuda:N")
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise InputError(f"device={name}: needs CUDA device {index}, but this torch sees {torch.cuda.device_count()}")
     return torch.device("cuda", index)

@@ -1,0 +1,53 @@
+"""Time ivector_torch, beside the peers that are installed, on the same inputs and cores.
+
+    python -m benchmarks stages [--data DIR] [--sizes small medium large] [--seconds 3 10 300] [--threads 1 0]
+    python -m benchmarks job --train SRC --eval EVAL
+    python -m benchmarks interfaces [--data DIR]
+    python -m benchmarks scale [--utterances 20000 200000]
+
+Without a suite, it runs `stages`. Kaldi is used if its programs are on PATH, and SIDEKIT if it can be imported.
+The tables are Markdown. The exit status is 1 if a peer's output disagrees with ours.
+"""
+
+import argparse
+import importlib
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.measure import CORES, describe_machine
+from benchmarks.workload import PEERS, SIZES, STAGES
+from ivector_torch.errors import InputError
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("benchmarks", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("suite", nargs="?", default="stages", choices=["stages", "job", "interfaces", "scale"])
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--threads", nargs="+", type=int, default=[1], help="cores to use; 0 means all")
+    add("--data", type=Path, help="a data directory or folder of speech (default: synthetic audio)")
+    add("--scratch", type=Path, help="where to put temporary files")
+    add("--sizes", nargs="+", choices=SIZES, default=["medium"], help=f"C, D and R: {SIZES}")
+    add("--seconds", nargs="+", type=int, default=[10], help="utterance lengths")
+    add("--stages", nargs="+", choices=STAGES, default=list(STAGES), metavar="STAGE", help=", ".join(STAGES))
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    add("--train", type=Path, help="job: a Kaldi directory of labelled 16 kHz WAV files")
+    add("--eval", type=Path, help="job: the same, with a file `trials`")
+    add("--utterances", nargs="+", type=int, default=[20_000, 200_000], help="scale: corpus sizes")
+    arguments = parser.parse_args()
+    arguments.threads = sorted({min(count, len(CORES)) or len(CORES) for count in arguments.threads})
+    if arguments.suite == "job" and not (arguments.train and arguments.eval):
+        parser.error("job needs --train and --eval")
+    return arguments
+
+
+if __name__ == "__main__":
+    arguments = parse()
+    try:
+        print(describe_machine(arguments.device), flush=True)
+        with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
+            agreed = importlib.import_module(f"benchmarks.{arguments.suite}").run(arguments, Path(scratch).absolute())
+    except InputError as error:
+        sys.exit(f"error: {error}")
+    sys.exit(0 if agreed else 1)

@@ -1,0 +1,128 @@
+"""ivector_torch's stages, through its public interface."""
+
+import kaldiio
+import numpy as np
+import torch
+
+from benchmarks import workload as sizes
+from benchmarks.measure import Measurement, timed
+from benchmarks.peers import COMPARED
+from benchmarks.workload import Workload
+from ivector_torch import Frames, evaluation
+from ivector_torch.backend import PLDA, Projection
+from ivector_torch.backend.plda import fit_two_covariance
+from ivector_torch.backend.speakers import Scatter
+from ivector_torch.frontend import Frontend, FrontendOptions
+from ivector_torch.gmm import DiagonalGMM, GMMAccumulator, Statistics, collect_statistics
+from ivector_torch.io.audio import Clip, read_audio
+from ivector_torch.io.table import read_table
+from ivector_torch.io.trials import read_trials, write_scores
+from ivector_torch.linalg import diagonalize, matmul
+from ivector_torch.pipeline.run import choose_device
+from ivector_torch.tv import Subspace, SubspaceAccumulator
+
+
+def describe(device: str) -> str:
+    chosen = choose_device(device)
+    return f"torch {torch.__version__} on {torch.cuda.get_device_name(chosen) if chosen.type == 'cuda' else 'the CPU'}"
+
+
+def multiply_rate(device: str) -> float:
+    """Floating-point operations per second of the best large float32 product."""
+    chosen = choose_device(device)
+    size = 8192 if chosen.type == "cuda" else 2048
+    square = torch.randn(size, size, device=chosen)
+    return 1 / min(timed(lambda f=f: f(square, square), 2 * size**3, 1).seconds for f in (torch.mm, matmul))
+
+
+def tensors(work: Workload, *names: str) -> list[torch.Tensor]:
+    return [torch.from_numpy(work.array(name)).to(choose_device(work.device)) for name in names]
+
+
+def frontend_for(work: Workload) -> Frontend:
+    return Frontend(FrontendOptions(cepstra=work.dimension // 3, deltas=2, detect_speech=False))
+
+
+def mfcc(work: Workload) -> Measurement:
+    """From WAV files, as Kaldi reads them."""
+    frontend = Frontend(FrontendOptions(cepstra=work.dimension // 3, deltas=0, detect_speech=False, normalize=()))
+    frontend, paths = frontend.to(choose_device(work.device)), sorted(work.folder.glob("*.wav"))
+    return timed(lambda: frontend([read_audio(Clip(str(path)))[0] for path in paths]).unpack()[0][:, 1:], work.frames)
+
+
+def ubm_pass(work: Workload) -> Measurement:
+    *parameters, features = tensors(work, "weights", "means", "variances", "features")
+
+    def accumulate() -> torch.Tensor:
+        accumulator = GMMAccumulator(DiagonalGMM(*parameters))
+        accumulator.add(features.flatten(0, 1))
+        return accumulator.moments[:, 0]
+
+    return timed(accumulate, work.frames)
+
+
+def posteriors(work: Workload) -> Measurement:
+    """With each utterance's statistics."""
+    *parameters, features = tensors(work, "weights", "means", "variances", "features")
+    ubm, frames = DiagonalGMM(*parameters), Frames.pack(features.unbind())
+    return timed(lambda: collect_statistics(ubm, frames, second_order=False).counts.sum(0), work.frames)
+
+
+def _subspace(work: Workload) -> tuple[Subspace, Statistics]:
+    return Subspace(*tensors(work, "matrix", "variances")), Statistics(*tensors(work, "counts", "first", "second"))
+
+
+def e_step(work: Workload) -> Measurement:
+    subspace, statistics = _subspace(work)
+    accumulator = SubspaceAccumulator(subspace)
+    accumulator.add(statistics)
+    upper = accumulator.moments.unpack(slice(0, 1))[0, 1:, 1:].triu()
+    return timed(lambda: accumulator.add(statistics), work.utterances)._replace(output=upper + upper.triu(1).T)
+
+
+def m_step(work: Workload) -> Measurement:
+    """With the Σ update and minimum divergence."""
+    subspace, statistics = _subspace(work)
+    accumulator = SubspaceAccumulator(subspace)
+    accumulator.add(statistics)
+    subspace.forget_derived()
+    return timed(lambda: accumulator.maximize().matrix[statistics.counts.sum(0).argmax()].clone())
+
+
+def extraction(work: Workload) -> Measurement:
+    subspace, statistics = _subspace(work)
+    return timed(lambda: subspace(statistics)[:COMPARED], work.utterances)
+
+
+def plda_training(work: Workload) -> Measurement:
+    vectors, speakers = tensors(work, "vectors", "speakers")
+    found = timed(lambda: fit_two_covariance(Scatter.of(vectors, speakers), sizes.PLDA_ITERATIONS, 0))
+    return found._replace(output=diagonalize(*found.output[1:])[0])
+
+
+def plda_scoring(work: Workload) -> Measurement:
+    """From the files of vectors and trials to the file of scores."""
+    mean, between, within = tensors(work, "mean", "between", "within")
+
+    def score() -> np.ndarray:
+        plda = PLDA(Projection(torch.zeros_like(mean), torch.eye(len(mean)).to(mean)), mean, between, within)
+        vectors, trials = dict(kaldiio.load_ark(str(work.folder / "scored.ark"))), read_trials(work.folder / "trials")
+        sides = trials.enroll, trials.test
+        enrolled, tests = (torch.from_numpy(np.stack([vectors[name] for name in side.names])) for side in sides)
+        pairs = (torch.from_numpy(side.codes).to(mean.device) for side in sides)
+        scores = plda.pairs(plda.enroll(enrolled), plda.probe(tests), *pairs).float().cpu().numpy()
+        write_scores(work.folder / "our_scores", trials, scores)
+        return scores[:2000]
+
+    return timed(score, sizes.SCORED_VECTORS**2)
+
+
+def eer(work: Workload) -> Measurement:
+    """From a file."""
+
+    def compute() -> float:
+        table = read_table(work.folder / "labelled_scores")
+        words, codes = table.categories(1)
+        return evaluation.eer(table.numbers(0, "score"), codes == words.index("target"))
+
+    return timed(compute, sizes.SCORED_VECTORS**2)

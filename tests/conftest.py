@@ -1,0 +1,65 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SMALL, train_with
+
+from ivector_torch import IVectorSystem, synthetic
+from ivector_torch.synthetic import Part
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory) -> Path:
+    """A small synthetic corpus: the folders source, adapt and eval."""
+    folder = tmp_path_factory.mktemp("corpus")
+    parts = {"source": Part(30, 5, False, True), "adapt": Part(20, 3, True, False), "eval": Part(10, 4, False, True)}
+    synthetic.write_corpus(folder, parts=parts, seconds=2.0)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, tmp_path_factory) -> Path:
+    """The folder of a finished run on that corpus."""
+    out = tmp_path_factory.mktemp("trained")
+    train_with(*SMALL, f"data.train={corpus}/source", f"data.eval={corpus}/eval", f"out={out}")
+    return out
+
+
+@pytest.fixture
+def system(trained, device):
+    return IVectorSystem.load(trained / "model", device)
+
+
+@pytest.fixture(scope="session")
+def recordings(corpus) -> list[Path]:
+    """Four of each of ten speakers."""
+    return sorted((corpus / "eval").glob("*/*.wav"))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Runs a command as a user would, from an empty folder."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+    def run(name, *keys, status=0):
+        line = [sys.executable, "-m", f"ivector_torch.{name}", *map(str, keys)]
+        done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        assert done.returncode == status, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run

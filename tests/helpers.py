@@ -1,0 +1,75 @@
+import json
+from pathlib import Path
+
+import hydra
+import numpy as np
+import torch
+from omegaconf import OmegaConf
+
+from ivector_torch import cli
+from ivector_torch.gmm import DiagonalGMM, Statistics
+from ivector_torch.pipeline.config import TrainConfig
+from ivector_torch.pipeline.train import train
+
+ROOT = Path(__file__).parents[1]
+SMALL = ("ubm.components=16", "tv.rank=20", "metrics.resamples=50")
+
+
+def compose(name, schema, *keys):
+    """A command's options, as Hydra composes them."""
+    cli.register_defaults(name, schema)
+    with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
+        return cli.validate(schema, OmegaConf.to_container(hydra.compose(name, list(keys))))
+
+
+def train_with(*keys):
+    train(compose("train", TrainConfig, *keys), {key.partition("=")[0].lstrip("+") for key in keys})
+
+
+def metrics_of(out):
+    return json.loads((Path(out) / "metrics.json").read_text())
+
+
+def scores_of(out):
+    rows = [line.split() for line in (Path(out) / "scores.txt").read_text().splitlines()]
+    return {(enroll, test): float(score) for enroll, test, score in rows}
+
+
+def array(tensor):
+    return tensor.detach().cpu().double().numpy()
+
+
+def close(actual, expected, tolerance=1e-4):
+    """Equal to `tolerance`, relative to the largest expected value."""
+    actual, expected = (array(v) if isinstance(v, torch.Tensor) else np.asarray(v) for v in (actual, expected))
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(), equal_nan=False)
+
+
+def never_falls(values, slack=1e-6):
+    assert len(values) > 2 and np.diff(values).min() > -slack and values[-1] > values[0], values
+
+
+def random_gmm(components, dimension):
+    weights = torch.rand(components) + 0.2
+    return DiagonalGMM(
+        weights / weights.sum(), torch.randn(components, dimension), torch.rand(components, dimension) + 0.5
+    )
+
+
+def planted_statistics(gmm, matrix, utterances, frames=8.0):
+    """Statistics of frames drawn from M = m + T w, and the w of each utterance."""
+    latent = torch.randn(utterances, matrix.shape[2])
+    counts = torch.poisson(torch.full((utterances, len(matrix)), frames))
+    n = counts[..., None]
+    first = n * torch.einsum("cdr,ur->ucd", matrix, latent) + (n * gmm.variances).sqrt() * torch.randn(
+        *counts.shape, matrix.shape[1]
+    )
+    second = (first.square() / n.clamp_min(1) + (n - 1).clamp_min(0) * gmm.variances).sum(0)
+    return Statistics(counts, first, second.double()), latent
+
+
+def speaker_vectors(speakers, each, dimension, spread=1.0):
+    labels = torch.arange(speakers).repeat_interleave(each)
+    voices = spread * torch.randn(speakers, dimension, dtype=torch.float64)
+    return voices[labels] + torch.randn(len(labels), dimension, dtype=torch.float64), labels
