@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ivector_torch.errors import InputError
+from ivector_torch.memory import send
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Frames:
         return self.values.split(self.lengths.tolist()) if len(self) else ()
 
     def to(self, device: torch.device | str) -> "Frames":
-        return Frames(self.values.to(device), self.lengths)
+        return Frames(send(self.values, torch.device(device)), self.lengths)
 
     @property
     def requires_grad(self) -> bool:

@@ -1,16 +1,23 @@
 """How large a piece of work may be on a device, and how tensors get there."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 GB = 2**30
+_MAX_HALVINGS = 8
+_halvings = 0
 _budget: ContextVar[float | None] = ContextVar("memory_budget", default=None)
 
 
@@ -35,12 +42,36 @@ def budget_bytes(device: torch.device) -> int:
 
 def batch_size(item_bytes: int, device: torch.device) -> int:
     """Utterances per large matrix product. On a CPU more than 256 gain nothing."""
-    return max(1, min(256 if device.type == "cpu" else 4096, budget_bytes(device) // 8 // item_bytes))
+    size = min(256 if device.type == "cpu" else 4096, budget_bytes(device) // 8 // item_bytes)
+    return max(1, size >> _halvings)
 
 
 def block_size(item_bytes: int, device: torch.device) -> int:
     """Items per chain of element-wise passes: few enough for a CPU's cache, or enough to fill a GPU."""
-    return max(1, (2**22 if device.type == "cpu" else min(2**30, budget_bytes(device) // 32)) // max(1, item_bytes))
+    block_bytes = 2**22 if device.type == "cpu" else min(2**30, budget_bytes(device) // 32)
+    return max(1, (block_bytes >> _halvings) // max(1, item_bytes))
+
+
+def shrinking(function: Callable[P, T]) -> Callable[P, T]:
+    """Run a function without side effects again, with batches half the size, when the GPU runs out of memory.
+
+    The smaller sizes then hold for the rest of the process, unless not even the smallest fit.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        global _halvings
+        before = _halvings
+        while True:
+            try:
+                return function(*args, **kwargs)
+            except torch.OutOfMemoryError:
+                if _halvings >= _MAX_HALVINGS:
+                    _halvings = before
+                    raise
+            _halvings += 1  # outside the handler, where the failed attempt's tensors are free
+
+    return wrapped
 
 
 def allocate(like: Tensor, *shape: int) -> Tensor:
@@ -56,5 +87,5 @@ def allocate(like: Tensor, *shape: int) -> Tensor:
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a host tensor to the device without waiting for the work that is queued there."""
     if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return (tensor if tensor.is_pinned() else tensor.pin_memory()).to(device, non_blocking=True)
     return tensor.to(device)

@@ -104,9 +104,7 @@ def prepare(arguments: argparse.Namespace) -> None:
             stack.enter_context(replacing(arguments.out / name)).write_text(
                 "".join(f"{line}\n" for line in lines), "utf-8"
             )
-    print(
-        f"{arguments.out}: {len(utterances):,} utterances of {len(speakers):,} speakers; wrote {', '.join(sorted(files))}"
-    )
+    print(f"{arguments.out}: {len(utterances):,} utterances, {len(speakers):,} speakers: {', '.join(sorted(files))}")
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from ivector_torch.frontend.options import FrontendOptions
 from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, take_frames, widen
 from ivector_torch.frontend.speech import detect_speech, drop_quietest
 from ivector_torch.linalg import kernel
-from ivector_torch.memory import block_size, send
+from ivector_torch.memory import block_size, send, shrinking
 from ivector_torch.model import Model
 from ivector_torch.parallel import map_blocks
 
@@ -38,6 +38,7 @@ class Frontend(Model):
     def analysis(self) -> Analysis:
         return self.derived("analysis", lambda: design_analysis(self.options, self.sample_rate, self.placement))
 
+    @shrinking
     @kernel
     def forward(self, waveforms: Sequence[Tensor] | Tensor) -> Frames:
         """Features of mono waveforms at `sample_rate`, at any level. One without sound gives no frames."""
@@ -92,11 +93,16 @@ class Frontend(Model):
         frame, hop, device = self.analysis.frame, self.analysis.hop, self.placement.device
         counts = [max(0, (len(waveform) - frame) // hop + 1) for waveform in waveforms]
         width = frame + hop * (16 * (max(counts) // 16) + 16)  # few distinct shapes, so that kernels are reused
-        samples = waveforms[0].new_empty(len(waveforms), width, dtype=self.placement.dtype)
+        # 16-bit audio travels as it is, at half the bytes.
+        dtype = torch.int16 if all(waveform.dtype == torch.int16 for waveform in waveforms) else self.placement.dtype
+        home = device if any(waveform.device == device for waveform in waveforms) else waveforms[0].device
+        samples = torch.empty(
+            len(waveforms), width, dtype=dtype, device=home, pin_memory=home != device and device.type == "cuda"
+        )
         for row, waveform in enumerate(waveforms):
-            samples[row, : len(waveform)] = waveform
+            samples[row, : len(waveform)] = send(waveform, home)
             samples[row, len(waveform) :] = 0
-        samples = send(samples, device)
+        samples = send(samples, device).to(self.placement.dtype)
         peak = torch.maximum(samples.amax(1, keepdim=True), -samples.amin(1, keepdim=True)).clamp_min(1e-20)
         scaled = samples / peak if samples.requires_grad else samples.mul_(1 / peak)
         return scaled, send(torch.tensor(counts), device)

@@ -10,7 +10,7 @@ from ivector_torch.errors import InputError
 from ivector_torch.frames import Frames, similar_lengths
 from ivector_torch.gmm.mixture import DiagonalGMM
 from ivector_torch.linalg import kernel, sum_by
-from ivector_torch.memory import allocate, send
+from ivector_torch.memory import allocate, send, shrinking
 from ivector_torch.parallel import MAX_TASKS, add_blocks
 from ivector_torch.spans import spans
 
@@ -46,8 +46,9 @@ class Statistics:
         return Statistics(sum_by(self.counts, groups, count), sum_by(self.first, groups, count), self.second, self.ubm)
 
     def to(self, device: torch.device | str) -> "Statistics":
-        second = None if self.second is None else self.second.to(device)
-        return Statistics(self.counts.to(device), self.first.to(device), second, self.ubm)
+        device = torch.device(device)
+        second = None if self.second is None else send(self.second, device)
+        return Statistics(send(self.counts, device), send(self.first, device), second, self.ubm)
 
     @property
     def requires_grad(self) -> bool:
@@ -73,11 +74,13 @@ def merged(batches: Statistics | Iterable[Statistics], size: int) -> Iterator[St
         yield Statistics.concatenate(waiting)
 
 
+@shrinking
 @kernel
 def collect_statistics(ubm: DiagonalGMM, frames: Frames, second_order: bool = True) -> Statistics:
     """Posteriors and statistics in one pass, a block at a time: the posteriors of a whole batch never exist."""
     components, dimension = ubm.means.shape
-    device, utterances = ubm.means.device, frames.unpack()
+    device = ubm.means.device
+    utterances = frames.to(device).unpack()
     capacity = ubm.block_frames
     offsets = ubm.means - ubm.centre
     columns = 1 + dimension * (2 if second_order else 1)

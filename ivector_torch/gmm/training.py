@@ -10,6 +10,7 @@ from ivector_torch.distributed import ALONE, World
 from ivector_torch.errors import InputError
 from ivector_torch.gmm.mixture import DiagonalGMM
 from ivector_torch.linalg import fitting, seeded_normal, seeded_permutation
+from ivector_torch.memory import shrinking
 from ivector_torch.options import Count, Positive, option_set
 from ivector_torch.parallel import MAX_TASKS, add_blocks
 from ivector_torch.spans import spans
@@ -55,6 +56,7 @@ class GMMAccumulator:
         for some in spans(len(mine), MAX_TASKS):
             self.sums += add_blocks(self._sums, mine[some], frames.device)
 
+    @shrinking
     def _sums(self, frames: Tensor) -> Tensor:
         sums = torch.zeros_like(self.sums, dtype=self.gmm.means.dtype)
         for block in frames.split(self.gmm.block_frames):

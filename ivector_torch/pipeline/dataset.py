@@ -171,8 +171,7 @@ class Dataset:
         return [concatenate(column) for column in zip(*results, strict=True)]
 
     def frames(self, shard: Shard, frontend: Frontend) -> Frames:
-        found = shard.frames[frontend.options]
-        return Frames(send(found.values, self.run.device), found.lengths)
+        return shard.frames[frontend.options].to(self.run.device)
 
     def sample_frames(self, frontend: Frontend, count: int, seed: int) -> Tensor:
         """About `count` frames drawn evenly from the whole corpus, the same in every process."""

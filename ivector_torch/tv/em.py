@@ -10,7 +10,7 @@ from ivector_torch.distributed import ALONE, World
 from ivector_torch.errors import InputError
 from ivector_torch.gmm.statistics import Statistics, merged
 from ivector_torch.linalg import fitting, matmul
-from ivector_torch.memory import allocate, block_size
+from ivector_torch.memory import allocate, block_size, shrinking
 from ivector_torch.options import Count, Natural, Positive, option_set
 from ivector_torch.parallel import for_blocks
 from ivector_torch.spans import spans
@@ -58,6 +58,7 @@ class SubspaceAccumulator:
     @fitting
     def add(self, statistics: Statistics) -> None:
         """The E-step on some utterances."""
+        statistics = statistics.to(self.cross.device)
         for span in spans(len(statistics), self.subspace.batch_size):
             batch = statistics[span]
             means, evidence, second_moments = self.subspace.posterior(batch, second_moments=True)
@@ -131,9 +132,7 @@ def refine_subspace(
     options = options or SubspaceOptions()
     require_rereadable(statistics)
     for _ in range(options.iterations):
-        accumulator = SubspaceAccumulator(subspace)
-        for batch in merged(statistics, subspace.batch_size):
-            accumulator.add(batch)
+        accumulator = _e_step(subspace, statistics)
         subspace.forget_derived()
         accumulator.reduce(world)
         subspace = accumulator.maximize(options, world)
@@ -141,6 +140,14 @@ def refine_subspace(
             observe(accumulator.objective)
         del accumulator
     return subspace
+
+
+@shrinking
+def _e_step(subspace: Subspace, statistics: Batches) -> SubspaceAccumulator:
+    accumulator = SubspaceAccumulator(subspace)
+    for batch in merged(statistics, subspace.batch_size):
+        accumulator.add(batch)
+    return accumulator
 
 
 def require_rereadable(statistics: Batches) -> None:

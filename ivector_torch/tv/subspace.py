@@ -9,11 +9,11 @@ from torch import Tensor
 from ivector_torch.errors import InputError
 from ivector_torch.gmm import Statistics
 from ivector_torch.linalg import kernel, matmul
-from ivector_torch.memory import batch_size, block_size
+from ivector_torch.memory import batch_size, block_size, shrinking
 from ivector_torch.model import Model
 from ivector_torch.parallel import MAX_TASKS, for_blocks, map_blocks
 from ivector_torch.spans import spans
-from ivector_torch.tv.triangles import Triangles, factorize, solve
+from ivector_torch.tv.triangles import Triangles, factorize, invert, solve
 
 
 class Posterior(NamedTuple):
@@ -44,6 +44,7 @@ class Subspace(Model):
         item = self.matrix.element_size() * (2 * self.rank**2 + 2 * self.variances.numel())
         return batch_size(item, self.matrix.device)
 
+    @shrinking
     @kernel
     def forward(self, statistics: Statistics) -> Tensor:
         """The i-vectors [B, R]."""
@@ -54,6 +55,7 @@ class Subspace(Model):
     def posterior(self, statistics: Statistics, second_moments: bool = False) -> Posterior:
         """The posterior of w for one batch. One Cholesky factor gives the mean, the determinant and the inverse."""
         self._check(statistics)
+        statistics = statistics.to(self.matrix.device)
         gram = self.derived("gram", lambda: Triangles.gram(self.matrix * self.variances.rsqrt()[..., None]))
         precisions = gram.combine(statistics.counts.to(self.matrix.dtype))
         precisions.diagonal(dim1=1, dim2=2).add_(1)
@@ -63,7 +65,7 @@ class Subspace(Model):
             factors, definite = factorize(precisions[block])
             means = solve(factors, linear[block, :, None]).where(definite[:, None, None], torch.nan)
             if second_moments:  # they take the place of the precisions
-                torch.addcmul(torch.cholesky_inverse(factors).mT, means, means.mT, out=precisions[block])
+                torch.addcmul(invert(factors), means, means.mT, out=precisions[block])
             return means[..., 0], factors.diagonal(dim1=1, dim2=2).log().sum(1)
 
         blocks = spans(len(linear), block_size(8 * self.rank**2, linear.device))

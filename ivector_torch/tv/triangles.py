@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ivector_torch.linalg import matmul
+from ivector_torch.linalg import identity, matmul
 from ivector_torch.memory import allocate
 from ivector_torch.parallel import for_blocks
 
@@ -85,3 +85,13 @@ def solve(factors: Tensor, right: Tensor) -> Tensor:
     """(L Lᵀ)⁻¹ right. Unlike `cholesky_solve`, this copies no factor and never waits for the device."""
     half = torch.linalg.solve_triangular(factors, right, upper=False)
     return torch.linalg.solve_triangular(factors.mT, half, upper=True)
+
+
+def invert(factors: Tensor) -> Tensor:
+    """(L Lᵀ)⁻¹. LAPACK's own routine does a third of the arithmetic, but on a GPU torch's waits for the device."""
+    return torch.cholesky_inverse(factors).mT if factors.device.type == "cpu" else invert_by_products(factors)
+
+
+def invert_by_products(factors: Tensor) -> Tensor:
+    half = torch.linalg.solve_triangular(factors, identity(factors.shape[1], factors), upper=False)
+    return half.mT @ half

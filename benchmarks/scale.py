@@ -1,0 +1,65 @@
+"""One EM iteration over a corpus larger than memory: synthetic statistics, streamed from the on-disk cache."""
+
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from benchmarks.measure import Measurement, duration, isolated
+from benchmarks.workload import SIZES
+from ivector_torch.pipeline.console import format_table
+
+_SHARD = 250
+_FRAMES = 1000
+
+
+def run(arguments: Namespace, scratch: Path) -> bool:
+    for size in arguments.sizes:
+        stored = isolated("scale", "write_statistics", scratch / size, size, max(arguments.utterances))
+        rows = [[f"C, D, R = {SIZES[size]}", "on disk", "time", "per utterance", "peak memory"]]
+        for threads in arguments.threads:
+            for count in arguments.utterances:
+                found = isolated("scale", "iterate", scratch / size, size, count, arguments.device, threads=threads)
+                times = duration(found.seconds), duration(found.seconds / count)
+                rows.append(
+                    [
+                        f"{count:,} utterances, threads: {threads}",
+                        f"{stored * count:.1f} GB",
+                        *times,
+                        f"{found.gigabytes:.2f} GB",
+                    ]
+                )
+        print(f"\n{format_table(rows)}", flush=True)
+    return True
+
+
+def write_statistics(folder: Path, size: str, utterances: int) -> float:
+    """Returns the gigabytes per utterance. Every shard is a file of its own, with the same values."""
+    import torch
+
+    from ivector_torch.pipeline.cache import Cache, Entry
+
+    components, dimension, _ = SIZES[size]
+    counts = _FRAMES * (2 * torch.randn(_SHARD, components)).softmax(1)
+    first = counts.sqrt()[..., None] * torch.randn(_SHARD, components, dimension)
+    second = counts.sum(0)[:, None].double().repeat(1, dimension)
+    for shard in range(-(-utterances // _SHARD)):
+        Cache(folder).put(str(shard), Entry({"counts": counts, "first": first, "second": second}))
+    return (counts.nbytes + first.nbytes) / _SHARD / 2**30
+
+
+def iterate(folder: Path, size: str, utterances: int, device: str) -> Measurement:
+    import torch
+
+    from ivector_torch.gmm import Statistics
+    from ivector_torch.pipeline.cache import Cache
+    from ivector_torch.pipeline.dataset import Stream
+    from ivector_torch.pipeline.run import choose_device
+    from ivector_torch.tv import Subspace, SubspaceOptions, refine_subspace
+
+    subspace = Subspace(0.01 * torch.randn(SIZES[size]), torch.ones(SIZES[size][:2])).to(choose_device(device))
+    shards = range(-(-utterances // _SHARD))
+    statistics = Stream(lambda: (Statistics(**Cache(folder).get(str(shard)).tensors) for shard in shards))
+    start = time.perf_counter()
+    if not refine_subspace(subspace, statistics, SubspaceOptions(iterations=1)).matrix.isfinite().all():
+        raise RuntimeError("the update is not finite")
+    return Measurement(time.perf_counter() - start)

@@ -1,0 +1,72 @@
+"""The GPU path, as far as it can be checked without one. Meta tensors hold no values, so reading one fails."""
+
+import pytest
+import torch
+from helpers import close, planted_statistics, random_gmm
+
+from ivector_torch import Frames, memory
+from ivector_torch.frontend import Frontend, FrontendOptions, resample
+from ivector_torch.gmm import GMMAccumulator, collect_statistics
+from ivector_torch.model import Model
+from ivector_torch.tv import Subspace, SubspaceAccumulator, SubspaceOptions, refine_subspace, triangles
+
+
+def test_the_batch_kernels_stay_on_the_device_and_never_wait_for_it(monkeypatch):
+    monkeypatch.setattr(Model, "fingerprint", lambda self: "")  # read once per model, not per batch
+    options = FrontendOptions(drop_quietest=0.2, normalize=("mean", "sliding_mean", "warp", "mva", "heq"))
+    waveforms = [torch.zeros(9000, dtype=torch.int16), resample(torch.zeros(4000, device="meta"), 8000, 16000)]
+    values, lengths = Frontend(options).to("meta").padded(waveforms)
+    assert values.is_meta and lengths.is_meta and values.shape[::2] == (2, options.dimension)
+
+    gmm, frames = random_gmm(8, 3).to("meta"), Frames.pack([torch.zeros(n, 3) for n in (90, 80, 5)])
+    GMMAccumulator(gmm).add(frames.values.to("meta"))
+    statistics = collect_statistics(gmm, frames)
+    subspace = Subspace(torch.zeros(8, 3, 20), torch.ones(8, 3)).to("meta")
+    SubspaceAccumulator(subspace).add(statistics)
+    assert subspace(statistics).is_meta and subspace(statistics).shape == (3, 20)
+
+
+def test_the_gpu_form_of_the_inverse_is_the_inverse(device):
+    roots = torch.randn(3, 30, 60, device=device)
+    close(triangles.invert_by_products(torch.linalg.cholesky(roots @ roots.mT)), (roots @ roots.mT).double().inverse())
+
+
+def test_batches_shrink_when_memory_runs_out_and_nothing_is_counted_twice(monkeypatch, device):
+    gmm, matrix = random_gmm(6, 4), torch.randn(6, 4, 3)
+    statistics, subspace = planted_statistics(gmm, matrix, 5000)[0], Subspace(matrix, gmm.variances).to(device)
+    expected, accumulate = (
+        refine_subspace(subspace, statistics, SubspaceOptions(iterations=2)),
+        triangles.Triangles.accumulate,
+    )
+    room = 40
+
+    def cramped(self, weights, matrices):
+        accumulate(self, weights, matrices)
+        if len(weights) > room:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(memory, "_halvings", 0)
+    monkeypatch.setattr(triangles.Triangles, "accumulate", cramped)
+    close(refine_subspace(subspace, statistics, SubspaceOptions(iterations=2)).matrix, expected.matrix)
+    assert 20 < subspace.batch_size <= 40
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        refine_subspace(subspace, statistics)
+    assert 20 < subspace.batch_size <= 40
+
+
+def test_the_thread_pool_gives_one_threads_result_and_leaves_new_threads_alone():
+    from concurrent.futures import ThreadPoolExecutor
+
+    gmm, frames = random_gmm(64, 10), Frames.pack([torch.randn(9000, 10) for _ in range(6)])
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor(1) as caller:  # its thread count is its own
+        caller.submit(torch.get_num_threads).result()
+        found = []
+        for count in (1, 3):
+            caller.submit(torch.set_num_threads, count).result()
+            found.append(caller.submit(collect_statistics, gmm, frames).result())
+        with ThreadPoolExecutor(1) as later:
+            assert later.submit(torch.get_num_threads).result() == 3
+        caller.submit(torch.set_num_threads, threads).result()
+    close(found[0].first, found[1].first, 1e-6)
