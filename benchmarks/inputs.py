@@ -20,9 +20,9 @@ from ivector_torch.backend.speakers import Scatter
 from ivector_torch.frontend import resample
 from ivector_torch.gmm import DiagonalGMM, UBMOptions, train_ubm
 from ivector_torch.io.audio import read_audio
-from ivector_torch.io.corpus import read_corpus
+from ivector_torch.io.corpus import ReadingOptions, read_corpus
 from ivector_torch.linalg import diagonalize
-from ivector_torch.pipeline.run import choose_device
+from ivector_torch.memory import choose_device
 from ivector_torch.tv import random_subspace
 
 
@@ -36,8 +36,8 @@ def speech_folder(data: Path | None, scratch: Path) -> Path:
 def pieces(folder: Path, seconds: int) -> Iterator[np.ndarray]:
     """The corpus joined end to end, repeated as needed, and cut into equal utterances."""
     waiting = np.empty(0, np.int16)
-    for utterance in itertools.cycle(read_corpus(folder, labels=False, channel=0).utterances):
-        samples, rate = read_audio(utterance.clip)
+    for utterance in itertools.cycle(read_corpus(folder, ReadingOptions(channel=0), labels=False).utterances):
+        samples, rate = read_audio(utterance.source)
         samples = resample(samples.float(), rate, RATE)
         samples = 16000 * samples / samples.abs().max().clamp_min(1e-9) + torch.randn(len(samples))  # dithered
         waiting = np.concatenate([waiting, samples.round().short().numpy()])

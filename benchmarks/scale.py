@@ -51,9 +51,9 @@ def iterate(folder: Path, size: str, utterances: int, device: str) -> Measuremen
     import torch
 
     from ivector_torch.gmm import Statistics
+    from ivector_torch.memory import choose_device
     from ivector_torch.pipeline.cache import Cache
     from ivector_torch.pipeline.dataset import Stream
-    from ivector_torch.pipeline.run import choose_device
     from ivector_torch.tv import Subspace, SubspaceOptions, refine_subspace
 
     subspace = Subspace(0.01 * torch.randn(SIZES[size]), torch.ones(SIZES[size][:2])).to(choose_device(device))

@@ -7,12 +7,20 @@ from ivector_torch.errors import InputError
 
 if TYPE_CHECKING:
     from ivector_torch.frames import Frames
+    from ivector_torch.io.audio import Clip
     from ivector_torch.memory import memory_budget
+    from ivector_torch.speakers import Speakers
     from ivector_torch.system import IVectorSystem
 
-__all__ = ["Frames", "IVectorSystem", "InputError", "memory_budget"]
+__all__ = ["Clip", "Frames", "IVectorSystem", "InputError", "Speakers", "memory_budget"]
 
-_HOMES = {"Frames": "frames", "IVectorSystem": "system", "memory_budget": "memory"}
+_HOMES = {
+    "Clip": "io.audio",
+    "Speakers": "speakers",
+    "Frames": "frames",
+    "IVectorSystem": "system",
+    "memory_budget": "memory",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -21,6 +21,7 @@ from ivector_torch.errors import InputError
 
 _PACKAGE = Path(__file__).parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
+_TEXT_KEYS = ("out", "model", "cache", "scores", "apply", "speakers", "name", "remove", "enroll", "test", "kaldi")
 
 
 def run_command(name: str, about: str | None, schema: Any, job: Callable[[Any], None]) -> None:
@@ -72,7 +73,7 @@ def _for_this_job(keys: DictConfig) -> Any:
     """In a sweep, each job gets a numbered folder under `out`, and all share one cache."""
     values: Any = OmegaConf.to_container(keys, resolve=True)
     settings = HydraConfig.get()
-    if settings.mode == RunMode.MULTIRUN:
+    if settings.mode == RunMode.MULTIRUN and "out" in values:
         print(f"\nJob {settings.job.num}: {' '.join(settings.overrides.task)}")
         values["out"] = settings.runtime.output_dir
         if "cache" in values:
@@ -92,7 +93,7 @@ def _check_quoting(arguments: list[str]) -> None:
             if override.is_sweep_override():
                 understood = sweeping or "hydra.mode=MULTIRUN" in arguments
             else:
-                is_path = key in ("out", "model", "cache", "scores") or key.startswith("data.")
+                is_path = key in _TEXT_KEYS or key.startswith("data.")
                 understood = not (
                     is_path and isinstance(override.value(), int | float) and str(override.value()) != value
                 )

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +13,8 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
+
+from ivector_torch.errors import InputError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,6 +33,17 @@ def memory_budget(gigabytes: float | None) -> Iterator[None]:
         yield
     finally:
         _budget.reset(token)
+
+
+def choose_device(name: str) -> torch.device:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
+        raise InputError(f"device={name}: expected auto, cpu, cuda or cuda:N")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
+    if index >= torch.cuda.device_count():
+        raise InputError(f"device={name}: needs CUDA device {index}, but this torch sees {torch.cuda.device_count()}")
+    return torch.device("cuda", index)
 
 
 def budget_bytes(device: torch.device) -> int:

@@ -1,7 +1,7 @@
 """Train a speaker-verification system, and adapt it to a new domain with unlabelled audio.
 
 python -m ivector_torch.train +adapt=iterative      (on the embedded synthetic corpus)
-python -m ivector_torch.train data.train=SRC +adapt=iterative data.adapt=NEW data.eval=EVAL out=RUN
+python -m ivector_torch.train data.train=SRC +adapt=auto data.adapt=NEW data.eval=EVAL out=RUN
 python -m ivector_torch.train model=RUN/model +adapt=concat data.train=SRC data.adapt=NEW out=RUN2
 """
 

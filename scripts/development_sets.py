@@ -105,7 +105,7 @@ def main() -> None:
     table = read_table(arguments.truth)
     table.require_width(4, 4, "utterance speaker session group")
     rows = [Row(*fields) for fields in zip(*map(table.text, range(4)), strict=True)]
-    clips = {listed(u.id): u.clip for u in read_corpus(arguments.data, labels=False).utterances}
+    clips = {listed(u.id): u.source for u in read_corpus(arguments.data, labels=False).utterances}
     (arguments.out / "wav").mkdir(parents=True, exist_ok=True)
     paths = {}
     for number, row in enumerate(rows):

@@ -20,7 +20,8 @@ from pathlib import Path
 
 from ivector_torch.errors import InputError, first_few
 from ivector_torch.io.atomic import replacing
-from ivector_torch.io.corpus import Utterance, read_corpus
+from ivector_torch.io.corpus import read_corpus
+from ivector_torch.io.sources import Utterance
 from ivector_torch.io.table import listed
 from ivector_torch.io.trials import read_trials
 from ivector_torch.trials import Label
@@ -55,8 +56,8 @@ def make_trials(utterances: list[Utterance], genders: dict[str, str]) -> Iterato
         by_speaker[utterance.speaker].append(utterance)
         by_gender[genders.get(utterance.speaker)].append(utterance)
     for one in utterances:
-        session, peers = Path(one.clip.path).parent, by_gender[genders.get(one.speaker)]
-        same = [other for other in by_speaker[one.speaker] if Path(other.clip.path).parent != session]
+        session, peers = Path(one.source.path).parent, by_gender[genders.get(one.speaker)]
+        same = [other for other in by_speaker[one.speaker] if Path(other.source.path).parent != session]
         for other in generator.sample(same, min(TARGETS_EACH, len(same))):
             yield f"{listed(one.id)} {listed(other.id)} target"
         for other in generator.sample(peers, min(NONTARGETS_EACH, len(peers))):
@@ -95,7 +96,7 @@ def prepare(arguments: argparse.Namespace) -> None:
         files["spk2gender"] = [f"{listed(speaker)} {genders[speaker]}" for speaker in speakers]
     if arguments.make_trials:
         files["trials"] = list(make_trials(utterances, genders))
-    files["wav.scp"] = sorted(f"{listed(u.id)} {u.clip.path}" for u in utterances)
+    files["wav.scp"] = sorted(f"{listed(u.id)} {u.source.path}" for u in utterances)
     files["utt2spk"] = sorted(f"{listed(u.id)} {listed(u.speaker)}" for u in utterances)
     if arguments.out.exists() and any(arguments.out.iterdir()):
         raise InputError(f"{arguments.out}: is not empty; choose a new folder")

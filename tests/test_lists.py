@@ -134,7 +134,7 @@ def test_a_kaldi_directory(file, tmp_path):
     file("u1 r1 0.5 2\nu2 r2 1 -1\n", "segments")
     file("u2 007\nu1 NA\nunused x\n", "utt2spk")
     file("007 F\nNA male\n", "spk2gender")
-    found = [(u.id, *u.clip[:3], u.speaker, u.gender) for u in read_corpus(tmp_path, genders=True).utterances]
+    found = [(u.id, *u.source[:3], u.speaker, u.gender) for u in read_corpus(tmp_path, genders=True).utterances]
     assert found == [("u1", str(audio), 0.5, 2, "NA", "m"), ("u2", str(audio), 1, None, "007", "f")]
     file(b"\xff not even text", "utt2spk")
     assert not read_corpus(tmp_path, labels=False).labelled
@@ -162,7 +162,7 @@ def test_a_relative_path_that_exists_twice_is_refused(file, tmp_path, monkeypatc
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     file("", "here/a.wav"), file("r a.wav\n", "wav.scp")
-    assert read_corpus(tmp_path).utterances[0].clip.path == str(tmp_path / "here/a.wav")
+    assert read_corpus(tmp_path).utterances[0].source.path == str(tmp_path / "here/a.wav")
     file("", "a.wav")
     with pytest.raises(InputError, match="exists both"):
         read_corpus(tmp_path)

@@ -75,7 +75,7 @@ def test_development_folds_share_no_speaker(channel, corpus, recordings, tmp_pat
     adapt, tested = (read_corpus(tmp_path / "dev/fold1" / part).utterances for part in ("adapt", "eval"))
     assert len(adapt) == len(tested) == 20 and not {u.id[:7] for u in adapt} & {u.speaker for u in tested}
     assert read_trials(tmp_path / "dev/all/trials").labels.sum() == 10 * 4  # two sessions of two utterances each
-    assert soundfile.info(tested[0].clip.path).frames == soundfile.info(corpus / "eval" / tested[0].id).frames
+    assert soundfile.info(tested[0].source.path).frames == soundfile.info(corpus / "eval" / tested[0].id).frames
 
 
 def test_the_stage_benchmark_runs_and_the_tools_agree(corpus):

@@ -18,7 +18,7 @@ from ivector_torch.io.audio import Clip, read_audio
 from ivector_torch.io.table import read_table
 from ivector_torch.io.trials import read_trials, write_scores
 from ivector_torch.linalg import diagonalize, matmul
-from ivector_torch.pipeline.run import choose_device
+from ivector_torch.memory import choose_device
 from ivector_torch.tv import Subspace, SubspaceAccumulator
 
 

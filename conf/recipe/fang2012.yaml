@@ -4,6 +4,7 @@ defaults:
   - override /frontend: fang2012
   - override /backend: factor_plda
 
+fusion: false
 ubm:
   components: 1024
 tv:

@@ -5,6 +5,7 @@ defaults:
   - override /backend: cosine
   - override /norm: zt
 
+fusion: false
 ubm:
   components: 1024
 tv:

@@ -1,5 +1,23 @@
 """Adapting a system to a new domain, without labels."""
 
-from ivector_torch.adaptation.subspace import AdaptOptions, adapt_subspace, concatenate_subspaces
+from ivector_torch.adaptation.auto import Shift, adapt_by_evidence, measure_shift
+from ivector_torch.adaptation.backend import adapt_backends, coral
+from ivector_torch.adaptation.channel import Channel, simulate
+from ivector_torch.adaptation.matching import ChannelMatch, match_channel
+from ivector_torch.adaptation.options import AdaptOptions
+from ivector_torch.adaptation.subspace import adapt_subspace, concatenate_subspaces
 
-__all__ = ["AdaptOptions", "adapt_subspace", "concatenate_subspaces"]
+__all__ = [
+    "AdaptOptions",
+    "Channel",
+    "ChannelMatch",
+    "Shift",
+    "adapt_backends",
+    "adapt_by_evidence",
+    "adapt_subspace",
+    "concatenate_subspaces",
+    "coral",
+    "match_channel",
+    "measure_shift",
+    "simulate",
+]

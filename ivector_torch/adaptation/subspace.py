@@ -1,28 +1,20 @@
-"""The three ways of Li, Zhang, He and Liu (2014) to adapt T. The UBM stays as it is."""
+"""Adapting T: the three ways of Li, Zhang, He and Liu (2014), and a MAP update. The UBM stays as it is."""
 
 import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
+from ivector_torch.adaptation.options import AdaptOptions
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.errors import InputError
-from ivector_torch.gmm import DiagonalGMM
-from ivector_torch.options import Count, option_set
+from ivector_torch.gmm import UBM
 from ivector_torch.tv import Subspace, SubspaceOptions, refine_subspace, train_subspace
 from ivector_torch.tv.em import Batches
 
-
-@option_set
-class AdaptOptions:
-    method: Literal["none", "iterative", "concat", "combined"] = "none"
-    iterations: Count = 6
-    rank: Count | None = None  # of concat's new half; None: the source's rank
-    variances: Literal["new", "source"] = "new"  # which half gives a concatenated model its Σ
-
-    def adapted_rank(self, rank: int) -> int:
-        return rank + {"concat": self.rank or rank, "combined": rank}.get(self.method, 0)
+_ASSUMED_FRAMES = 10_000.0  # per Gaussian, behind a subspace that does not know, such as an imported one
 
 
 def concatenate_subspaces(source: Subspace, new: Subspace, variances: Literal["new", "source"] = "new") -> Subspace:
@@ -33,9 +25,45 @@ def concatenate_subspaces(source: Subspace, new: Subspace, variances: Literal["n
     return source.replace(matrix=torch.cat([source.matrix, new.matrix], 2), variances=chosen.variances.clone())
 
 
+@dataclass(frozen=True)
+class SubspaceAdaptation:
+    """`start`, then `step` once per iteration, then `finish`: a caller can keep a checkpoint between steps."""
+
+    source: Subspace
+    ubm: UBM
+    statistics: Batches
+    options: AdaptOptions
+    training: SubspaceOptions
+    seed: int = 0
+    world: World = ALONE
+
+    def start(self) -> Subspace:
+        if self.options.method != "concat":
+            return self.source
+        fresh = dataclasses.replace(self.training, iterations=0, rank=self.options.rank or self.source.rank)
+        return train_subspace(self.ubm, self.statistics, fresh, self.seed + 1, self.world).replace(ubm=self.source.ubm)
+
+    def step(self, subspace: Subspace, observe: Callable[[float], None] | None = None) -> Subspace:
+        once, prior = dataclasses.replace(self.training, iterations=1), None
+        if self.options.method == "map":
+            counts = self.source.counts
+            counts = torch.full_like(subspace.variances[:, 0], _ASSUMED_FRAMES) if counts is None else counts
+            # Without minimum divergence the coordinates stay those that the source's back end reads.
+            once, prior = (
+                dataclasses.replace(once, minimum_divergence=False),
+                (self.source, self.options.source_weight * counts),
+            )
+        return refine_subspace(subspace, self.statistics, once, self.world, observe, prior)
+
+    def finish(self, subspace: Subspace) -> Subspace:
+        if self.options.method in ("concat", "combined"):
+            return concatenate_subspaces(self.source, subspace, self.options.variances)
+        return subspace
+
+
 def adapt_subspace(
     source: Subspace,
-    ubm: DiagonalGMM,
+    ubm: UBM,
     statistics: Batches,
     options: AdaptOptions,
     training: SubspaceOptions | None = None,
@@ -44,13 +72,10 @@ def adapt_subspace(
     observe: Callable[[float], None] | None = None,
 ) -> Subspace:
     """A subspace for the domain of `statistics`. `source` stays as it is; `training` sets how EM runs."""
-    training = dataclasses.replace(
-        training or SubspaceOptions(), iterations=options.iterations, rank=options.rank or source.rank
-    )
     if options.method == "none":
         return source
-    if options.method == "concat":
-        new = train_subspace(ubm, statistics, training, seed + 1, world, observe).replace(ubm=source.ubm)
-    else:
-        new = refine_subspace(source, statistics, training, world, observe)
-    return new if options.method == "iterative" else concatenate_subspaces(source, new, options.variances)
+    adaptation = SubspaceAdaptation(source, ubm, statistics, options, training or SubspaceOptions(), seed, world)
+    subspace = adaptation.start()
+    for _ in range(options.iterations):
+        subspace = adaptation.step(subspace, observe)
+    return adaptation.finish(subspace)

@@ -1,5 +1,6 @@
 """Embeddings to scores."""
 
+from ivector_torch.backend.calibration import Calibration, fit_calibration
 from ivector_torch.backend.cosine import Cosine
 from ivector_torch.backend.fit import BackendOptions, fit_backend
 from ivector_torch.backend.norm import NormOptions, ScoreNorm, fit_norm
@@ -12,11 +13,13 @@ __all__ = [
     "PLDA",
     "SVM",
     "BackendOptions",
+    "Calibration",
     "Cosine",
     "NormOptions",
     "Projection",
     "ScoreNorm",
     "Scorer",
     "fit_backend",
+    "fit_calibration",
     "fit_norm",
 ]

@@ -26,7 +26,7 @@ class BackendOptions:
     lda_dim: Count | None = None  # then LDA and WCCN, to at most this many dimensions and fewer than the speakers
     shrinkage: NonNegative = 1.0  # spherical samples per dimension, added to each covariance estimate
     iterations: Natural = 10
-    smoothing: NonNegative = 0.0  # plda: this share of the within-speaker covariance is added to the between
+    smoothing: NonNegative = 0.2  # plda: this share of the within-speaker covariance is added to the between
     scoring: Literal["llr", "cosine"] = "llr"  # for both PLDAs
     speaker_rank: Count | None = None  # factor_plda; None: half the dimension, and fewer than the speakers
     channel_rank: Natural | None = None  # factor_plda; None: a quarter of the dimension

@@ -25,6 +25,7 @@ class PLDA(Scorer):
     between: Tensor
     within: Tensor
     scoring: str
+    renormalize: bool  # Kaldi's second length normalisation, in the diagonal basis
 
     def __init__(
         self,
@@ -33,23 +34,29 @@ class PLDA(Scorer):
         between: Tensor,
         within: Tensor,
         scoring: Literal["llr", "cosine"] = "llr",
+        renormalize: bool = False,
     ) -> None:
-        super().__init__(projection=projection, mean=mean, between=between, within=within, scoring=scoring)
+        super().__init__(
+            projection=projection, mean=mean, between=between, within=within, scoring=scoring, renormalize=renormalize
+        )
 
     def _diagonal_form(self) -> tuple[Tensor, Tensor]:
         """The basis where within = I and between = diag(ψ), without directions that tell no speakers apart."""
         psi, basis = diagonalize(self.between.double(), self.within.double())
-        useful = psi >= 1e-10 * psi[0]
+        useful = (psi >= 1e-10 * psi[0]) | self.renormalize
         return psi[useful].to(self.mean), basis[:, useful].to(self.mean)
 
-    def _coordinates(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+    def _coordinates(self, vectors: Tensor, groups: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Each group's mean in the diagonal basis, its size, and ψ."""
         psi, basis = self.derived("diagonal", self._diagonal_form)
-        return (self.projection(vectors) - self.mean) @ basis, psi
+        means, sizes = group_means((self.projection(vectors) - self.mean) @ basis, groups)
+        if self.renormalize:
+            means = means * (means.square() / (psi + 1 / sizes)).mean(1, keepdim=True).rsqrt()
+        return means, sizes, psi
 
     @kernel
     def enroll(self, items: Tensor, groups: Tensor | None = None) -> Tensor:
-        coordinates, psi = self._coordinates(items)
-        means, sizes = group_means(coordinates, groups)
+        means, sizes, psi = self._coordinates(items, groups)
         uncertainty = psi / (1 + sizes * psi)
         voice = sizes * uncertainty * means
         if self.scoring == "cosine":
@@ -63,7 +70,7 @@ class PLDA(Scorer):
     def probe(self, items: Tensor) -> Tensor:
         if self.scoring == "cosine":
             return self.enroll(items)
-        coordinates, _ = self._coordinates(items)
+        coordinates, *_ = self._coordinates(items)
         return torch.cat([coordinates, coordinates.square(), torch.ones_like(coordinates[:, :1])], 1)
 
 

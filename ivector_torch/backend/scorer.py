@@ -37,7 +37,7 @@ class Scorer(Model):
     @kernel
     def matrix(self, models: Tensor, probes: Any) -> Tensor:
         """[models, probes]."""
-        return matmul(models, probes.T)
+        return matmul(models, probes.to(models.dtype).T)
 
     @kernel
     def pairs(self, models: Tensor, probes: Any, enroll: Tensor, test: Tensor) -> Tensor:

@@ -102,6 +102,7 @@ def render_report(
     objectives: dict[str, list[float]],
     timings: dict[str, float],
     notes: Sequence[str],
+    shifts: dict[str, Any],
 ) -> str:
     charts, condition_charts = [], []
     if results and trials is not None and (labels := trials.labels) is not None:
@@ -124,6 +125,7 @@ def render_report(
         width=_WIDTH,
         height=_HEIGHT,
         notes=notes,
+        shifts=shifts,
         results=results,
         presets=PRESETS,
         charts=charts,

@@ -1,8 +1,9 @@
 """The whole front end: waveforms in, normalised speech frames out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +11,11 @@ from torch import Tensor
 from ivector_torch.errors import InputError
 from ivector_torch.frames import Frames, similar_lengths
 from ivector_torch.frontend import normalize
-from ivector_torch.frontend.mfcc import Analysis, design_analysis, mfcc
+from ivector_torch.frontend.mfcc import Analysis, band_powers, design_analysis
 from ivector_torch.frontend.options import FrontendOptions
 from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, take_frames, widen
-from ivector_torch.frontend.speech import detect_speech, drop_quietest
-from ivector_torch.linalg import kernel
+from ivector_torch.frontend.speech import detect_speech, drop_quietest, subtract_noise
+from ivector_torch.linalg import kernel, matmul
 from ivector_torch.memory import block_size, send, shrinking
 from ivector_torch.model import Model
 from ivector_torch.parallel import map_blocks
@@ -22,13 +23,54 @@ from ivector_torch.parallel import map_blocks
 SILENCE_POWER = 1e-10  # relative to the squared peak: below what 16 bits can hold
 
 
-class Frontend(Model):
-    options: FrontendOptions
+class BaseFrontend(Model):
+    """Batching by length, around a subclass's `padded`."""
+
+    options: Any
     placement: Tensor
 
-    def __init__(self, options: FrontendOptions | None = None) -> None:
-        super().__init__(options=options or FrontendOptions())
+    def __init__(self, options: Any) -> None:
+        super().__init__(options=options)
         self.register_buffer("placement", torch.empty(0), persistent=False)  # follows .to()
+
+    @property
+    def sample_rate(self) -> int:
+        raise NotImplementedError
+
+    def padded(self, waveforms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Features [B, T, D] of one batch, and how many frames [B] of each row are real."""
+        raise NotImplementedError
+
+    @shrinking
+    @kernel
+    def forward(self, waveforms: Sequence[Tensor] | Tensor) -> Frames:
+        """Features of mono waveforms at `sample_rate`. One without sound gives no frames."""
+        waveforms = list(waveforms)
+        if any(waveform.dim() != 1 for waveform in waveforms):
+            raise InputError("the front end takes a list of [samples] waveforms, or one [batch, samples] tensor")
+        return self._in_groups([len(w) for w in waveforms], 2, lambda group: self.padded([waveforms[i] for i in group]))
+
+    def _in_groups(
+        self, sizes: list[int], item_bytes: int, padded: Callable[[list[int]], tuple[Tensor, Tensor]]
+    ) -> Frames:
+        device = self.placement.device
+        if not sizes:
+            return Frames(self.placement.new_empty(0, self.options.dimension), torch.zeros(0, dtype=torch.long))
+        groups = similar_lengths(sizes, block_size(item_bytes, device))
+        batches = list(map_blocks(padded, groups, device))
+        lengths = torch.cat([kept for _, kept in batches]).tolist()  # the only wait for the device
+        rows = (row for values, _ in batches for row in values)
+        found = {i: row[:n] for i, row, n in zip((i for group in groups for i in group), rows, lengths, strict=True)}
+        return Frames.pack([found[i] for i in range(len(sizes))])
+
+
+class Frontend(BaseFrontend):
+    """The level of a waveform does not matter to it."""
+
+    options: FrontendOptions
+
+    def __init__(self, options: FrontendOptions | None = None) -> None:
+        super().__init__(options or FrontendOptions())
 
     @property
     def sample_rate(self) -> int:
@@ -38,34 +80,19 @@ class Frontend(Model):
     def analysis(self) -> Analysis:
         return self.derived("analysis", lambda: design_analysis(self.options, self.sample_rate, self.placement))
 
-    @shrinking
-    @kernel
-    def forward(self, waveforms: Sequence[Tensor] | Tensor) -> Frames:
-        """Features of mono waveforms at `sample_rate`, at any level. One without sound gives no frames."""
-        waveforms = list(waveforms)
-        if any(waveform.dim() != 1 for waveform in waveforms):
-            raise InputError("the front end takes a list of [samples] waveforms, or one [batch, samples] tensor")
-        device = self.placement.device
-        if not waveforms:
-            return Frames(self.placement.new_empty(0, self.options.dimension), torch.zeros(0, dtype=torch.long))
-        groups = similar_lengths([len(waveform) for waveform in waveforms], block_size(2, device))
-        batches = list(map_blocks(lambda group: self.padded([waveforms[i] for i in group]), groups, device))
-        lengths = torch.cat([kept for _, kept in batches]).tolist()  # the only wait for the device
-        rows = (row for values, _ in batches for row in values)
-        found = {i: row[:n] for i, row, n in zip((i for group in groups for i in group), rows, lengths, strict=True)}
-        return Frames.pack([found[i] for i in range(len(waveforms))])
-
     def padded(self, waveforms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Features [B, T, D] of one batch, and how many frames [B] of each row are real."""
         options, analysis = self.options, self.analysis
         samples, lengths = self._at_unit_peak(waveforms)
-        cepstra, power = mfcc(samples, analysis)
+        bands, power = band_powers(samples, analysis)
 
         # Digital silence, and frames that reach into it, go first: they would move the noise floor and the deltas.
         real = real_frames(lengths, power.shape[1])
         audible = real & ~widen(real & (power <= SILENCE_POWER), math.ceil(analysis.frame / analysis.hop))
         order, lengths = kept_first(audible), audible.sum(1)
-        cepstra, levels = take_frames(cepstra, order), power.gather(1, order).log() * (10 / math.log(10))
+        bands, levels = take_frames(bands, order), power.gather(1, order).log() * (10 / math.log(10))
+        if options.denoise:
+            bands = subtract_noise(bands, lengths, options.denoise)
+        cepstra = matmul(bands.log().flatten(0, 1), analysis.dct).unflatten(0, bands.shape[:2])
 
         keep = real_frames(lengths, power.shape[1])
         if options.detect_speech:

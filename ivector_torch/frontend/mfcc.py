@@ -21,41 +21,56 @@ class Analysis(NamedTuple):
     hop: int
     preemphasis: float
     window: Tensor  # [FFT size], zero after the frame
-    mel: Tensor  # [2 bins, bands]: each bin's row twice, for the squared real and imaginary parts
+    mel: Tensor  # [2 bins, bands]
     dct: Tensor  # [bands, cepstra]
 
 
 def design_analysis(options: FrontendOptions, rate: int, like: Tensor) -> Analysis:
     frame, hop = round(rate * options.frame_ms / 1000), round(rate * options.hop_ms / 1000)
     size = 2 ** math.ceil(math.log2(frame))
-    high = options.high_hz or 0.475 * rate
-    if not options.low_hz < high <= rate / 2:
-        raise InputError(f"frontend.low_hz and frontend.high_hz must rise and end by {rate / 2:g} Hz")
-    low_mel, high_mel = _mel(torch.tensor([options.low_hz, high], dtype=torch.float64))
-    peaks = torch.linspace(low_mel, high_mel, options.mel_bands + 2, dtype=torch.float64)
-    bins = _mel(torch.arange(size // 2 + 1, dtype=torch.float64) * rate / size)
+    mel = mel_bank(
+        options.mel_bands, options.low_hz, options.high_hz or 0.475 * rate, rate, size, options.scale == "linear"
+    )
+    window = pad(torch.hamming_window(frame, periodic=False, dtype=torch.float64), (0, size - frame))
+    tables = (window, mel, dct_matrix(options.mel_bands, options.cepstra))
+    return Analysis(frame, hop, options.preemphasis, *(table.to(like) for table in tables))
+
+
+def mel_bank(bands: int, low: float, high: float, rate: int, size: int, linear: bool = False) -> Tensor:
+    """Evenly spaced triangles, [2 bins, bands]: each bin's row twice, for its squared real and imaginary parts."""
+    if not low < high <= rate / 2:
+        raise InputError(
+            f"the front end's low_hz ({low:g}) and high_hz ({high:g}) must rise, and end by {rate / 2:g} Hz"
+        )
+    position = torch.clone if linear else _mel
+    low_mel, high_mel = position(torch.tensor([low, high], dtype=torch.float64))
+    peaks = torch.linspace(low_mel, high_mel, bands + 2, dtype=torch.float64)
+    bins = position(torch.arange(size // 2 + 1, dtype=torch.float64) * rate / size)
     mel = (1 - (bins[:, None] - peaks[1:-1]).abs() / (peaks[1] - peaks[0])).clamp_min(0)
     if not mel.any(0).all():
-        raise InputError(f"frontend.mel_bands={options.mel_bands} leaves empty bands at {rate} Hz: use fewer")
-    bands = torch.arange(options.mel_bands, dtype=torch.float64)
-    dct = torch.cos(math.pi / options.mel_bands * (bands[:, None] + 0.5) * bands[: options.cepstra])
-    window = pad(torch.hamming_window(frame, periodic=False, dtype=torch.float64), (0, size - frame))
-    tables = (window, mel.repeat_interleave(2, 0), dct / dct.norm(dim=0))
-    return Analysis(frame, hop, options.preemphasis, *(table.to(like) for table in tables))
+        raise InputError(f"frontend.mel_bands={bands} leaves empty bands at {rate} Hz: use fewer")
+    return mel.repeat_interleave(2, 0)
+
+
+def dct_matrix(bands: int, cepstra: int) -> Tensor:
+    """The orthonormal DCT-II, [bands, cepstra]."""
+    index = torch.arange(bands, dtype=torch.float64)
+    cosines = torch.cos(math.pi / bands * (index[:, None] + 0.5) * index[:cepstra])
+    return cosines / cosines.norm(dim=0)
 
 
 def _mel(hertz: Tensor) -> Tensor:
     return 1127 * torch.log1p(hertz / 700)
 
 
-def mfcc(waveforms: Tensor, analysis: Analysis) -> tuple[Tensor, Tensor]:
-    """Cepstra [B, T, cepstra] and power [B, T] of every whole frame of [B, samples].
+def band_powers(waveforms: Tensor, analysis: Analysis) -> tuple[Tensor, Tensor]:
+    """The power per band [B, T, bands] and in all [B, T], of every whole frame of [B, samples].
 
     The waveform is pre-emphasised once, which also all but removes a constant offset.
     """
     frame, hop, size = analysis.frame, analysis.hop, len(analysis.window)
     raw = waveforms.detach().unfold(1, frame, hop)
-    cepstra, power = [], []
+    bands, power = [], []
     for block in spans(raw.shape[1], block_size(16 * size * len(waveforms), waveforms.device)):
         # Reading on to the FFT size lets the window do the zero-padding.
         start, stop = block.start * hop, (block.stop - 1) * hop + size
@@ -64,8 +79,7 @@ def mfcc(waveforms: Tensor, analysis: Analysis) -> tuple[Tensor, Tensor]:
             samples = pad(samples, (int(start == 0), max(0, stop - waveforms.shape[1])))
         emphasised = torch.sub(samples[:, 1:], samples[:, :-1], alpha=analysis.preemphasis)
         spectrum = torch.view_as_real(torch.fft.rfft(emphasised.unfold(1, size, hop) * analysis.window))
-        bands = matmul((spectrum * spectrum).view(-1, size + 2), analysis.mel)
-        cepstra.append((bands.add_(MEL_FLOOR).log() @ analysis.dct).unflatten(0, (len(waveforms), -1)))
+        bands.append(matmul((spectrum * spectrum).view(-1, size + 2), analysis.mel).unflatten(0, (len(waveforms), -1)))
         centred = raw[:, block] - raw[:, block].mean(2, keepdim=True)
         power.append(torch.linalg.vector_norm(centred, dim=2))
-    return torch.cat(cepstra, 1), torch.cat(power, 1).square() / frame
+    return torch.cat(bands, 1).add_(MEL_FLOOR), torch.cat(power, 1).square() / frame

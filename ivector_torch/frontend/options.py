@@ -15,8 +15,10 @@ class FrontendOptions:
     hop_ms: Annotated[float, Field(ge=1, le=100)] = 10.0
     preemphasis: Fraction = 0.97
     mel_bands: Count = 30
+    scale: Literal["mel", "linear"] = "mel"  # how the bands are spaced
     low_hz: NonNegative = 20.0
     high_hz: Positive | None = None  # None: 95% of half the sample rate
+    denoise: NonNegative = 0.0  # this many times each band's noise floor is subtracted
     cepstra: Count = 24  # c0 included
     deltas: Annotated[int, Field(ge=0, le=3)] = 2
     delta_window: Count = 2  # frames on each side

@@ -1,16 +1,35 @@
-"""Speech detection from frame energy. Levels are in decibels, as padded batches [B, T]."""
+"""Telling speech from noise by a running noise floor, in padded batches. Levels [B, T] are in decibels."""
 
 import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool1d
+from torch.nn.functional import max_pool1d, pad
 
-from ivector_torch.frontend.padded import real_frames, widen
+from ivector_torch.frontend.padded import real_frames, take_frames, widen
 
 FLOOR_STEP = 25  # frames between updates of the noise floor
 FLOOR_REACH = 10  # steps on each side: the floor is the minimum over about 5 s
 DYNAMIC_RANGE_DB = 60.0  # anything further below the loudest frame is not speech
+_SMOOTHING = 5  # frames
+_LEAST_GAIN = 0.1  # of noise subtraction
+
+
+def noise_floor(values: Tensor, lengths: Tensor) -> Tensor:
+    """The running minimum of [B, T, bands]."""
+    frames = values.shape[1]
+    values = values.masked_fill(~real_frames(lengths, frames)[..., None], math.inf)
+    steps = pad(values, (0, 0, 0, -frames % FLOOR_STEP), value=math.inf).unflatten(1, (-1, FLOOR_STEP)).amin(2)
+    floor = -max_pool1d(-steps.mT, 2 * FLOOR_REACH + 1, 1, FLOOR_REACH).mT
+    return floor.repeat_interleave(FLOOR_STEP, 1)[:, :frames]
+
+
+def subtract_noise(bands: Tensor, lengths: Tensor, strength: float) -> Tensor:
+    """Spectral subtraction on powers [B, T, bands], as a gain that follows their moving average."""
+    frames, reach = bands.shape[1], _SMOOTHING // 2
+    positions = torch.arange(-reach, frames + reach, device=bands.device).minimum(lengths[:, None] - 1).clamp_min(0)
+    smooth = take_frames(bands, positions).unfold(1, _SMOOTHING, 1).sum(3)
+    return bands * (1 - strength * noise_floor(smooth, lengths).minimum(smooth) / smooth).clamp_min(_LEAST_GAIN)
 
 
 def detect_speech(levels: Tensor, lengths: Tensor, margin_db: float, hangover: int) -> Tensor:
@@ -21,9 +40,7 @@ def detect_speech(levels: Tensor, lengths: Tensor, margin_db: float, hangover: i
     real = real_frames(lengths, levels.shape[1])
     levels = levels.masked_fill(~real, -math.inf)
     loudest = levels.amax(1, keepdim=True)
-    quiet = max_pool1d((-levels).masked_fill(~real, -math.inf), FLOOR_STEP, ceil_mode=True)
-    floor = -max_pool1d(quiet, 2 * FLOOR_REACH + 1, 1, FLOOR_REACH)
-    floor = floor.repeat_interleave(FLOOR_STEP, 1)[:, : levels.shape[1]]
+    floor = noise_floor(levels[..., None], lengths)[..., 0]
     threshold = (floor + margin_db).minimum(loudest - margin_db).maximum(loudest - DYNAMIC_RANGE_DB)
     return widen(levels >= threshold, hangover) & real
 

@@ -1,7 +1,21 @@
 """The universal background model, frame posteriors and Baum-Welch statistics."""
 
+from ivector_torch.gmm.aligned import gmm_from_posteriors, statistics_from_posteriors
 from ivector_torch.gmm.mixture import DiagonalGMM
-from ivector_torch.gmm.statistics import Statistics, collect_statistics
-from ivector_torch.gmm.training import GMMAccumulator, UBMOptions, train_ubm
+from ivector_torch.gmm.pruned import PrunedGMM
+from ivector_torch.gmm.statistics import UBM, Statistics, collect_statistics
+from ivector_torch.gmm.training import GMMAccumulator, UBMOptions, refine_ubm, train_ubm
 
-__all__ = ["DiagonalGMM", "GMMAccumulator", "Statistics", "UBMOptions", "collect_statistics", "train_ubm"]
+__all__ = [
+    "UBM",
+    "DiagonalGMM",
+    "GMMAccumulator",
+    "PrunedGMM",
+    "Statistics",
+    "UBMOptions",
+    "collect_statistics",
+    "gmm_from_posteriors",
+    "refine_ubm",
+    "statistics_from_posteriors",
+    "train_ubm",
+]

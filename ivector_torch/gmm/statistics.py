@@ -9,10 +9,13 @@ from torch import Tensor
 from ivector_torch.errors import InputError
 from ivector_torch.frames import Frames, similar_lengths
 from ivector_torch.gmm.mixture import DiagonalGMM
+from ivector_torch.gmm.pruned import PrunedGMM
 from ivector_torch.linalg import kernel, sum_by
 from ivector_torch.memory import allocate, send, shrinking
 from ivector_torch.parallel import MAX_TASKS, add_blocks
 from ivector_torch.spans import spans
+
+UBM = DiagonalGMM | PrunedGMM
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,10 @@ def merged(batches: Statistics | Iterable[Statistics], size: int) -> Iterator[St
 
 @shrinking
 @kernel
-def collect_statistics(ubm: DiagonalGMM, frames: Frames, second_order: bool = True) -> Statistics:
+def collect_statistics(ubm: UBM, frames: Frames, second_order: bool = True) -> Statistics:
     """Posteriors and statistics in one pass, a block at a time: the posteriors of a whole batch never exist."""
+    if isinstance(ubm, PrunedGMM):
+        return Statistics(*ubm.moments(frames), ubm.fingerprint())
     components, dimension = ubm.means.shape
     device = ubm.means.device
     utterances = frames.to(device).unpack()
@@ -100,11 +105,13 @@ def collect_statistics(ubm: DiagonalGMM, frames: Frames, second_order: bool = Tr
     groups = similar_lengths(frames.lengths.tolist(), capacity)
     tasks = min(len(groups), MAX_TASKS)
     total = add_blocks(collect, [groups[i::tasks] for i in range(tasks)] or [[]], device)
-    second = None
-    if second_order:
-        count, linear, square = total.split([1, dimension, dimension], 1)
-        second = square - offsets * (2 * linear - count * offsets)
-    return Statistics(counts, first, second, ubm.fingerprint())
+    return Statistics(counts, first, centred_second_order(total, offsets) if second_order else None, ubm.fingerprint())
+
+
+def centred_second_order(moments: Tensor, offsets: Tensor) -> Tensor:
+    """Σ γ (x − offset)² from Σ γ [1, x, x²]."""
+    count, linear, square = moments.split([1, offsets.shape[1], offsets.shape[1]], 1)
+    return square - offsets * (2 * linear - count * offsets)
 
 
 def _moments(ubm: DiagonalGMM, utterances: list[Tensor], columns: int, capacity: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Training the UBM by EM, growing it by splitting."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -11,19 +12,20 @@ from ivector_torch.errors import InputError
 from ivector_torch.gmm.mixture import DiagonalGMM
 from ivector_torch.linalg import fitting, seeded_normal, seeded_permutation
 from ivector_torch.memory import shrinking
-from ivector_torch.options import Count, Positive, option_set
+from ivector_torch.options import Count, Natural, Positive, option_set
 from ivector_torch.parallel import MAX_TASKS, add_blocks
 from ivector_torch.spans import spans
 
 MIN_FRAMES_PER_GAUSSIAN = 10
+_SCALE_FRAMES = 5000  # enough for the overall mean and variance
 
 
 @option_set
 class UBMOptions:
     components: Count | None = None  # None: from the amount of speech
-    iterations: Count = 6  # at the full size
+    iterations: Natural = 4  # at the full size
     growth_iterations: Count = 4  # at each size on the way
-    frames_per_gaussian: Count = 2000  # the sample at the full size
+    frames_per_gaussian: Count = 1000  # the sample at the full size
     growth_frames_per_gaussian: Count = 400
     variance_floor: Positive = 0.001  # a share of the overall variance
 
@@ -101,27 +103,40 @@ def train_ubm(
     components = options.components_for(len(frames))
     chosen = seeded_permutation(seed, len(frames))[: components * options.frames_per_gaussian]
     frames = frames.index_select(0, chosen.to(frames.device))
-    variance, mean = torch.var_mean(frames[:50_000], 0, keepdim=True)
     if not frames.sum(0).isfinite().all():
         raise InputError("the features hold NaN or infinite values")
-    variance = variance.where(variance > 0, 1.0)
-    gmm = DiagonalGMM(frames.new_ones(1), mean, variance)
+    gmm = DiagonalGMM(frames.new_ones(1), frames[:_SCALE_FRAMES].mean(0, keepdim=True), _variance(frames))
+    while len(gmm.weights) < components:
+        gmm = _split(gmm, min(components, 2 * len(gmm.weights)), seed)
+        sample = frames[: max(16, len(gmm.weights)) * options.growth_frames_per_gaussian]
+        gmm = refine_ubm(gmm, sample, dataclasses.replace(options, iterations=options.growth_iterations), world)
+    return refine_ubm(gmm, frames, options, world, observe)
 
-    def step(gmm: DiagonalGMM, sample: Tensor, observe: Callable[[float], None] | None = None) -> DiagonalGMM:
+
+@fitting
+def refine_ubm(
+    gmm: DiagonalGMM,
+    frames: Tensor,
+    options: UBMOptions,
+    world: World = ALONE,
+    observe: Callable[[float], None] | None = None,
+) -> DiagonalGMM:
+    """Run `options.iterations` of EM from `gmm`, which stays as it is."""
+    floor = options.variance_floor * _variance(frames)
+    for _ in range(options.iterations):
         accumulator = GMMAccumulator(gmm)
-        accumulator.add(sample, world)
+        accumulator.add(frames, world)
         world.add(accumulator.sums)
         if observe:
             observe(accumulator.objective)
-        return accumulator.maximize(options.variance_floor * variance)
-
-    while len(gmm.weights) < components:
-        gmm = _split(gmm, min(components, 2 * len(gmm.weights)), seed)
-        for _ in range(options.growth_iterations):
-            gmm = step(gmm, frames[: max(16, len(gmm.weights)) * options.growth_frames_per_gaussian])
-    for _ in range(options.iterations):
-        gmm = step(gmm, frames, observe)
+        gmm = accumulator.maximize(floor)
     return gmm
+
+
+def _variance(frames: Tensor) -> Tensor:
+    """[1, D], and 1 for a constant dimension."""
+    variance = frames[:: len(frames) // _SCALE_FRAMES + 1].var(0, keepdim=True)
+    return variance.where(variance > 0, 1.0)
 
 
 def _split(gmm: DiagonalGMM, components: int, seed: int) -> DiagonalGMM:

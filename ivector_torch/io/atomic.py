@@ -1,5 +1,6 @@
 """Outputs appear whole or not at all."""
 
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -9,22 +10,35 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a hidden name beside `path` to write a file or a folder to. It becomes `path` if the block ends well."""
+    """Yield a hidden name beside `path` to write a file or a new folder to. It becomes `path` if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    previous = partial.with_suffix(".previous")
     try:
         yield partial
-        if partial.is_dir() and path.is_dir():  # a rename cannot replace a folder
-            path.rename(previous)
         partial.replace(path)
-    except BaseException:
-        if previous.exists() and not path.exists():
-            previous.rename(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # a full disk names no file by itself
         raise
     finally:
-        for leftover in (partial, previous):
-            if leftover.is_dir() and not leftover.is_symlink():
-                shutil.rmtree(leftover)
-            else:
-                leftover.unlink(missing_ok=True)
+        _remove(partial)
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    """For what cannot be computed again: it is on the disk before it takes the place of anything."""
+    with open(path, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def remove_partial_files(*folders: Path) -> None:
+    """What killed runs left behind. Call it only while nothing else writes into the folders."""
+    for path in [path for folder in folders for path in folder.glob(".*.????????.partial")]:
+        _remove(path)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

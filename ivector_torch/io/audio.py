@@ -1,7 +1,11 @@
 """Decoding recordings, and refusing those that cannot stand for a speaker."""
 
+import functools
+import io
 import os
 import re
+import subprocess
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -27,22 +31,25 @@ class Clip(NamedTuple):
     start: float = 0.0  # seconds
     end: float | None = None
     channel: int | None = None  # from 0
+    is_command: bool = False  # then `path` is a shell command that writes the audio
 
 
 class Header(NamedTuple):
     rate: int
     seconds: float  # of the clip
-    stamp: tuple[int, int]  # the file's size and modification time
+    stamp: tuple[int, ...]  # changes with the content
 
 
 @contextmanager
 def _opened(clip: Clip) -> Iterator[tuple[soundfile.SoundFile, int, int]]:
     """The open file, and the clip's first and last sample."""
-    if not os.path.isfile(clip.path):
+    if not (clip.is_command or os.path.isfile(clip.path)):
         raise InputError(f"{clip.path}: no such audio file")
+    name = os.fsencode(clip.path) if os.name == "posix" else clip.path
     try:
-        with soundfile.SoundFile(os.fsencode(clip.path) if os.name == "posix" else clip.path) as file:
-            _require_whole(file, clip.path)
+        with soundfile.SoundFile(io.BytesIO(_output_of(clip.path)) if clip.is_command else name) as file:
+            if not clip.is_command:  # a pipe's header may give any length
+                _require_whole(file, clip.path)
             rate, seconds = file.samplerate, file.frames / file.samplerate
             if rate not in RATES:
                 raise UnusableAudio(f"{clip.path}: a sample rate of {rate} Hz is outside {RATES[0]} to {RATES[-1]}")
@@ -54,11 +61,20 @@ def _opened(clip: Clip) -> Iterator[tuple[soundfile.SoundFile, int, int]]:
                 raise UnusableAudio(f"{clip.path}: longer than the limit of {MAX_HOURS} hours; cut it with segments")
             yield file, start, stop
     except soundfile.LibsndfileError as error:
-        if b"embedded-shorten" in _start_of(clip.path):
+        if not clip.is_command and b"embedded-shorten" in _start_of(clip.path):
             raise UnusableAudio(f"{clip.path}: SPHERE with shorten compression; convert it with sph2pipe") from None
         raise UnusableAudio(f"{clip.path}: cannot be decoded: {error.error_string}") from None
     except TypeError:  # soundfile's answer to a name that ends in .raw
         raise UnusableAudio(f"{clip.path}: raw audio has no header to give its sample rate") from None
+
+
+@functools.lru_cache(maxsize=1)  # the segments of one recording follow each other
+def _output_of(command: str) -> bytes:
+    done = subprocess.run(command, shell=True, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip()[-300:]
+        raise UnusableAudio(f"{command}: ended with status {done.returncode}: {cause}")
+    return done.stdout
 
 
 def _start_of(path: str) -> bytes:
@@ -79,8 +95,14 @@ def _require_whole(file: soundfile.SoundFile, path: str) -> None:
 
 def read_header(clip: Clip) -> Header:
     with _opened(clip) as (file, start, stop):
-        status = os.stat(clip.path)
-        return Header(file.samplerate, (stop - start) / file.samplerate, (status.st_size, status.st_mtime_ns))
+        stamp = (file.frames, zlib.crc32(_output_of(clip.path))) if clip.is_command else file_stamp(clip.path)
+        return Header(file.samplerate, (stop - start) / file.samplerate, stamp)
+
+
+def file_stamp(path: str) -> tuple[int, ...]:
+    """Changes when the file does, even if its size and modification time are put back."""
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def read_audio(clip: Clip) -> tuple[Tensor, int]:
@@ -104,7 +126,7 @@ def to_mono(samples: Tensor, channel: int | None, name: str) -> Tensor:
         raise UnusableAudio(f"{name}: holds no samples")
     if samples.is_floating_point() and not np.isfinite(values).all():
         raise UnusableAudio(f"{name}: holds NaN or infinite samples")
-    if len(samples) == 1:
+    if len(samples) == 1:  # whatever channel was chosen: a corpus may mix calls with single sides
         return samples[0]
     if channel is not None:
         if channel >= len(samples):

@@ -76,8 +76,11 @@ class Table:
         chunks = self.columns[column].dictionary_encode().chunks  # they share one dictionary
         return chunks[-1].dictionary.to_pylist(), np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
 
-    def numbers(self, column: int, what: str) -> np.ndarray:
+    def numbers(self, column: int, what: str, blank: str | None = None) -> np.ndarray:
+        """An empty cell reads as `blank`, if that is given."""
         text = self.columns[column]
+        if blank is not None:
+            text = pc.if_else(pc.equal(text, ""), blank, text)
         try:
             values = pc.cast(text, pa.float64())
         except pa.ArrowInvalid:
@@ -98,20 +101,20 @@ class Table:
         return next((self.header.index(name) for name in names if self.header and name in self.header), None)
 
 
-def read_table(path: Path, header_words: Collection[str] = (), fields: int | None = None) -> Table:
+def read_table(
+    path: Path, header_words: Collection[str] = (), fields: int | None = None, key_words: Collection[str] = ()
+) -> Table:
     """Read rows split by whitespace, semicolons or commas. Empty rows and lines that start with # are skipped.
 
-    A line near the top with two of `header_words` is the header, and any title above it is skipped.
+    A line near the top with two of `header_words`, or one of `key_words`, is the header. Any title above it is skipped.
     With `fields`, the last one takes the rest of the line.
     """
-    if not path.exists() or path.is_dir():
-        raise InputError(f"{path}: no such file")
     header, separator = None, None
     pieces: list[list[pa.Array]] = []
     all_widths, all_lines = [], []
     for lines, numbers in _filled_lines(path):
         if not pieces:
-            header, separator, skip = _layout(lines[: 4 * _TITLE_LINES].to_pylist(), header_words)
+            header, separator, skip = _layout(lines[: 4 * _TITLE_LINES].to_pylist(), header_words, key_words)
             lines, numbers = lines[skip:], numbers[skip:]
         columns, widths = _split(lines, separator, fields)
         if len(columns) > MAX_COLUMNS:
@@ -129,8 +132,17 @@ def read_table(path: Path, header_words: Collection[str] = (), fields: int | Non
     return Table(path, separator, header, columns, np.concatenate(all_widths), np.concatenate(all_lines))
 
 
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that hold something, with their numbers."""
+    return [
+        pair for lines, numbers in _filled_lines(path) for pair in zip(numbers.tolist(), lines.to_pylist(), strict=True)
+    ]
+
+
 def _filled_lines(path: Path) -> Iterator[tuple[pa.Array, np.ndarray]]:
     """Chunks of trimmed lines that hold something, with their line numbers."""
+    if not path.exists() or path.is_dir():
+        raise InputError(f"{path}: no such file")
     first = 1
     with open(path, "rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
@@ -166,16 +178,19 @@ def _checked(chunk: bytes, path: Path, first_line: int) -> bytes:
     return chunk
 
 
-def _layout(sample: list[str], header_words: Collection[str]) -> tuple[list[str] | None, str | None, int]:
+def _layout(
+    sample: list[str], header_words: Collection[str], key_words: Collection[str]
+) -> tuple[list[str] | None, str | None, int]:
     """The header, the separator (None for any whitespace) and the number of lines before the rows."""
     for row, line in enumerate(sample[:_TITLE_LINES]):
-        separator = next((mark for mark in "\t;," if mark in line), None)
+        separator = next((mark for mark in "\t;,|" if mark in line), None)
         names = [re.sub(r"[\W_]", "", name).lower() for name in line.split(separator)]
-        below = sample[row + 1 : row + 2]
-        if sum(name in header_words for name in names) >= min(2, len(names)) and any(names):
-            if not (separator and below and separator not in below[0]):
-                return names, separator, row + 1
-            return names, None, row + 1
+        known, keyed = sum(name in header_words for name in names), any(name in key_words for name in names)
+        if known >= 2 or (keyed and (separator or len(names) == 1)):
+            if key_words:  # a spreadsheet, whose cells may hold spaces
+                return names, separator or ("\t" if len(names) == 1 else None), row + 1
+            parts_rows = separator and any(separator in below for below in sample[row + 1 :])
+            return names, separator if parts_rows else None, row + 1
     for mark in ";,":
         # An id or a path may hold a comma, but then whitespace alone still parts the fields of most lines.
         parted = sum(bool(re.match(rf'\s*("[^"]*"|[^\s{mark}]+) *{mark}', line)) for line in sample)
@@ -191,8 +206,9 @@ def _split(lines: pa.Array, separator: str | None, fields: int | None) -> tuple[
         rows = pc.ascii_split_whitespace(pc.ascii_ltrim_whitespace(lines), max_splits=limit)
     else:
         # A separator between quotes belongs to the field, so the others are marked first.
-        marked = pc.replace_substring_regex(lines, rf'( *"(?:[^"]|"")*" *|[^{separator}]*){separator}', "\\1\0")
-        rows = pc.split_pattern(marked, "\0", max_splits=limit)
+        field = rf'( *"(?:[^"]|"")*" *|[^{separator}]*)[{separator}]'
+        marked = pc.replace_substring_regex(pc.binary_join_element_wise(lines, "", separator), field, "\\1\0")
+        rows = pc.split_pattern(pc.ascii_rtrim(marked, "\0"), "\0", max_splits=limit)
     cells, offsets = rows.values, rows.offsets.to_numpy()
     if separator is not None:
         cells = pc.replace_substring(pc.ascii_trim_whitespace(cells), "\0", separator)

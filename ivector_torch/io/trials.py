@@ -123,14 +123,25 @@ def all_pairs(ids: Sequence[str], speakers: Sequence[str], source: Path) -> Tria
     return Trials(Categories(names[:-1], enroll), Categories(names[1:], test - 1), labels, path=source)
 
 
-def read_scores(path: Path, trials: Trials) -> np.ndarray:
-    """The score of each trial, joined by id. Scores of other pairs are ignored."""
+def _score_table(path: Path) -> tuple[Table, int, int, int]:
+    """With the columns of the enrolment, the test and the score."""
     table = read_table(path, _HEADER_WORDS)
-    columns = [table.find(*names) for names in (_ENROLL, _TEST, _SCORE)] if table.header else [0, 1, 2]
-    enroll, test, score = columns
+    enroll, test, score = [table.find(*names) for names in (_ENROLL, _TEST, _SCORE)] if table.header else [0, 1, 2]
     if enroll is None or test is None or score is None:
         raise InputError(f"{path}: the header needs the columns enroll, test and score")
     table.require_width(max(enroll, test, score) + 1, max(3, len(table.header or ())), "enroll test score")
+    return table, enroll, test, score
+
+
+def read_scored_trials(path: Path) -> Trials:
+    """The trials of a score file, without a key."""
+    table, enroll, test, _ = _score_table(path)
+    return Trials(_ids(table, enroll), _test_ids(table, test), path=path, lines=table.lines)
+
+
+def read_scores(path: Path, trials: Trials) -> np.ndarray:
+    """The score of each trial, joined by id. Scores of other pairs are ignored."""
+    table, enroll, test, score = _score_table(path)
     scores = table.numbers(score, "score")
     rows, tests = _recode(_ids(table, enroll), trials.enroll), _recode(_test_ids(table, test), trials.test)
     lines = table.lines

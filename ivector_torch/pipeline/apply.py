@@ -1,46 +1,83 @@
-"""The jobs that use a stored model: score and extract."""
+"""The jobs that run a stored model over a corpus: score, extract and calibrate."""
 
+import torch
+
+from ivector_torch.errors import InputError
+from ivector_torch.evaluation import DetectionCurve
+from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds
 from ivector_torch.io.corpus import read_corpus
 from ivector_torch.io.vectors import write_vectors
-from ivector_torch.pipeline.config import ExtractConfig, ScoreConfig
-from ivector_torch.pipeline.dataset import Dataset, Survey
+from ivector_torch.pipeline.build import UNCALIBRATED, UNLABELLED
+from ivector_torch.pipeline.cache import digest
+from ivector_torch.pipeline.claim import claim
+from ivector_torch.pipeline.config import CalibrateConfig, ExtractConfig, ScoreConfig
 from ivector_torch.pipeline.evaluation_set import EvaluationSet
+from ivector_torch.pipeline.evidence import dataset_for
 from ivector_torch.pipeline.outputs import list_skipped, publish, required
 from ivector_torch.pipeline.run import open_run
 from ivector_torch.system import IVectorSystem
+from ivector_torch.trials import Label
+
+A_MODEL = "a stored model, such as RUN/model"
 
 
 def score(config: ScoreConfig) -> None:
-    model = required(config.model, "model", "a stored model, such as RUN/model")
+    model = required(config.model, "model", A_MODEL)
     required(config.data.eval, "data.eval", "the audio to score")
     with open_run(config) as run:
         system = IVectorSystem.load(model, run.device)
         evaluation = EvaluationSet.read(config.data, system.gender_dependent)
-        dataset = Dataset(Survey.of("data.eval", evaluation.corpus, run), system.frontends, run)
-        notes = system.info.get("notes", [])
+        notes = [str(note) for note in system.info.get("notes", [])]
         for note in notes:
             run.console.say(note)
-        results = evaluation.score(dataset, {"result": system}, config.metrics)
+        results = evaluation.score({"result": system}, config.metrics, run)
         if run.world.leads:
             publish(run.out, run.console, evaluation.trials, results, notes)
 
 
 def extract(config: ExtractConfig) -> None:
-    model = required(config.model, "model", "a stored model, such as RUN/model")
-    folder = required(config.data.eval, "data.eval", "the audio to extract from")
+    model, data = (
+        required(config.model, "model", A_MODEL),
+        required(config.data.eval, "data.eval", "the audio to extract from"),
+    )
     with open_run(config) as run:
-        system = IVectorSystem.load(model, run.device)
-        corpus = read_corpus(folder, labels=False, channel=config.data.channel)
-        dataset = Dataset(Survey.of("data.eval", corpus, run), system.frontends, run)
-        extractors = [part.extractor for part in system.subsystems]
-        remedy = "\nskip_unusable=true extracts the others"
+        system, corpus = IVectorSystem.load(model, run.device), read_corpus(data, config.data, labels=False)
+        if corpus.kind == "embeddings":
+            raise InputError(f"{data}: holds embeddings already")
+        dataset, remedy = dataset_for("data.eval", corpus, [system], run), "\nskip_unusable=true extracts the others"
         if not config.skip_unusable:
             dataset.require_all_usable(remedy)  # what the headers show, before the long part
-        with run.console.stage("extraction, data.eval", dataset.steps):
-            (vectors,) = dataset.collect(lambda shard: [system.vectors(dataset.items(shard, extractors))])
+        (vectors,) = dataset.extract(system.extractors, finish=lambda shard, items: [system.vectors(items)])
         if not (config.skip_unusable and dataset.usable):
             dataset.require_all_usable(remedy if dataset.usable else "")
         if run.world.leads:
             write_vectors(run.out, [utterance.id for utterance in dataset.usable], vectors.float().cpu().numpy())
             list_skipped(run.out, run.console, list(dataset.problems.values()))
             run.console.say(f"Wrote {len(vectors):,} vectors of {vectors.shape[1]} dimensions to {run.out}/ivectors.*")
+
+
+def calibrate(config: CalibrateConfig) -> None:
+    model = required(config.model, "model", A_MODEL)
+    required(config.data.eval, "data.eval", "labelled audio from where the system will run")
+    with open_run(config) as run:
+        system = IVectorSystem.load(model, run.device)
+        evaluation = EvaluationSet.read(config.data, system.gender_dependent)
+        is_target = torch.from_numpy(require_both_kinds(evaluation.trials) == Label.TARGET)
+        results = evaluation.score({"result": system}, MetricOptions(resamples=0), run)
+        if not run.world.leads:
+            return
+        scores = torch.from_numpy(results[0].scores)
+        new = system.recalibrated(scores, is_target, config.prior)
+        old_part, new_part = system.subsystems[0], new.subsystems[0]
+        scale = new_part.scale / old_part.scale
+        offset = (new_part.offset - scale * old_part.offset) * (1 if new.gender_dependent else len(new.parts))
+        new.info["notes"] = [note for note in system.info.get("notes", []) if note not in (UNCALIBRATED, UNLABELLED)]
+        new.info["fingerprint"] = digest(system.info.get("fingerprint"), f"{scale:.4g} {offset:.4g}")
+        with claim(run.out, new.info["fingerprint"], config.overwrite):
+            new.save(run.out / "model", overwrite=True)
+        before, after = DetectionCurve(scores, is_target), DetectionCurve(scale * scores + offset, is_target)
+        run.console.say(f"Scores become {scale:.4g} × score {offset:+.4g}.")
+        run.console.say(
+            f"Cllr on these trials: {before.cllr():.3f} before, {after.cllr():.3f} after, {after.min_cllr():.3f} at best."
+        )
+        run.console.say(f"Stored the model in {run.out / 'model'}")

@@ -36,6 +36,9 @@ class Cache:
         self._room = device_bytes
         self._resident: dict[str, Entry] = {}
 
+    def has(self, name: str) -> bool:
+        return self.folder is not None and (self.folder / f"{name}.safetensors").exists()
+
     def get(self, name: str) -> Entry | None:
         if name in self._resident or self.folder is None:
             return self._resident.get(name)
@@ -43,7 +46,13 @@ class Cache:
             with safetensors.safe_open(self.folder / f"{name}.safetensors", "pt") as file:
                 keys = file.keys()
                 return Entry({key: file.get_tensor(key) for key in keys}, json.loads(file.metadata()["notes"]))
-        except (FileNotFoundError, safetensors.SafetensorError):  # a damaged entry is computed again
+        except (
+            FileNotFoundError,
+            KeyError,
+            TypeError,
+            ValueError,
+            safetensors.SafetensorError,
+        ):  # a damaged entry is computed again
             return None
 
     def put(self, name: str, entry: Entry) -> None:

@@ -11,15 +11,15 @@ from ivector_torch.baselines import SystemOptions
 from ivector_torch.evaluation.summary import MetricOptions
 from ivector_torch.frontend import FrontendOptions
 from ivector_torch.gmm import UBMOptions
-from ivector_torch.options import Natural, Positive, option_set
+from ivector_torch.io.corpus import ReadingOptions
+from ivector_torch.options import Count, Fraction, Natural, Positive, Probability, option_set
 from ivector_torch.tv import SubspaceOptions
 
 
 @option_set
-class EvalData:
+class EvalData(ReadingOptions):
     eval: str | None = None
     trials: str | None = None  # None: EVAL/trials, or else all pairs
-    channel: Natural | None = None  # of recordings with several, from 0
 
 
 @option_set
@@ -55,6 +55,8 @@ class Recipe:
 
     seed: Annotated[int, Field(ge=0, lt=2**62)] = 0
     gender_dependent: bool = False
+    fusion: bool | None = None  # five front ends; None: unless tv.rank or the front end is set, or it does not apply
+    calibrate: bool = True  # on speakers held out from the back end
     system: SystemOptions = field(default_factory=SystemOptions)
     frontend: FrontendOptions = field(default_factory=FrontendOptions)
     ubm: UBMOptions = field(default_factory=UBMOptions)
@@ -69,3 +71,57 @@ class TrainConfig(Recipe, RunConfig):
     data: TrainData = field(default_factory=TrainData)
     metrics: MetricOptions = field(default_factory=MetricOptions)
     overwrite: bool = False  # replace a different model in `out`
+
+
+@option_set
+class CalibrateConfig(RunConfig):
+    data: EvalData = field(default_factory=EvalData)
+    prior: Probability = 0.1  # of a target: the operating point at which the calibration is best
+    overwrite: bool = False
+
+
+@option_set
+class EnrollData(ReadingOptions):
+    enroll: str | None = None
+
+
+@option_set
+class EnrollConfig(RunConfig):
+    speakers: str | None = None  # the file of enrolments, which is made or extended
+    data: EnrollData = field(default_factory=EnrollData)
+    name: str | None = None  # the speaker of everything in data.enroll; None: its own labels
+    remove: tuple[str, ...] | str = ()
+
+
+@option_set
+class ListeningConfig:
+    model: str | None = None
+    speakers: str | None = None
+    test: str | None = None
+    channel: Natural | None = None
+    device: str = "auto"
+
+
+@option_set
+class VerifyConfig(ListeningConfig):
+    enroll: tuple[str, ...] | str = ()  # recordings, or with `speakers` a name
+    prior: Probability = 0.5  # that the speaker is the same
+
+
+@option_set
+class IdentifyConfig(ListeningConfig):
+    top: Count = 5
+    unknown_prior: Fraction = 0.5  # that the speaker is none of the enrolled
+
+
+@option_set
+class ImportConfig:
+    kaldi: tuple[str, ...] | str = ()  # one folder, or several to search in order
+    out: str | None = None
+    overwrite: bool = False
+
+
+@option_set
+class InspectConfig:
+    model: str | None = None
+    data: TrainData = field(default_factory=TrainData)

@@ -15,6 +15,7 @@ class Console:
     wait: Callable[[], None] = lambda: None  # for queued device work, so that it counts toward its own stage
     timings: dict[str, float] = field(default_factory=dict)
     objectives: dict[str, list[float]] = field(default_factory=dict)
+    shifts: dict[str, Any] = field(default_factory=dict)  # how far the new domain lies, at each step of adapting
     _bar: Any = None
 
     def say(self, message: str) -> None:

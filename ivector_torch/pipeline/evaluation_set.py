@@ -1,24 +1,21 @@
 """A corpus with its trials: checked before any long work, then scored by one or more systems."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ivector_torch.backend.scorer import Items
 from ivector_torch.errors import InputError, first_few
 from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds, summarize
-from ivector_torch.io.corpus import Corpus, Utterance, read_corpus, read_enrollment
+from ivector_torch.io.corpus import Corpus, read_corpus, read_enrollment, with_channel
 from ivector_torch.io.table import listed
 from ivector_torch.io.trials import all_pairs, read_trials
 from ivector_torch.pipeline.config import EvalData
-from ivector_torch.pipeline.dataset import Dataset, Shard
-from ivector_torch.system import IVectorSystem
+from ivector_torch.pipeline.evidence import dataset_for, gather_evidence
+from ivector_torch.pipeline.run import Run
+from ivector_torch.system import Evidence, IVectorSystem
 from ivector_torch.trials import Categories, Trials
 
 
@@ -32,8 +29,8 @@ class EvaluationSet:
     @staticmethod
     def read(data: EvalData, genders: bool) -> "EvaluationSet":
         assert data.eval
-        folder = Path(data.eval).expanduser()
-        corpus = read_corpus(folder, genders=genders, channel=data.channel)
+        corpus = read_corpus(Path(data.eval).expanduser(), data, genders=genders)
+        folder = corpus.folder
         enrolled = read_enrollment(folder / "enroll") if (folder / "enroll").is_file() else {}
         if data.trials or (folder / "trials").is_file():
             trials = read_trials(Path(data.trials).expanduser() if data.trials else folder / "trials")
@@ -53,8 +50,10 @@ class EvaluationSet:
             raise InputError(f"{folder}: {twice!r} and {known[listed(twice)].id!r} are the same id in a list")
         for name in trials.test.names:  # a NIST side of a two-channel recording
             if name not in known and name.endswith(("_a", "_b")) and (call := known.get(name[:-2])):
-                known[name] = call._replace(id=name, clip=call.clip._replace(channel="ab".index(name[-1])))
-        _require_known(trials, folder, [(trials.enroll, known.keys() | enrolled.keys()), (trials.test, set(known))])
+                known[name] = with_channel(call._replace(id=name), "ab".index(name[-1]))
+        _require_known(
+            trials, corpus.path, [(trials.enroll, known.keys() | enrolled.keys()), (trials.test, set(known))]
+        )
         members = [enrolled[name][0] if name in enrolled else [name] for name in trials.enroll.names]
         for model, names in zip(trials.enroll.names, members, strict=True):
             if missing := [name for name in names if name not in known]:
@@ -68,31 +67,14 @@ class EvaluationSet:
             [positions[name] for name in trials.test.names],
         )
 
-    def score(self, dataset: Dataset, systems: dict[str, IVectorSystem], options: MetricOptions) -> list[Result]:
-        """Each named system's scores, with metrics if the trials have a key. The systems share their UBMs."""
-        console, first = dataset.run.console, next(iter(systems.values()))
-        extractors = [part.extractor for system in systems.values() for part in system.subsystems]
-
-        def evidence(shard: Shard) -> list[Items]:
-            frames = (
-                {f.options: dataset.frames(shard, f) for f in first.frontends}
-                if first.gender_dependent
-                else shard.frames
-            )
-            return [first.affinities(frames), *dataset.items(shard, extractors)]
-
-        dataset.require_all_usable()
-        with console.stage(f"extraction, {dataset.name}", dataset.steps):
-            affinities, *items = dataset.collect(evidence)
-        dataset.require_all_usable()
-        if not dataset.run.world.leads:
+    def score(self, systems: dict[str, IVectorSystem], options: MetricOptions, run: Run) -> list[Result]:
+        """Each named system's scores, with metrics if the trials have a key. Only the leading process gets them."""
+        console, listed_systems = run.console, list(systems.values())
+        evidence = gather_evidence(dataset_for("data.eval", self.corpus, listed_systems, run), listed_systems)
+        if not run.world.leads:
             return []
-        affinities = with_known_genders(affinities, self.corpus.utterances, [part.gender for part in first.subsystems])
-        scores = {}
         with console.stage("scoring"):
-            for name, system in systems.items():
-                own, items = items[: len(system.parts)], items[len(system.parts) :]
-                scores[name] = self._scores(system, own, affinities)
+            scores = {name: self._scores(systems[name], own) for name, own in zip(systems, evidence, strict=True)}
         if self.trials.labels is None:
             console.say("The trials have no key, so there are no metrics.")
             return [Result(name, values, {}) for name, values in scores.items()]
@@ -103,16 +85,16 @@ class EvaluationSet:
                 for name, values in scores.items()
             ]
 
-    def _scores(self, system: IVectorSystem, items: Sequence[Any], affinities: Tensor) -> np.ndarray:
-        device = affinities.device
+    def _scores(self, system: IVectorSystem, evidence: Evidence) -> np.ndarray:
+        device = system.device
         members = torch.tensor([position for model in self.models for position in model], device=device)
         groups = torch.repeat_interleave(torch.tensor([len(model) for model in self.models], device=device))
         tests = torch.tensor(self.tests, device=device)
         enroll, test = (
             torch.as_tensor(side.codes, device=device).long() for side in (self.trials.enroll, self.trials.test)
         )
-        sides = [found[members] for found in items], groups, [found[tests] for found in items]
-        scores = system.score(*sides, enroll, test, affinities[members]).float().cpu().numpy()
+        models = system.enroll(evidence.at(members), groups)
+        scores = system.score(models, evidence.at(tests), (enroll, test)).float().cpu().numpy()
         if len(bad := np.flatnonzero(~np.isfinite(scores))):
             raise InputError(
                 f"{len(bad):,} trials have no finite score: {first_few([self.trials.describe(i) for i in bad[:6]])}"
@@ -125,12 +107,6 @@ class EvaluationSet:
             return None
         numbers = np.unique(np.array(speakers), return_inverse=True)[1]
         return numbers[[model[0] for model in self.models]], numbers[self.tests]
-
-
-def with_known_genders(affinities: Tensor, utterances: Sequence[Utterance], genders: Sequence[str | None]) -> Tensor:
-    """Let a gender label, where there is one, outweigh the UBMs' guess."""
-    known = [[u.gender is not None and u.gender == gender for gender in genders] for u in utterances]
-    return affinities + 1e6 * torch.tensor(known, device=affinities.device)
 
 
 def _require_known(trials: Trials, folder: Path, sides: list[tuple[Categories, set[str]]]) -> None:

@@ -23,6 +23,11 @@ def required(value: str | None, key: str, meaning: str) -> Path:
     return Path(value).expanduser()
 
 
+def as_tuple(value: tuple[str, ...] | str) -> tuple[str, ...]:
+    """Of a key that takes one value or a list."""
+    return (value,) if isinstance(value, str) else value
+
+
 def list_skipped(out: Path, console: Console, problems: list[str]) -> None:
     if not problems:
         (out / "skipped.txt").unlink(missing_ok=True)
@@ -64,7 +69,7 @@ def publish(
             written.add(name)
             return stack.enter_context(replacing(out / name))
 
-        page = render_report(trials, measured, console.objectives, console.timings, notes)
+        page = render_report(trials, measured, console.objectives, console.timings, notes, console.shifts)
         partial("report.html").write_text(page, encoding="utf-8")
         if trials is not None and with_scores:
             for name, result in zip(RESULT_FILES, reversed(results), strict=False):

@@ -2,33 +2,35 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any
 
 import pydantic
 import torch
 
+from ivector_torch.backend import PLDA
 from ivector_torch.errors import InputError
+from ivector_torch.frontend import BaseFrontend, Frontend, FrontendOptions, KaldiFrontend, KaldiFrontendOptions
+from ivector_torch.frontend.views import views
+from ivector_torch.io.sources import StoredFeatures
 from ivector_torch.memory import GB, budget_bytes
 from ivector_torch.pipeline.config import Recipe, TrainConfig
-from ivector_torch.pipeline.dataset import Survey
+from ivector_torch.pipeline.survey import Survey
 from ivector_torch.system import IVectorSystem
 
 # A stored model has settled these for good.
-_FIXED = ("frontend", "ubm", "system", "gender_dependent", "tv.rank", "tv.iterations")
+_FIXED = ("frontend", "ubm", "system", "gender_dependent", "fusion", "tv.rank", "tv.iterations")
 
 
 def check_keys(config: TrainConfig) -> None:
     """Refuse combinations that leave something out, or that would silently ignore a key."""
-    data, method = config.data, config.adapt.method
-    if not data.train and (config.model or data.adapt or data.eval or data.trials):
-        why = (
-            "the back end is trained again on the source" if config.model else "the synthetic corpus is never mixed in"
-        )
-        raise InputError(f"data.train is missing: it names the source audio, and {why}")
-    if data.train and method != "none" and not data.adapt:
-        raise InputError(f"data.adapt is missing: +adapt={method} needs unlabelled audio from the new domain")
-    if data.adapt and method == "none":
-        raise InputError("data.adapt is set but no method is: add +adapt=iterative, concat or combined")
+    data, stages = config.data, config.adapt.stages
+    if not data.train and config.model and (config.adapt.needs_source or not stages):
+        raise InputError("data.train is missing: it names the source data, on which the back end is trained again")
+    if not data.train and not config.model and (data.adapt or data.eval or data.trials):
+        raise InputError("data.train is missing: it names the source data, and the synthetic corpus is never mixed in")
+    if (data.train or config.model) and stages and not data.adapt:
+        raise InputError(f"data.adapt is missing: +adapt={stages[0]} needs unlabelled data from the new domain")
+    if data.adapt and not stages:
+        raise InputError("data.adapt is set but no method is: add +adapt=auto, iterative, concat or combined")
     if data.trials and not data.eval:
         raise InputError("data.eval is missing: it names the audio of data.trials")
 
@@ -39,11 +41,9 @@ def own_recipe(config: TrainConfig) -> Recipe:
 
 def inherited_recipe(config: TrainConfig, stored: IVectorSystem, chosen: Collection[str]) -> Recipe:
     """The stored model's recipe, except for the adaptation and for the keys or groups that the user has `chosen`."""
-    if "recipe" not in stored.info:
-        return own_recipe(config)
     wanted = dataclasses.asdict(own_recipe(config))
     try:
-        merged = dataclasses.asdict(Recipe(**stored.info["recipe"])) | {"adapt": wanted["adapt"]}
+        merged = dataclasses.asdict(Recipe(**stored.info.get("recipe", {}))) | {"adapt": wanted["adapt"]}
     except (pydantic.ValidationError, TypeError) as error:
         raise InputError(f"{config.model}: its recipe is damaged: {error}") from None
     for section, value in wanted.items():
@@ -61,26 +61,66 @@ def inherited_recipe(config: TrainConfig, stored: IVectorSystem, chosen: Collect
     return Recipe(**merged)
 
 
-def with_sizes(recipe: Recipe, source: Survey, others: list[Survey]) -> Recipe:
-    """Fill in the sample rate, the number of Gaussians and the rank where they were left to the data."""
-    lowest = min(rate for survey in (source, *others) for rate in survey.rates)
-    frontend = dataclasses.replace(
-        recipe.frontend, sample_rate=recipe.frontend.sample_rate or (8000 if lowest < 16000 else 16000)
-    )
-    systems = 2 if recipe.gender_dependent else 1
-    components = recipe.ubm.components_for(int(1000 * source.seconds / frontend.hop_ms) // systems)
-    rank = recipe.tv.rank_for(len(source.readable) // systems, components * frontend.dimension)
-    sizes: dict[str, Any] = {
-        "ubm": dataclasses.replace(recipe.ubm, components=components),
-        "tv": dataclasses.replace(recipe.tv, rank=rank),
-    }
-    return dataclasses.replace(recipe, frontend=frontend, **sizes)
+def with_sizes(recipe: Recipe, source: Survey, others: list[Survey]) -> tuple[Recipe, list[BaseFrontend]]:
+    """Fill in what was left to the data: the front ends, their sample rate, the number of Gaussians and the rank."""
+    if source.kind == "embeddings":
+        return dataclasses.replace(recipe, fusion=False), []
+    can_fuse = source.kind == "audio" and recipe.system.kind == "ivector" and not recipe.gender_dependent
+    if recipe.fusion and not can_fuse:
+        raise InputError("fusion=true needs audio, system=ivector and gender_dependent=false")
+    options, fusion = recipe.frontend, recipe.fusion
+    if fusion is None:
+        usual = options in (FrontendOptions(sample_rate=rate) for rate in (None, 8000, 16000))
+        fusion = can_fuse and usual and recipe.tv.rank is None
+    frontends: list[BaseFrontend]
+    if isinstance(first := source.readable[0][0].source, StoredFeatures):
+        window = 300 if options.normalize else 0
+        stored = KaldiFrontendOptions(
+            statics=max(1, first.features.read().shape[-1]),
+            delta_order=options.deltas,
+            delta_window=options.delta_window,
+            cmn_window=window,
+        )
+        frontends = [KaldiFrontend(stored)]
+    else:
+        lowest = min(rate for survey in (source, *others) for rate in survey.rates)
+        options = dataclasses.replace(options, sample_rate=options.sample_rate or (8000 if lowest < 16000 else 16000))
+        frontends = [Frontend(view) for view in (views(options) if fusion else [options])]
+    halves = 2 if recipe.gender_dependent else 1
+    frames = int(1000 * source.seconds / options.hop_ms) // halves
+    # Fused views gain nothing from as many Gaussians as a single system has.
+    components = recipe.ubm.components_for(frames // 2 if fusion and not recipe.ubm.components else frames)
+    rank = recipe.tv.rank_for(len(source.readable) // halves, components * min(f.options.dimension for f in frontends))
+    ubm, tv = dataclasses.replace(recipe.ubm, components=components), dataclasses.replace(recipe.tv, rank=rank)
+    return dataclasses.replace(recipe, frontend=options, fusion=fusion, ubm=ubm, tv=tv), frontends
 
 
-def check_feasible(recipe: Recipe, source: Survey, device: torch.device) -> None:
-    """Refuse, before the work starts, what the system or the memory cannot do."""
+def check_adaptable(recipe: Recipe, source: Survey | None, new: Survey, stored: IVectorSystem | None) -> None:
+    adapt, kinds = recipe.adapt, {survey.kind for survey in (source, new) if survey}
+    if recipe.system.kind != "ivector":
+        raise InputError(
+            f"+adapt={adapt.stages[0]} adapts an i-vector system, and system={recipe.system.kind} has none"
+        )
+    if adapt.method != "none" and "embeddings" in kinds:
+        raise InputError(f"+adapt={adapt.method} adapts T, which embeddings cannot do. They can take +adapt=auto")
+    if adapt.channel and kinds != {"audio"}:
+        raise InputError("+adapt=channel needs audio in data.train and data.adapt")
+    if recipe.gender_dependent and "embeddings" in kinds:
+        raise InputError("adapting a gender-dependent system needs audio, to tell the genders apart")
+    if source:
+        has_plda = "plda" in recipe.backend.kind and any(utterance.speaker for utterance, _ in source.readable)
+    else:
+        has_plda = stored is not None and isinstance(stored.scorer, PLDA)
+    if adapt.needs_plda and not has_plda:
+        raise InputError("+adapt=kaldi, coral_plus and cluster need a PLDA back end, trained on labelled speakers")
+    if len(new.readable) < 2:
+        raise InputError(f"data.adapt has {len(new.readable)} usable utterance, and adapting needs at least 2")
+
+
+def check_feasible(recipe: Recipe, utterances: int, dimension: int, device: torch.device) -> None:
+    """Refuse, before the work starts, sizes that cannot fit in memory."""
     kind, components, rank = recipe.system.kind, recipe.ubm.components or 1, recipe.tv.rank or 1
-    supervector = components * recipe.frontend.dimension
+    supervector = components * dimension
     if kind == "ivector":
         # Two packed R×R matrices per Gaussian while training, one while extracting, and a few copies of T.
         widest = recipe.adapt.adapted_rank(rank)
@@ -88,11 +128,9 @@ def check_feasible(recipe: Recipe, source: Survey, device: torch.device) -> None
             components * rank**2 + 4 * supervector * rank, components * widest**2 // 2 + 3 * supervector * widest
         )
         keys = f"ubm.components={components} and tv.rank={rank}"
-    elif recipe.adapt.method != "none":
-        raise InputError(f"+adapt={recipe.adapt.method} adapts an i-vector subspace, and system={kind} has none")
     else:
-        needed = 0 if kind == "gmm_ubm" else 4 * 4 * supervector * len(source.readable)
-        keys = f"system={kind}, ubm.components={components} and {len(source.readable):,} utterances"
+        needed = 0 if kind == "gmm_ubm" else 4 * 4 * supervector * utterances
+        keys = f"system={kind}, ubm.components={components} and {utterances:,} utterances"
     if needed > budget_bytes(device):
         raise InputError(
             f"{keys} need about {needed / GB:.1f} GB on {device}; the budget is {budget_bytes(device) / GB:.1f} GB. "

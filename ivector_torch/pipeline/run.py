@@ -1,9 +1,8 @@
 """The setting of one job: its device, processes, folders and console."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -15,14 +14,16 @@ import torch.distributed as dist
 from ivector_torch import store
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.errors import InputError
-from ivector_torch.memory import budget_bytes, memory_budget
+from ivector_torch.memory import budget_bytes, choose_device, memory_budget
 from ivector_torch.model import Model
-from ivector_torch.pipeline.cache import Cache
+from ivector_torch.pipeline.cache import Cache, Entry, digest
+from ivector_torch.pipeline.claim import claim
 from ivector_torch.pipeline.config import RunConfig
 from ivector_torch.pipeline.console import Console
 from ivector_torch.pipeline.outputs import output_folder
 
 M = TypeVar("M", bound=Model)
+Observer = Callable[[float], None]
 _PATIENCE = timedelta(hours=12)  # for a slower process to finish its share; a dead one is noticed at once
 
 
@@ -35,23 +36,47 @@ class Run:
     shares_cache: bool  # with other runs, so that even what this one reads once is worth keeping
     console: Console
 
-    def checkpointed(self, stage: str, key: str, steps: int, train: Callable[[Callable[[float], None]], M]) -> M:
-        """The model that `train(observe)` makes, or the one that it made for the same key before."""
-        assert self.cache.folder
-        folder = self.cache.folder / "models" / key
-        try:
-            parts, info = store.load_parts(folder)
-        except InputError:
-            parts, info = {}, {}
-        if all(self.world.gather(bool(parts))):
-            self.console.objectives[stage] = info["objective"]
-            self.console.say(f"  cached    {stage}")
-            return parts["model"].to(self.device)
-        with self.console.stage(stage, steps):
-            model = train(self.console.observer(stage))
-            if self.world.leads:
-                store.save_parts(folder, {"model": model}, {"objective": self.console.objectives[stage]})
+    def iterate(
+        self,
+        stage: str,
+        key: str,
+        iterations: int,
+        start: Callable[[], M],
+        step: Callable[[M, Observer], M],
+        before: Callable[[], object] = lambda: None,
+    ) -> M:
+        """`start`, then `step` so many times. Each result is a checkpoint, from which a later run with `key` goes on.
+
+        `before` runs first, outside the stage, unless everything is cached.
+        """
+        name, console = f"checkpoints/{digest(key, iterations)}", self.console
+        entry = self.cache.get(name)
+        # Only if every process sees the same checkpoint may they skip the same steps.
+        agreed = len(set(self.world.gather(None if entry is None else len(entry.notes["objective"])))) == 1
+        model, observe = None, console.observer(stage)
+        objectives = console.objectives[stage]
+        if entry is not None and agreed:
+            tensors = {key: tensor.clone() for key, tensor in entry.tensors.items()}
+            model = store.put_together(entry.notes["model"], tensors).to(self.device)
+            objectives += entry.notes["objective"]
+            if len(objectives) == iterations:
+                console.say(f"  cached    {stage}")
+                return model
+        before()
+        with console.stage(stage, iterations - len(objectives)):
+            while model is None or len(objectives) < iterations:
+                model = start() if model is None else step(model, observe)
+                if self.world.leads:
+                    tree, tensors = store.take_apart(model)
+                    self.cache.put(name, Entry(tensors, {"model": tree, "objective": objectives}))
         return model
+
+    @contextmanager
+    def claimed(self, fingerprint: object, overwrite: bool) -> Iterator[None]:
+        """Hold `out` against other runs, and make sure that no different model in it would be lost."""
+        with claim(self.out, fingerprint, overwrite, self.shares_cache) if self.world.leads else nullcontext():
+            self.world.gather(None)  # nobody writes until the leader has tidied up
+            yield
 
 
 @contextmanager
@@ -74,15 +99,7 @@ def open_run(config: RunConfig, needs_cache: bool = False) -> Iterator[Run]:
         if device.type == "cuda":
             console.wait = torch.cuda.synchronize
         cache = Cache(folder, budget_bytes(device) // 2 if device.type == "cuda" else 0)
-        yield Run(out, device, world, cache, config.cache is not None, console)
-
-
-def choose_device(name: str) -> torch.device:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
-        raise InputError(f"device={name}: expected auto, cpu, cuda or cuda:N")
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
-    if index >= torch.cuda.device_count():
-        raise InputError(f"device={name}: needs CUDA device {index}, but this torch sees {torch.cuda.device_count()}")
-    return torch.device("cuda", index)
+        try:
+            yield Run(out, device, world, cache, config.cache is not None, console)
+        except torch.OutOfMemoryError as error:
+            raise InputError(f"{device} ran out of memory; lower memory=, ubm.components or tv.rank. {error}") from None

@@ -23,7 +23,7 @@ Batches = Statistics | Iterable[Statistics]  # read once per iteration, so not a
 @option_set
 class SubspaceOptions:
     rank: Count | None = None  # None: from the number of utterances
-    iterations: Natural = 4
+    iterations: Natural = 2
     start: Literal["spectral", "random"] = "spectral"
     update_variances: bool = True
     minimum_divergence: bool = True
@@ -74,6 +74,14 @@ class SubspaceAccumulator:
         else:
             self.second += statistics.second
 
+    @fitting
+    def add_prior(self, prior: Subspace, counts: Tensor) -> None:
+        """Add, after `reduce`, what counts [C] of frames from `prior` would give on average: there E[w wᵀ] = I."""
+        self.moments.add_identity(torch.nn.functional.pad(counts, (0, 1)))
+        self.cross.addcmul_(counts[:, None, None], prior.matrix)
+        self.second += counts[:, None] * (prior.variances + prior.matrix.square().sum(2))
+        self.counts += counts
+
     def reduce(self, world: World) -> None:
         world.add(self.moments.storage, self.cross, self.totals)
 
@@ -108,7 +116,7 @@ class SubspaceAccumulator:
         blocks = spans(len(mine), block_size(4 * old.rank**2, matrix.device))
         for_blocks(update, [slice(mine.start + b.start, mine.start + b.stop) for b in blocks], matrix.device)
         world.add(matrix, variances)
-        return old.replace(matrix=matrix, variances=variances)
+        return old.replace(matrix=matrix, variances=variances, counts=self.counts.to(matrix.dtype, copy=True))
 
     def _prior_factor(self) -> Tensor:
         """chol(mean_u E[w wᵀ]): multiplying T by it returns the prior to N(0, I)."""
@@ -124,10 +132,11 @@ def refine_subspace(
     options: SubspaceOptions | None = None,
     world: World = ALONE,
     observe: Callable[[float], None] | None = None,
+    prior: tuple[Subspace, Tensor] | None = None,
 ) -> Subspace:
     """Run EM from `subspace`, which stays as it is. `observe` gets the objective before each update.
 
-    In a `world`, each process passes its own part of the statistics.
+    In a `world`, each process passes its own part of the statistics. `prior` holds `add_prior`'s arguments.
     """
     options = options or SubspaceOptions()
     require_rereadable(statistics)
@@ -135,10 +144,13 @@ def refine_subspace(
         accumulator = _e_step(subspace, statistics)
         subspace.forget_derived()
         accumulator.reduce(world)
+        objective = accumulator.objective
+        if prior:
+            accumulator.add_prior(*prior)
         subspace = accumulator.maximize(options, world)
-        if observe:
-            observe(accumulator.objective)
         del accumulator
+        if observe:
+            observe(objective)
     return subspace
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.errors import InputError
-from ivector_torch.gmm import DiagonalGMM
+from ivector_torch.gmm import UBM
 from ivector_torch.gmm.statistics import merged
 from ivector_torch.linalg import fitting, identity, matmul, seeded_normal, whitener
 from ivector_torch.tv.em import Batches, SubspaceOptions, refine_subspace, require_rereadable
@@ -17,7 +17,7 @@ _POWER_ITERATIONS = 2
 _RELEVANCE = 1.0  # frames: keeps a Gaussian that an utterance barely touched from counting in full
 
 
-def random_subspace(ubm: DiagonalGMM, rank: int, seed: int = 0) -> Subspace:
+def random_subspace(ubm: UBM, rank: int, seed: int = 0) -> Subspace:
     """A random T that explains a hundredth of each variance."""
     matrix = seeded_normal(seed, ubm.means, *ubm.means.shape, rank).mul_(
         (0.01 * ubm.variances / rank).sqrt()[..., None]
@@ -67,7 +67,7 @@ def _orthonormal(basis: Tensor) -> Tensor:
 
 
 def train_subspace(
-    ubm: DiagonalGMM,
+    ubm: UBM,
     statistics: Batches,
     options: SubspaceOptions,
     seed: int = 0,

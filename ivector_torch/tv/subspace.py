@@ -27,12 +27,22 @@ class Subspace(Model):
     variances: Tensor  # Σ [C, D]
     ubm_variances: Tensor  # [C, D], the scale of Σ's floor and of a fresh start
     ubm: str  # the fingerprint of the UBM whose statistics it reads, if known
+    counts: Tensor | None  # [C], the frames that it was trained on: the weight of its prior in a MAP update
 
-    def __init__(self, matrix: Tensor, variances: Tensor, ubm_variances: Tensor | None = None, ubm: str = "") -> None:
+    def __init__(
+        self,
+        matrix: Tensor,
+        variances: Tensor,
+        ubm_variances: Tensor | None = None,
+        ubm: str = "",
+        counts: Tensor | None = None,
+    ) -> None:
         if matrix.dim() != 3 or matrix.shape[:2] != variances.shape:
             raise InputError("a subspace needs a matrix [C, D, R] and variances [C, D]")
         ubm_variances = variances if ubm_variances is None else ubm_variances
-        super().__init__(matrix=matrix.contiguous(), variances=variances, ubm_variances=ubm_variances, ubm=ubm)
+        super().__init__(
+            matrix=matrix.contiguous(), variances=variances, ubm_variances=ubm_variances, ubm=ubm, counts=counts
+        )
 
     @property
     def rank(self) -> int:

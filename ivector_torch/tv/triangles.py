@@ -65,6 +65,11 @@ class Triangles:
 
         for_blocks(add, range(len(self.tops)), weights.device)
 
+    def add_identity(self, scales: Tensor) -> None:
+        """M_c += scales[c] I."""
+        for index in range(len(self.tops)):
+            self._strip(index).diagonal(dim1=1, dim2=2).add_(scales[:, None])
+
     def unpack(self, which: slice) -> Tensor:
         """Some of the matrices as [n, R, R], of which only the upper triangles are set."""
         matrices = self.storage.new_empty(which.stop - which.start, self.rank, self.rank)

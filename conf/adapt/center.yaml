@@ -1,0 +1,1 @@
+center: true

@@ -1,0 +1,2 @@
+center: true
+cluster: true

@@ -1,0 +1,2 @@
+center: true
+coral_plus: true

@@ -1,0 +1,2 @@
+method: map
+iterations: 3

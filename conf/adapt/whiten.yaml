@@ -1,0 +1,1 @@
+whiten: true

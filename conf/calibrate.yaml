@@ -1,0 +1,4 @@
+defaults:
+  - calibrate_defaults
+  - common
+  - _self_

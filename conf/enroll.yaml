@@ -1,0 +1,4 @@
+defaults:
+  - enroll_defaults
+  - common
+  - _self_

@@ -1,0 +1,4 @@
+defaults:
+  - fuse_defaults
+  - common
+  - _self_

@@ -1,0 +1,4 @@
+defaults:
+  - identify_defaults
+  - common
+  - _self_

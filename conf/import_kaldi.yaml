@@ -1,0 +1,4 @@
+defaults:
+  - import_kaldi_defaults
+  - common
+  - _self_

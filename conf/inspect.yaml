@@ -1,0 +1,4 @@
+defaults:
+  - inspect_defaults
+  - common
+  - _self_

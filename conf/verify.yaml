@@ -1,0 +1,4 @@
+defaults:
+  - verify_defaults
+  - common
+  - _self_

@@ -1,0 +1,163 @@
+"""The front end of Kaldi's speaker recipes: MFCCs, an energy detector, deltas, a sliding mean, then selection."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import avg_pool1d, pad
+from torch.nn.utils.rnn import pad_sequence
+
+from ivector_torch.errors import InputError
+from ivector_torch.frames import Frames
+from ivector_torch.frontend.frontend import BaseFrontend
+from ivector_torch.frontend.mfcc import dct_matrix, mel_bank
+from ivector_torch.frontend.normalize import subtract_sliding_mean, utterance_mean
+from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, take_frames
+from ivector_torch.linalg import kernel, matmul
+from ivector_torch.memory import block_size, send
+from ivector_torch.options import Count, Natural, NonNegative, option_set
+from ivector_torch.spans import spans
+
+_EPSILON = torch.finfo(torch.float32).eps
+_FULL_SCALE = 32768.0  # Kaldi's levels are those of 16-bit integers
+
+
+@option_set
+class KaldiMfccOptions:
+    """The options of compute-mfcc-feats, with its names and defaults. There is no dither, so results repeat."""
+
+    sample_frequency: Annotated[int, Field(ge=4000, le=192000)] = 16000
+    frame_length: Annotated[float, Field(ge=5, le=200)] = 25.0
+    frame_shift: Annotated[float, Field(ge=1, le=100)] = 10.0
+    preemphasis_coefficient: NonNegative = 0.97
+    remove_dc_offset: bool = True
+    window_type: Literal["povey", "hamming", "hanning", "rectangular"] = "povey"
+    round_to_power_of_two: bool = True
+    snip_edges: bool = True
+    num_mel_bins: Annotated[int, Field(ge=1, le=512)] = 23
+    low_freq: NonNegative = 20.0
+    high_freq: float = 0.0  # 0 or less counts down from half the sample rate
+    num_ceps: Count = 13
+    use_energy: bool = True
+    energy_floor: NonNegative = 0.0
+    raw_energy: bool = True
+    cepstral_lifter: NonNegative = 22.0
+
+
+@option_set
+class KaldiVadOptions:
+    """The options of compute-vad."""
+
+    vad_energy_threshold: float = 5.0
+    vad_energy_mean_scale: NonNegative = 0.5
+    vad_frames_context: Annotated[int, Field(ge=0, le=1000)] = 0
+    vad_proportion_threshold: NonNegative = 0.6
+
+
+@option_set
+class KaldiFrontendOptions:
+    statics: Count  # dimensions before the deltas
+    mfcc: KaldiMfccOptions | None = None  # None: it reads only stored features
+    vad: KaldiVadOptions | None = None  # None: it keeps every frame that no vad.scp rejects
+    delta_order: Annotated[int, Field(ge=0, le=3)] = 2
+    delta_window: Annotated[int, Field(ge=1, le=100)] = 2
+    cmn_window: Natural = 300  # 0: none
+
+    @property
+    def dimension(self) -> int:
+        return self.statics * (self.delta_order + 1)
+
+
+class KaldiFrontend(BaseFrontend):
+    options: KaldiFrontendOptions
+
+    def __init__(self, options: KaldiFrontendOptions) -> None:
+        super().__init__(options)
+
+    @property
+    def sample_rate(self) -> int:
+        return self._mfcc_options.sample_frequency
+
+    @property
+    def _mfcc_options(self) -> KaldiMfccOptions:
+        if self.options.mfcc is None:
+            raise InputError("this model was trained on stored features, so it reads feats.scp and not audio")
+        return self.options.mfcc
+
+    def padded(self, waveforms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        return self._finish([self.mfcc(waveform) for waveform in waveforms], [None] * len(waveforms))
+
+    @kernel
+    def from_statics(self, statics: Sequence[Tensor], speech: Sequence[Tensor | None]) -> Frames:
+        """From stored features [frames, statics], with Kaldi's speech decisions [frames] where there are any."""
+        if wrong := [one.shape[1] for one in statics if one.shape[1] != self.options.statics]:
+            raise InputError(f"the features have {wrong[0]} dimensions, but the model's have {self.options.statics}")
+        return self._in_groups(
+            [len(one) for one in statics],
+            16 * self.options.dimension,
+            lambda group: self._finish([statics[i] for i in group], [speech[i] for i in group]),
+        )
+
+    def _finish(self, statics: Sequence[Tensor], speech: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
+        options, device = self.options, self.placement.device
+        values = pad(send(pad_sequence(list(statics), batch_first=True), device).to(self.placement), (0, 0, 0, 1))
+        lengths = send(torch.tensor([len(one) for one in statics]), device)
+        keep = real_frames(lengths, values.shape[1])
+        if vad := options.vad:
+            energy = values[..., :1].detach()
+            threshold = vad.vad_energy_threshold + vad.vad_energy_mean_scale * utterance_mean(energy, lengths)
+            counted = torch.stack([(energy > threshold)[..., 0] & keep, keep]).float()
+            width = 2 * vad.vad_frames_context + 1
+            loud, seen = (width * avg_pool1d(pad(counted, (width // 2,) * 2), width, 1)).round()
+            keep = keep & (loud >= vad.vad_proportion_threshold * seen)
+        for row, decisions in enumerate(speech):
+            if decisions is not None:
+                keep[row, : len(decisions)] = send(decisions, device)
+        values = add_deltas(values, lengths, options.delta_order, options.delta_window)
+        if options.cmn_window:
+            values = subtract_sliding_mean(values, lengths, options.cmn_window)
+        return take_frames(values, kept_first(keep)), keep.sum(1)
+
+    @kernel
+    def mfcc(self, waveform: Tensor) -> Tensor:
+        """What compute-mfcc-feats gives for 16-bit integers, or for floats with full scale at 1: [frames, statics]."""
+        options = self._mfcc_options
+        window, size, mel, dct = self.derived("tables", self._tables)
+        frame, hop = len(window), int(options.sample_frequency * 0.001 * options.frame_shift)
+        samples = send(waveform, window.device).to(window) * (_FULL_SCALE if waveform.is_floating_point() else 1)
+        if len(samples) < frame:
+            return window.new_empty(0, options.num_ceps)
+        if not options.snip_edges:  # frames are centred on their hops, and the signal is mirrored at its ends
+            count, left = (len(samples) + hop // 2) // hop, frame // 2 - hop // 2
+            mirrored = torch.cat([samples[:frame].flip(0), samples, samples[-frame:].flip(0)])
+            samples = mirrored[frame - left :][: (count - 1) * hop + frame]
+        all_frames, blocks = samples.unfold(0, frame, hop), []
+        for block in spans(len(all_frames), block_size(16 * size, window.device)):
+            raw = all_frames[block] - all_frames[block].mean(1, keepdim=True) * options.remove_dc_offset
+            previous = torch.cat([raw[:, :1], raw[:, :-1]], 1)
+            shaped = torch.sub(raw, previous, alpha=options.preemphasis_coefficient) * window
+            squares = torch.view_as_real(torch.fft.rfft(shaped, size)).square().flatten(1)
+            cepstra = matmul(squares, mel).clamp_min(_EPSILON).log() @ dct
+            if options.use_energy:
+                energy = (raw if options.raw_energy else shaped).square().sum(1, keepdim=True)
+                cepstra = torch.cat([energy.clamp_min(max(_EPSILON, options.energy_floor)).log(), cepstra[:, 1:]], 1)
+            blocks.append(cepstra)
+        return torch.cat(blocks)
+
+    def _tables(self) -> tuple[Tensor, int, Tensor, Tensor]:
+        options = self._mfcc_options
+        rate, lifter = options.sample_frequency, options.cepstral_lifter
+        frame = int(rate * 0.001 * options.frame_length)
+        size = 2 ** math.ceil(math.log2(frame)) if options.round_to_power_of_two else frame
+        hann = torch.hann_window(frame, periodic=False, dtype=torch.float64)
+        window = {"povey": hann**0.85, "hamming": 0.08 + 0.92 * hann, "hanning": hann, "rectangular": hann**0}
+        high = options.high_freq if options.high_freq > 0 else rate / 2 + options.high_freq
+        mel = mel_bank(options.num_mel_bins, options.low_freq, high, rate, size)
+        dct = dct_matrix(options.num_mel_bins, options.num_ceps)
+        if lifter:
+            dct = dct * (1 + lifter / 2 * torch.sin(math.pi * torch.arange(options.num_ceps) / lifter))
+        like = self.placement
+        return window[options.window_type].to(like), size, mel.to(like), dct.to(like)

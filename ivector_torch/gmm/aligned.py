@@ -1,0 +1,43 @@
+"""Statistics from frame posteriors of the user's own, such as a neural aligner's."""
+
+import torch
+from torch import Tensor
+
+from ivector_torch.errors import InputError
+from ivector_torch.frames import Frames
+from ivector_torch.gmm.mixture import DiagonalGMM
+from ivector_torch.gmm.statistics import Statistics, centred_second_order
+from ivector_torch.gmm.training import GMMAccumulator
+from ivector_torch.linalg import fitting, kernel
+
+
+@fitting
+def gmm_from_posteriors(frames: Tensor, posteriors: Tensor, variance_floor: float = 0.001) -> DiagonalGMM:
+    """Each class's weight, mean and variance, from frames [N, D] and posteriors [N, C]."""
+    _check(frames, posteriors)
+    classes, (variance, mean) = posteriors.shape[1], torch.var_mean(frames, 0)
+    overall = DiagonalGMM(
+        frames.new_full((classes,), 1 / classes), mean.repeat(classes, 1), variance.repeat(classes, 1)
+    )
+    accumulator = GMMAccumulator(overall)
+    accumulator.moments += posteriors.to(frames).T @ overall.expand(frames)
+    return accumulator.maximize(variance_floor * variance)
+
+
+@kernel
+def statistics_from_posteriors(gmm: DiagonalGMM, frames: Frames, posteriors: Tensor) -> Statistics:
+    """Statistics about the means of `gmm`, from posteriors [frames, C] that are packed like the frames."""
+    _check(frames.values, posteriors, len(gmm.means))
+    lengths, offsets = frames.lengths.tolist(), gmm.means - gmm.centre
+    pairs = zip(posteriors.to(gmm.means).split(lengths), gmm.expand(frames.values).split(lengths), strict=True)
+    moments = torch.stack([weights.T @ expanded for weights, expanded in pairs])
+    first = moments[..., 1 : 1 + offsets.shape[1]] - moments[..., :1] * offsets
+    second = centred_second_order(moments.detach().sum(0, dtype=torch.float64), offsets)
+    return Statistics(moments[..., 0], first, second, gmm.fingerprint())
+
+
+def _check(frames: Tensor, posteriors: Tensor, classes: int | None = None) -> None:
+    if posteriors.dim() != 2 or len(posteriors) != len(frames) or classes not in (None, posteriors.shape[1]):
+        raise InputError(f"expected posteriors [{len(frames)}, {classes or 'C'}], not {list(posteriors.shape)}")
+    if not (posteriors >= 0).all():
+        raise InputError("posteriors must be probabilities: these hold negative or NaN values, as logits would")

@@ -1,0 +1,223 @@
+"""Adapting subsystems that share their data: the channel, then T, then the back end."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ivector_torch.adaptation import (
+    ChannelMatch,
+    Shift,
+    adapt_backends,
+    adapt_by_evidence,
+    coral,
+    match_channel,
+    matching,
+    measure_shift,
+)
+from ivector_torch.adaptation.auto import MIN_SPEAKERS, MIN_UTTERANCES, judge_for
+from ivector_torch.adaptation.profile import MIN_SECONDS
+from ivector_torch.backend import fit_norm
+from ivector_torch.errors import InputError
+from ivector_torch.frontend import BaseFrontend, Frontend
+from ivector_torch.io.audio import Clip
+from ivector_torch.linalg import seeded_permutation
+from ivector_torch.pipeline.cache import digest
+from ivector_torch.pipeline.config import Recipe
+from ivector_torch.pipeline.dataset import Dataset
+from ivector_torch.pipeline.extractors import adapt_subspaces, train_extractors
+from ivector_torch.pipeline.run import Run
+from ivector_torch.pipeline.scoring import Material, source_material, train_scoring
+from ivector_torch.pipeline.shards import Simulation
+from ivector_torch.pipeline.survey import Survey, require_mostly_usable
+from ivector_torch.recordings import Recording, load
+from ivector_torch.subsystem import Extractor, Subsystem
+from ivector_torch.system import IVectorSystem
+
+_MIN_RECORDINGS = 15  # to estimate a channel from
+_DENOISE = 2.0
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Subsystems whose scores add: a whole system, or one gender's half of it."""
+
+    extractors: Sequence[Extractor | None]
+    source: Dataset | None
+    parts: list[Subsystem] = field(default_factory=list)  # empty while the back end is still to be trained
+    calibrated: bool = False
+    material: Material | None = None  # the source, as these extractors give it
+
+    @property
+    def audible(self) -> list[Extractor]:
+        return [extractor for extractor in self.extractors if extractor]
+
+    def with_scoring(
+        self, recipe: Recipe, stored: IVectorSystem | None, new: Sequence[Tensor] | None = None
+    ) -> "Stack":
+        """With `new`, the back ends are trained on the source as CORAL recolours it."""
+        assert self.source
+        material = self.material or source_material(self.source, self.extractors, recipe, stored)
+        if new is not None:
+            material = Material(material.utterances, [coral(*pair) for pair in zip(material.items, new, strict=True)])
+        parts, calibrated = train_scoring(material, self.extractors, recipe, self.source.run.console, self.source.name)
+        return Stack(self.extractors, self.source, parts, calibrated, material)
+
+
+@dataclass
+class Adapter:
+    new: Survey
+    recipe: Recipe
+    run: Run
+    stored: IVectorSystem | None
+    datasets: list[Dataset]  # gains every one that is read, for the list of unusable audio
+    notes: list[str] = field(default_factory=list)  # what was done, for the user
+    shifts: dict[str, Shift] = field(default_factory=dict)
+
+    def adapt(self, stack: Stack) -> Stack:
+        options = self.recipe.adapt
+        if options.auto:
+            stack = stack if stack.parts else stack.with_scoring(self.recipe, self.stored)
+            self._measure("before adapting", stack, new := self._vectors(stack))
+        original = stack
+        if options.channel or options.auto:
+            stack = self._match_channel(stack)
+        if options.method != "none":
+            parts = [] if stack.source else stack.parts  # map without the source keeps the back end
+            extractors = adapt_subspaces(stack.audible, self._dataset(stack), self.recipe)
+            parts = [part.replace(extractor=extractor) for part, extractor in zip(parts, extractors, strict=False)]
+            stack = Stack(extractors, stack.source, parts, stack.calibrated)
+        changed = stack is not original
+        if options.stages in (["channel"], [options.method], ["channel", options.method]):
+            return stack if stack.parts else stack.with_scoring(self.recipe, self.stored)
+        if changed or not options.auto:
+            new = self._vectors(stack)
+        if options.coral or not stack.parts:
+            stack = stack.with_scoring(self.recipe, self.stored, new if options.coral else None)
+        scorers = adapt_backends([part.scorer for part in stack.parts], new, options)
+        stack = self._with_scorers(stack, scorers, new)
+        if not options.auto:
+            return stack
+        shift = self._measure("after matching the channel" if changed else "before adapting", stack, new)
+        if changed and shift.speakers < MIN_SPEAKERS and options.stages == ["auto"]:
+            self._note("That channel was heard from too few speakers to stand for a domain, so nothing is adapted.")
+            return original
+        return self._by_evidence(stack, new, shift)
+
+    def _by_evidence(self, stack: Stack, new: list[Tensor], shift: Shift) -> Stack:
+        found = f"{shift.utterances:,} utterances, worth about {shift.speakers:.0f} speakers"
+        if not shift.enough:
+            self._note(f"The back end is not adapted: {found}, and it takes {MIN_UTTERANCES} and {MIN_SPEAKERS:.0f}.")
+            return stack
+        found += f", lie {shift.distance / shift.chance:.1f} times as far from the source as chance would put them"
+        if not shift.weight:
+            self._note(f"The back end is not adapted: {found}.")
+            return stack
+        with self.run.console.stage(f"adapting the back end, {self.new.name}"):
+            scorers = adapt_by_evidence([part.scorer for part in stack.parts], new, shift.weight)
+            stack = self._with_scorers(stack, scorers, new)
+        self._measure("after adapting the back end", stack, new)
+        self._note(f"The back end is adapted {shift.weight:.0%} of the way: {found}.")
+        return stack
+
+    def _measure(self, moment: str, stack: Stack, new: list[Tensor]) -> Shift:
+        if moment not in self.shifts:
+            with self.run.console.stage(f"measuring the shift, {self.new.name}"):
+                self.shifts[moment] = measure_shift(
+                    [judge_for(p.scorer, own) for p, own in zip(stack.parts, new, strict=True)], new
+                )
+        return self.shifts[moment]
+
+    def _with_scorers(self, stack: Stack, scorers: Sequence[Any], new: list[Tensor]) -> Stack:
+        """A cohort is stored as its scorer prepared it, so it is drawn again: from the source, or else from `new`."""
+        cohorts, speakers = (stack.material.items, stack.material.speakers) if stack.material else (new, None)
+        parts = [
+            part
+            if scorer is part.scorer
+            else part.replace(
+                scorer=scorer,
+                norm=part.norm and fit_norm(scorer, cohort, speakers, part.norm.options, self.recipe.seed),
+            )
+            for part, scorer, cohort in zip(stack.parts, scorers, cohorts, strict=True)
+        ]
+        return dataclasses.replace(stack, parts=parts)
+
+    def _dataset(self, stack: Stack) -> Dataset:
+        self.datasets.append(Dataset(self.new, [extractor.frontend for extractor in stack.audible], self.run))
+        return self.datasets[-1]
+
+    def _vectors(self, stack: Stack) -> list[Tensor]:
+        dataset = self._dataset(stack)
+        material = Material.of(dataset, stack.extractors, self.stored)
+        require_mostly_usable(dataset.name, len(dataset.usable), dataset.problems)
+        if stack.source and stack.source.survey.kind == "embeddings" and self.stored is None:
+            sizes = [found.shape[1] for found in (stack.source.embeddings(), material.items[0])]
+            if sizes[0] != sizes[1]:
+                raise InputError(f"data.train has embeddings of {sizes[0]} dimensions, and data.adapt of {sizes[1]}")
+        return material.items
+
+    def _match_channel(self, stack: Stack) -> Stack:
+        source, asked = stack.source, self.recipe.adapt.channel
+        if source is None or {source.survey.kind, self.new.kind} != {"audio"}:
+            self._note("The channel is not matched: that needs audio in data.train and data.adapt.")
+            return stack
+        rate, seed, match = stack.audible[0].frontend.sample_rate, self.recipe.seed, None
+        with self.run.console.stage(f"estimating the channel, {self.new.name}"):
+            samples = [_waveforms(survey, rate, seed) for survey in (source.survey, self.new)]
+            if enough := min(map(len, samples)) >= _MIN_RECORDINGS:
+                # One process decides for all: the choice among simulations is sensitive to rounding.
+                match = self.run.world.gather(
+                    match_channel(samples[0], samples[1], rate, seed, asked) if self.run.world.leads else None
+                )[0]
+        if not enough and asked:
+            raise InputError(
+                f"+adapt=channel needs {_MIN_RECORDINGS} recordings of {MIN_SECONDS} s or more in each domain"
+            )
+        if match is None:
+            self._note(
+                f"The channel is not matched: {'it is like the source' if enough else 'there are too few recordings'}."
+            )
+            return stack
+        self._note(f"The new channel has {match.describe()}. It is simulated on the source.")
+        frontends = [_suited(extractor.frontend, match) for extractor in stack.audible]
+        survey = dataclasses.replace(source.survey, name=f"{source.name} (matched)")
+        heard = Dataset(
+            survey, frontends, self.run, Simulation(match, digest(source.key, self.new.key, match.fingerprint()))
+        )
+        return Stack(train_extractors(heard, frontends, self.recipe, stack.audible), heard)
+
+    def _note(self, text: str) -> None:
+        self.notes.append(text)
+        self.run.console.say(text)
+
+
+def _waveforms(survey: Survey, rate: int, seed: int) -> list[Tensor]:
+    """The middle few seconds of a sample of the recordings, shuffled."""
+    waveforms, chosen = [], survey.sample(0, matching.SAMPLE, seed).readable
+    for row in seeded_permutation(seed, len(chosen)).tolist():
+        utterance, header = chosen[row]
+        assert isinstance(utterance.source, Clip)
+        start = utterance.source.start + max(0.0, header.seconds - matching.SECONDS) / 2
+        found = load(utterance.source._replace(start=start, end=start + min(header.seconds, matching.SECONDS)))
+        if isinstance(found, Recording) and header.seconds >= MIN_SECONDS:
+            waveforms.append(found.at_rate(rate, torch.empty(0)))
+    return waveforms
+
+
+def _suited(frontend: BaseFrontend, match: ChannelMatch) -> BaseFrontend:
+    """The front end with noise subtraction if there is noise, and without the bands that the channel leaves empty."""
+    if not isinstance(frontend, Frontend):
+        return frontend
+    options, (low, high) = frontend.options, match.band
+    if "noise" in match.effects:
+        options = dataclasses.replace(options, denoise=max(options.denoise, _DENOISE))
+    high = min(high, options.high_hz or 0.475 * frontend.sample_rate)
+    narrow = Frontend(dataclasses.replace(options, low_hz=max(low, options.low_hz), high_hz=high))
+    try:
+        _ = narrow.analysis
+    except InputError:  # its bands do not fit into what is left
+        narrow = Frontend(options)
+    return narrow.to(frontend.placement.device)

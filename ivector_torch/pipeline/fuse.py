@@ -1,0 +1,60 @@
+"""The job that fuses score files, or calibrates one."""
+
+from dataclasses import field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ivector_torch.backend import fit_calibration
+from ivector_torch.errors import InputError
+from ivector_torch.evaluation.report import Result
+from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds, summarize
+from ivector_torch.io.trials import read_scored_trials, read_scores, read_trials
+from ivector_torch.options import Probability, option_set
+from ivector_torch.pipeline.console import Console
+from ivector_torch.pipeline.evaluate import KeyData
+from ivector_torch.pipeline.outputs import RESULT_FILES, as_tuple, output_folder, publish, required
+from ivector_torch.trials import Label, Trials
+
+
+@option_set
+class FuseConfig:
+    out: str | None = None
+    scores: tuple[str, ...] | str = ()  # each system's scores of the keyed trials
+    apply: tuple[str, ...] | str = ()  # the same systems' scores of other trials; by default `scores`
+    data: KeyData = field(default_factory=KeyData)
+    prior: Probability = 0.1
+    metrics: MetricOptions = field(default_factory=MetricOptions)
+
+
+def fuse(config: FuseConfig) -> None:
+    paths, others = ([Path(path).expanduser() for path in as_tuple(key)] for key in (config.scores, config.apply))
+    if not paths or len(others) not in (0, len(paths)):
+        raise InputError("scores must name one file per system, and apply, if it is given, as many")
+    out, console = output_folder(config.out), Console()
+    if inside := [p for p in paths + others if p.resolve() in {(out / name).resolve() for name in RESULT_FILES}]:
+        raise InputError(f"out={out}: would overwrite {inside[0]}; choose another folder")
+    trials = read_trials(required(config.data.trials, "data.trials", "the key of the trials in `scores`"))
+
+    def columns(files: list[Path], listed: Trials) -> torch.Tensor:
+        return torch.from_numpy(np.stack([read_scores(path, listed) for path in files], 1))
+
+    is_target, scores = torch.from_numpy(require_both_kinds(trials) == Label.TARGET), columns(paths, trials)
+    fusion = fit_calibration(scores, is_target, config.prior)
+    terms = " ".join(f"{weight:+.4g} × {path}" for weight, path in zip(fusion.weights.tolist(), paths, strict=True))
+    notes = [f"fused = {terms} {float(fusion.offset):+.4g}"]
+    if others:
+        trials = read_scored_trials(others[0])
+        scores = columns(others, trials)
+    else:
+        notes.append("The weights were fitted on these very trials, so the figures are optimistic.")
+    console.say("\n".join(notes))
+    fused = fusion(scores).float().numpy()
+    publish(
+        out,
+        console,
+        trials,
+        [Result("fused", fused, {} if others else summarize(fused, trials, config.metrics))],
+        notes,
+    )
