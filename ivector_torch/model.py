@@ -1,7 +1,10 @@
 """The base of every stored model."""
 
+import functools
 import hashlib
 import inspect
+import os
+import threading
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -9,6 +12,12 @@ import torch
 from torch import Tensor, nn
 
 T = TypeVar("T")
+
+
+@functools.cache
+def _building(process: int) -> threading.RLock:
+    """Threads that need the same large tensor wait for one of them to build it. A forked child gets a new lock."""
+    return threading.RLock()
 
 
 class Model(nn.Module):
@@ -40,8 +49,11 @@ class Model(nn.Module):
         if any(buffer.requires_grad for buffer in self.buffers()):
             return build()
         if name not in self._derived:
-            with torch.inference_mode(False):  # a later call may want gradients through it
-                self._derived[name] = build()
+            gradients = torch.is_grad_enabled()
+            # Not as inference tensors: a later call may want gradients through them.
+            with _building(os.getpid()), torch.inference_mode(False), torch.set_grad_enabled(gradients):
+                if name not in self._derived:
+                    self._derived[name] = build()
         return self._derived[name]
 
     def forget_derived(self) -> None:

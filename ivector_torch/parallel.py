@@ -6,7 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import torch
@@ -20,6 +20,12 @@ _MAX_WORKERS = 16  # beyond this they queue for the interpreter lock, so each ge
 _worker = threading.local()
 
 
+def worker_count(device: torch.device) -> int:
+    """How many blocks `map_blocks` would work on at once, called from here."""
+    is_serial = device.type != "cpu" or torch.is_grad_enabled() or hasattr(_worker, "busy")
+    return 1 if is_serial else min(torch.get_num_threads(), _MAX_WORKERS)
+
+
 def map_blocks(function: Callable[[T], U], blocks: Sequence[T], device: torch.device) -> Iterator[U]:
     """`map`, in order. On a CPU each core takes whole blocks, without gradients.
 
@@ -27,7 +33,7 @@ def map_blocks(function: Callable[[T], U], blocks: Sequence[T], device: torch.de
     calls do not split the batch at all.
     """
     threads = torch.get_num_threads()
-    if device.type != "cpu" or threads == 1 or len(blocks) < 2 or torch.is_grad_enabled() or hasattr(_worker, "busy"):
+    if worker_count(device) == 1 or len(blocks) < 2:
         return map(function, blocks)
     inference = torch.is_inference_mode_enabled()
 
@@ -67,8 +73,7 @@ def _in_order(pool: ThreadPoolExecutor, function: Callable[[T], U], items: Itera
         while pending:
             yield pending.popleft().result()
     finally:
-        for future in pending:
-            future.cancel()
+        wait([future for future in pending if not future.cancel()])  # nothing goes on writing after a failure
 
 
 @functools.cache

@@ -124,7 +124,8 @@ def main() -> None:
 
     results: dict[tuple[str, int], Metrics] = {}
     for row in experiment.rows:
-        keys = [*experiment.keys.split(), *row.keys.split(), *arguments.keys]
+        # Calibrating moves neither EER nor minimum cost.
+        keys = ["calibration_folds=0", *experiment.keys.split(), *row.keys.split(), *arguments.keys]
         if row.doubles_rank:
             plain = json.loads((folder(experiment.rows[0], 0) / "model/model.json").read_text())
             keys.append(f"tv.rank={2 * plain['info']['recipe']['tv']['rank']}")

@@ -187,7 +187,7 @@ def test_a_model_is_never_replaced_silently(run, tmp_path):
     before = (run() / "model/model.safetensors").read_bytes()
     with pytest.raises(InputError, match="overwrite=true"):
         run("seed=1")
-    with filelock.FileLock(tmp_path / "run/cache/lock"), pytest.raises(InputError, match="another run"):
+    with filelock.FileLock(tmp_path / "run/.lock"), pytest.raises(InputError, match="another run"):
         run()
     assert (tmp_path / "run/model/model.safetensors").read_bytes() == before
     assert (run("seed=1", "overwrite=true") / "model/model.safetensors").read_bytes() != before

@@ -1,6 +1,7 @@
 # @package _global_
 # The quickest way to Kaldi's accuracy: one front end, a small UBM, and one EM iteration after the spectral start.
 fusion: false
+calibration_folds: 2
 ubm:
   components: 128
   iterations: 3

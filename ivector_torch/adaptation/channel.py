@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import scipy
 import torch
 from torch import Tensor
 
@@ -49,31 +50,42 @@ def _room(channel: Channel, rate: int, generator: torch.Generator) -> Tensor:
     return response
 
 
+def _transform(samples: Tensor, size: int) -> Tensor:
+    """torch plans each long transform anew, which takes longer than running it; SciPy keeps its plans."""
+    return torch.from_numpy(scipy.fft.rfft(samples.numpy(), size))
+
+
+def _restore(spectrum: Tensor) -> Tensor:
+    return torch.from_numpy(scipy.fft.irfft(spectrum.numpy()))
+
+
 def _mix(speech: Tensor, other: Tensor, decibels: float) -> Tensor:
     return speech + other * (10 ** (decibels / 20) * speech.norm() / other.norm().clamp_min(1e-20))
 
 
 def simulate(samples: Tensor, rate: int, channel: Channel, talkers: Tensor, seed: int) -> Tensor:
-    """`samples` as heard through the channel. Babble is drawn from `talkers`, one long stretch of speech."""
+    """`samples` as heard through the channel, on the CPU. Babble is drawn from `talkers`, one long stretch of speech."""
     generator, length = torch.Generator().manual_seed(seed), len(samples)
     step = 2 ** max(8, (length + rate).bit_length() - 3)
     size = step * math.ceil((length + rate) / step)  # a small multiple of a power of two, with room for the tail
-    sound = samples.float()
+    spectrum = _transform(samples.float(), size)
     if channel.reverb > OFF:
-        sound = torch.fft.irfft(torch.fft.rfft(sound, size) * torch.fft.rfft(_room(channel, rate, generator), size))[
-            :length
-        ]
-    if channel.babble > OFF:
-        talkers = talkers.repeat(2 * length // len(talkers) + 1) if len(talkers) < 2 * length else talkers
-        count = int(torch.randint(3, 9, (), generator=generator))
-        starts = torch.randint(len(talkers) - length, (count,), generator=generator).tolist()
-        sound = _mix(sound, torch.stack([talkers[start : start + length] for start in starts]).sum(0), channel.babble)
-    if channel.clipped:
-        limit = sound[:: length // 4000 + 1].abs().quantile(1 - channel.clipped)
-        sound = sound.clamp(-limit, limit) if limit > 0 else sound
-    spectrum = torch.fft.rfft(sound, size) * _gains(channel.response, size // 2 + 1)
+        spectrum *= _transform(_room(channel, rate, generator), size)
+    if channel.babble > OFF or channel.clipped:
+        sound = _restore(spectrum)[:length]
+        if channel.babble > OFF:
+            talkers = talkers.repeat(2 * length // len(talkers) + 1) if len(talkers) < 2 * length else talkers
+            count = int(torch.randint(3, 9, (), generator=generator))
+            starts = torch.randint(len(talkers) - length, (count,), generator=generator).tolist()
+            sound = _mix(
+                sound, torch.stack([talkers[start : start + length] for start in starts]).sum(0), channel.babble
+            )
+        if channel.clipped and (limit := sound[:: length // 4000 + 1].abs().quantile(1 - channel.clipped)) > 0:
+            sound = sound.clamp(-limit, limit)
+        spectrum = _transform(sound, size)
+    torch.view_as_real(spectrum).mul_(_gains(channel.response, len(spectrum))[:, None])
     shape = _gains(channel.noise_spectrum, len(spectrum))
     shape = (10 ** (channel.noise / 10) * shape.square() / shape.square().mean() + 10 ** (_QUANTISATION_DB / 10)).sqrt()
     level = torch.view_as_real(spectrum).norm() / math.sqrt(2 * len(spectrum) * length / size)
     noise = torch.view_as_complex(torch.randn(len(spectrum), 2, generator=generator))
-    return torch.fft.irfft(spectrum + noise * (shape * level))[:length]
+    return _restore(spectrum + noise * (shape * level))[:length]

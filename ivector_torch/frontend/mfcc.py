@@ -21,8 +21,9 @@ class Analysis(NamedTuple):
     hop: int
     preemphasis: float
     window: Tensor  # [FFT size], zero after the frame
-    mel: Tensor  # [2 bins, bands]
+    mel: Tensor  # [2 bins, bands], for the bins that any band uses
     dct: Tensor  # [bands, cepstra]
+    used: slice  # those bins, counting real and imaginary parts
 
 
 def design_analysis(options: FrontendOptions, rate: int, like: Tensor) -> Analysis:
@@ -32,8 +33,9 @@ def design_analysis(options: FrontendOptions, rate: int, like: Tensor) -> Analys
         options.mel_bands, options.low_hz, options.high_hz or 0.475 * rate, rate, size, options.scale == "linear"
     )
     window = pad(torch.hamming_window(frame, periodic=False, dtype=torch.float64), (0, size - frame))
-    tables = (window, mel, dct_matrix(options.mel_bands, options.cepstra))
-    return Analysis(frame, hop, options.preemphasis, *(table.to(like) for table in tables))
+    first, last = mel.any(1).nonzero()[[0, -1], 0].tolist()
+    used, dct = slice(first, last + 1), dct_matrix(options.mel_bands, options.cepstra)
+    return Analysis(frame, hop, options.preemphasis, window.to(like), mel[used].to(like), dct.to(like), used)
 
 
 def mel_bank(bands: int, low: float, high: float, rate: int, size: int, linear: bool = False) -> Tensor:
@@ -78,8 +80,9 @@ def band_powers(waveforms: Tensor, analysis: Analysis) -> tuple[Tensor, Tensor]:
         if start == 0 or stop > waveforms.shape[1]:
             samples = pad(samples, (int(start == 0), max(0, stop - waveforms.shape[1])))
         emphasised = torch.sub(samples[:, 1:], samples[:, :-1], alpha=analysis.preemphasis)
-        spectrum = torch.view_as_real(torch.fft.rfft(emphasised.unfold(1, size, hop) * analysis.window))
-        bands.append(matmul((spectrum * spectrum).view(-1, size + 2), analysis.mel).unflatten(0, (len(waveforms), -1)))
+        spectrum = torch.fft.rfft(emphasised.unfold(1, size, hop) * analysis.window)
+        parts = torch.view_as_real(spectrum).view(-1, size + 2)[:, analysis.used]
+        bands.append(matmul(parts * parts, analysis.mel).unflatten(0, (len(waveforms), -1)))
         centred = raw[:, block] - raw[:, block].mean(2, keepdim=True)
         power.append(torch.linalg.vector_norm(centred, dim=2))
     return torch.cat(bands, 1).add_(MEL_FLOOR), torch.cat(power, 1).square() / frame

@@ -50,6 +50,7 @@ class Stack:
     parts: list[Subsystem] = field(default_factory=list)  # empty while the back end is still to be trained
     calibrated: bool = False
     material: Material | None = None  # the source, as these extractors give it
+    in_sample: bool = False  # whether T was trained on the source, and on nothing else
 
     @property
     def audible(self) -> list[Extractor]:
@@ -63,8 +64,10 @@ class Stack:
         material = self.material or source_material(self.source, self.extractors, recipe, stored)
         if new is not None:
             material = Material(material.utterances, [coral(*pair) for pair in zip(material.items, new, strict=True)])
-        parts, calibrated = train_scoring(material, self.extractors, recipe, self.source.run.console, self.source.name)
-        return Stack(self.extractors, self.source, parts, calibrated, material)
+        parts, calibrated = train_scoring(
+            material, self.source, self.extractors, recipe, self.in_sample and new is None
+        )
+        return Stack(self.extractors, self.source, parts, calibrated, material, self.in_sample)
 
 
 @dataclass
@@ -187,7 +190,7 @@ class Adapter:
         heard = Dataset(
             survey, frontends, self.run, Simulation(match, digest(source.key, self.new.key, match.fingerprint()))
         )
-        return Stack(train_extractors(heard, frontends, self.recipe, stack.audible), heard)
+        return Stack(train_extractors(heard, frontends, self.recipe, stack.audible), heard, in_sample=True)
 
     def _note(self, text: str) -> None:
         self.notes.append(text)

@@ -52,6 +52,7 @@ def build_systems(
         notes.append(UNLABELLED if unlabelled else UNCALIBRATED)
         run.console.say(notes[-1])
     final.info["notes"] = notes
+    final.info["subspace_data"] = [s.source.survey.id_digest for s in stacks if s.source and s.in_sample]
     if run.world.leads:
         problems = [problem for found in (source, new, *datasets) if found for problem in found.problems.values()]
         list_skipped(run.out, run.console, list(dict.fromkeys(problems)))
@@ -70,12 +71,13 @@ def _stack(
     if stored is None:
         assert source
         dataset = Dataset(source, frontends, run)
-        return Stack(train_extractors(dataset, frontends, recipe) if frontends else [None], dataset)
+        return Stack(train_extractors(dataset, frontends, recipe) if frontends else [None], dataset, in_sample=True)
     parts = [stored.subsystems[index]] if recipe.gender_dependent else stored.subsystems
     extractors = [part.extractor for part in parts]
     if source is None:
         return Stack(extractors, None, parts, stored.calibrated)
-    return Stack(extractors, Dataset(source, [e.frontend for e in extractors if e], run))
+    dataset = Dataset(source, [extractor.frontend for extractor in extractors if extractor], run)
+    return Stack(extractors, dataset, in_sample=source.id_digest in stored.info.get("subspace_data", ()))
 
 
 def _system(stacks: Sequence[Stack], recipe: Recipe) -> IVectorSystem:

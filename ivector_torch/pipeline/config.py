@@ -56,7 +56,7 @@ class Recipe:
     seed: Annotated[int, Field(ge=0, lt=2**62)] = 0
     gender_dependent: bool = False
     fusion: bool | None = None  # five front ends; None: unless tv.rank or the front end is set, or it does not apply
-    calibrate: bool = True  # on speakers held out from the back end
+    calibration_folds: Annotated[int, Field(ge=0, le=4)] = 4  # each holds out a quarter of the speakers; 0: none
     system: SystemOptions = field(default_factory=SystemOptions)
     frontend: FrontendOptions = field(default_factory=FrontendOptions)
     ubm: UBMOptions = field(default_factory=UBMOptions)

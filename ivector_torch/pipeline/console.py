@@ -24,11 +24,17 @@ class Console:
 
     @contextmanager
     def stage(self, name: str, steps: int | None = None) -> Iterator[None]:
-        """Time a block under a progress bar, which `advance` moves."""
+        """Time a block under a progress bar, which `advance` moves. A stage inside another is part of that one."""
+        if self._bar is not None:
+            outer, self._bar = self._bar, tqdm(disable=True)
+            yield
+            self._bar = outer
+            return
         start = time.perf_counter()
         with tqdm(desc=name, total=steps, leave=False, disable=self.quiet or None) as self._bar:
             yield
             self.wait()
+        self._bar = None
         seconds = time.perf_counter() - start
         self.timings[name] = self.timings.get(name, 0) + seconds
         self.say(f"{seconds:8.1f} s  {name}")

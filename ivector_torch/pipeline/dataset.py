@@ -1,6 +1,6 @@
 """Passes over a corpus: divided among the processes, and cached shard by shard."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -14,16 +14,17 @@ from ivector_torch.frontend import BaseFrontend
 from ivector_torch.gmm import Statistics, collect_statistics
 from ivector_torch.io.sources import Embedding, Utterance
 from ivector_torch.linalg import seeded_permutation
-from ivector_torch.memory import send
-from ivector_torch.parallel import read_ahead
+from ivector_torch.memory import budget_bytes, send
+from ivector_torch.parallel import map_blocks, read_ahead, worker_count
 from ivector_torch.pipeline.cache import Entry, digest
 from ivector_torch.pipeline.run import Run
 from ivector_torch.pipeline.shards import Featurizer, Shard, Simulation
 from ivector_torch.pipeline.survey import Survey, located, require_mostly_usable
-from ivector_torch.recordings import warn_if_narrow
+from ivector_torch.recordings import BATCH_SECONDS, warn_if_narrow
 from ivector_torch.subsystem import Extractor
 
 T = TypeVar("T")
+_BYTES_PER_SECOND = 500_000  # of audio in a shard, with its features and statistics
 
 
 @dataclass(frozen=True)
@@ -102,11 +103,23 @@ class Dataset:
         world, device, console = self.run.world, self.run.device, self.run.console
         results: list[Sequence[Items]] = []
         problems: dict[str, str] = {}
+
+        def process(shard: Shard) -> tuple[Sequence[Items], dict[str, str], int]:
+            return function(shard), shard.problems, len(shard.listed)
+
+        # Given enough shards and memory, each core takes whole shards, from decoding to writing.
+        workers = worker_count(device)
+        longest = max((header.seconds for _, header in self.survey.readable), default=0)
+        fits = workers * _BYTES_PER_SECOND * (BATCH_SECONDS + longest) < budget_bytes(device) / 2
         with console.stage(f"{stage}, {self.name}", sum(len(listed) for _, listed in self._plan)):
-            for shard in self._featurizer.shards(self._plan, products):
-                results.append(function(shard))
-                problems |= shard.problems
-                console.advance(len(shard.listed))
+            if workers > 1 and fits and len(self._plan) >= 2 * workers:
+                done = map_blocks(lambda planned: process(self._featurizer.unread(*planned)), self._plan, device)
+            else:
+                done = map(process, self._featurizer.shards(self._plan, products))
+            for result, causes, count in done:
+                results.append(result)
+                problems |= causes
+                console.advance(count)
             if world.size > 1:
                 parts = world.gather([[items.to("cpu") for items in result] for result in results])
                 results = [[items.to(device) for items in result] for part in parts for result in part]
@@ -143,13 +156,20 @@ class Dataset:
                     self._statistics(shard, extractor, keep=True)
             return []
 
-        def stream(extractor: Extractor) -> Stream[Statistics]:
-            shards = Stream(lambda: self._featurizer.shards(self._plan, products))
-            return Stream(lambda: (self._statistics(shard, extractor, keep=True) for shard in shards))
-
         self.collect("statistics", keep, products)
         require_mostly_usable(self.name, len(self.usable), self.problems)
-        return [stream(extractor) for extractor in extractors]
+        return [self.cached_statistics(extractor) for extractor in extractors]
+
+    def cached_statistics(self, extractor: Extractor, without: Collection[str] = ()) -> Stream[Statistics]:
+        """This process's part, without the utterances of some ids."""
+
+        def batches() -> Iterator[Statistics]:
+            for shard in self._featurizer.shards(self._plan, lambda key: [_statistics_name(key, extractor)]):
+                found = self._statistics(shard, extractor, keep=True)
+                kept = [u.id not in without for u in shard.listed if u.id not in shard.problems] if without else []
+                yield found if all(kept) else found[torch.tensor(kept)]
+
+        return Stream(batches)
 
     def extract(
         self,

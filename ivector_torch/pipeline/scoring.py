@@ -2,24 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ivector_torch.backend import Scorer, fit_backend, fit_calibration, fit_norm
-from ivector_torch.backend.held_out import folds, sessions_of
+from ivector_torch.backend.held_out import Fold, folds, sessions_of
 from ivector_torch.backend.speakers import balanced_order, number_speakers
 from ivector_torch.baselines import GMMUBM, fit_jfa, fit_supervector_svm
 from ivector_torch.errors import InputError
 from ivector_torch.gmm import DiagonalGMM
 from ivector_torch.io.sources import Utterance
 from ivector_torch.pipeline.config import Recipe
-from ivector_torch.pipeline.console import Console
 from ivector_torch.pipeline.dataset import Dataset
 from ivector_torch.subsystem import Extractor, Subsystem
 from ivector_torch.system import IVectorSystem
+from ivector_torch.tv import spectral_subspace
 
+_SPEAKERS_PER_DIMENSION = 5  # with more, no speaker has a say in T
 _FRAME_SCORED = 600  # gmm_ubm keeps frames in memory, and needs only so many for a calibration
 
 
@@ -75,34 +77,56 @@ def source_material(
 
 
 def train_scoring(
-    source: Material, extractors: Sequence[Extractor | None], recipe: Recipe, console: Console, name: str
+    material: Material, source: Dataset, extractors: Sequence[Extractor | None], recipe: Recipe, in_sample: bool
 ) -> tuple[list[Subsystem], bool]:
-    """The subsystems, whose scores add, and whether that sum is calibrated."""
-    speakers = source.speakers
+    """The subsystems, whose scores add, and whether that sum is calibrated. `in_sample`: T was trained on `source`."""
+    speakers, console = material.speakers, source.run.console
 
-    def fit(index: int, rows: Tensor | slice, observe: Callable[[float], None] | None = None) -> Subsystem:
-        items, labels = source.items[index][rows], None if speakers is None else number_speakers(speakers[rows])
-        scorer = _fit_scorer(items, labels, extractors[index], recipe, observe)
-        return Subsystem(extractors[index], scorer, fit_norm(scorer, items, labels, recipe.norm, recipe.seed))
+    def fit(
+        items: Any, extractor: Extractor | None, rows: Tensor | slice, observe: Callable[[float], None] | None = None
+    ) -> Subsystem:
+        items, labels = items[rows], None if speakers is None else number_speakers(speakers[rows])
+        scorer = _fit_scorer(items, labels, extractor, recipe, observe)
+        return Subsystem(extractor, scorer, fit_norm(scorer, items, labels, recipe.norm, recipe.seed))
 
-    count, scale, offset, calibrated = len(extractors), 1 / len(extractors), 0.0, False
-    with console.stage(stage := f"back end, {name}"):
-        parts = [fit(index, slice(None), None if index else console.observer(stage)) for index in range(count)]
-    if recipe.calibrate and speakers is not None:
-        is_quick = recipe.system.kind == "ivector" and recipe.backend.kind != "svm"
-        sessions = sessions_of([utterance.id for utterance in source.utterances])
+    with console.stage(stage := f"back end, {source.name}"):
+        pairs = enumerate(zip(material.items, extractors, strict=True))
+        parts = [fit(*pair, slice(None), None if index else console.observer(stage)) for index, pair in pairs]
+    scale, offset, calibrated = 1 / len(parts), 0.0, False
+    if recipe.calibration_folds and speakers is not None:
         scores, labels = [], []
-        with console.stage(f"calibration, {name}"):
-            for fold in folds(speakers, sessions, 4 if is_quick else 2, recipe.seed):
+        sessions = sessions_of([utterance.id for utterance in material.utterances])
+        with console.stage(f"calibration, {source.name}", recipe.calibration_folds):
+            for fold in islice(folds(speakers, sessions, 4, recipe.seed), recipe.calibration_folds):
+                unbiased = _without_speakers(material, source, extractors, fold) if in_sample else material
                 total: Any = 0
-                for index, items in enumerate(source.items):
-                    part, tested = fit(index, fold.training), items[fold.tested]
+                for items, extractor in zip(unbiased.items, extractors, strict=True):
+                    part, tested = fit(items, extractor, fold.training), items[fold.tested]
                     total = total + part.score(part.enroll(tested), part.probe(tested))
                 scores.append(total[fold.enroll, fold.test])
                 labels.append(fold.is_target)
+                console.advance()
             if scores and float((found := fit_calibration(torch.cat(scores), torch.cat(labels))).weights) > 0:
                 scale, offset, calibrated = float(found.weights), float(found.offset), True
-    return [part.replace(scale=scale, offset=offset / count) for part in parts], calibrated
+    return [part.replace(scale=scale, offset=offset / len(parts)) for part in parts], calibrated
+
+
+def _without_speakers(
+    material: Material, source: Dataset, extractors: Sequence[Extractor | None], fold: Fold
+) -> Material:
+    """The source's i-vectors under subspaces that are turned away from the held-out speakers.
+
+    With few speakers, T has directions of its own for each, and their impostor scores are unlike any new speaker's.
+    """
+    subspaces = [extractor.subspace for extractor in extractors if extractor and extractor.subspace]
+    if not subspaces or len({u.speaker for u in material.utterances}) > _SPEAKERS_PER_DIMENSION * subspaces[0].rank:
+        return material
+    held = {u.id for u in material.utterances} - {material.utterances[row].id for row in fold.training.tolist()}
+    turned = [
+        e.replace(subspace=spectral_subspace(subspace, source.cached_statistics(e, held), source.run.world))
+        for e, subspace in zip(filter(None, extractors), subspaces, strict=True)
+    ]
+    return Material.of(source, turned, None)
 
 
 def _fit_scorer(

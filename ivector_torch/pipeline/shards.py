@@ -1,6 +1,5 @@
 """A corpus cut into shards, whose features are computed only when something needs them."""
 
-import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -77,6 +76,10 @@ class Featurizer:
             loaded = list(islice(decoded, len(listed))) if key in needed else None
             yield Shard(self, key, [utterance for utterance, _ in listed], loaded)
 
+    def unread(self, key: str, listed: list[Listed]) -> "Shard":
+        """A shard that decodes its own audio, when and where it is needed."""
+        return Shard(self, key, [utterance for utterance, _ in listed], None)
+
     def decode(self, utterance: Utterance) -> Loaded:
         source = utterance.source
         try:
@@ -97,9 +100,16 @@ class Shard:
     def __init__(self, featurizer: Featurizer, key: str, listed: list[Utterance], loaded: list[Loaded] | None) -> None:
         self.key, self.listed = key, listed
         self._featurizer, self._loaded = featurizer, loaded
+        # Not functools.cached_property: in Python 3.11 its one lock would let only one shard compute at a time.
+        self._entry: Entry | None = None
+        self._problems: dict[str, str] | None = None
 
-    @functools.cached_property
+    @property
     def _features(self) -> Entry:
+        self._entry = self._entry or self._find_features()
+        return self._entry
+
+    def _find_features(self) -> Entry:
         featurizer, name = self._featurizer, f"features/{self.key}"
         if self._loaded is None and (entry := featurizer.cache.get(name)):
             return entry
@@ -120,14 +130,12 @@ class Shard:
         tensors, frontends = self._features.tensors, self._featurizer.frontends
         return {f.options: Frames(tensors[f"values{i}"], tensors[f"lengths{i}"]) for i, f in enumerate(frontends)}
 
-    @functools.cached_property
+    @property
     def problems(self) -> dict[str, str]:
         """By utterance id."""
-        if not self._featurizer.frontends:  # embeddings
-            return {}
-        notes = (self._featurizer.cache.get(f"shards/{self.key}") or self._features).notes
-        return {self.listed[position].id: located(self.listed[position], cause) for position, cause in notes}
-
-    @property
-    def usable(self) -> list[Utterance]:
-        return [utterance for utterance in self.listed if utterance.id not in self.problems]
+        if self._problems is None:
+            notes = (self._entry or self._featurizer.cache.get(f"shards/{self.key}") or self._features).notes
+            self._problems = {
+                self.listed[position].id: located(self.listed[position], cause) for position, cause in notes
+            }
+        return self._problems

@@ -43,6 +43,11 @@ class Survey:
         """Changes with the audio, the lists and the labels."""
         return digest([digest(u.id, u.source, u.speaker, u.gender, header) for u, header in self.readable])
 
+    @property
+    def id_digest(self) -> str:
+        """The same for a copy of the corpus in another place."""
+        return digest(sorted(utterance.id for utterance, _ in self.readable))
+
     def part(self, readable: Iterable[Listed], name: str | None = None) -> "Survey":
         return Survey(name or self.name, self.kind, list(readable), {})
 
