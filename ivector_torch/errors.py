@@ -12,6 +12,11 @@ class UnusableAudio(InputError):
     """One recording cannot stand for a speaker. Training goes on without it; scoring stops."""
 
 
+def printable(text: str) -> str:
+    """With control characters spelled out, so that an id cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
 def first_few(items: Collection[str], separator: str = ", ", limit: int = 5) -> str:
     """The start of a list that may be too long for a message."""
     rest = f"{separator}and {len(items) - limit} more" if len(items) > limit else ""

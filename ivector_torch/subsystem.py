@@ -54,8 +54,7 @@ class Subsystem(Model):
     scorer: Scorer
     norm: ScoreNorm | None
     gender: str | None
-    scale: float  # the calibration, which also weighs the subsystem among others
-    offset: float
+    calibration: Tensor  # the scale, which also weighs the subsystem among others, and the offset
 
     def __init__(
         self,
@@ -66,9 +65,16 @@ class Subsystem(Model):
         scale: float = 1.0,
         offset: float = 0.0,
     ) -> None:
-        super().__init__(
-            extractor=extractor, scorer=scorer, norm=norm, gender=gender, scale=float(scale), offset=float(offset)
-        )
+        super().__init__(extractor=extractor, scorer=scorer, norm=norm, gender=gender)
+        self.register_buffer("calibration", next(scorer.buffers()).new_tensor([scale, offset], dtype=torch.float64))
+
+    @property
+    def scale(self) -> float:
+        return float(self.calibration[0])
+
+    @property
+    def offset(self) -> float:
+        return float(self.calibration[1])
 
     @kernel
     def enroll(self, items: Items, groups: Tensor | None = None) -> Side:
@@ -95,4 +101,4 @@ class Subsystem(Model):
                 )
             else:
                 scores = self.norm(scores, models.moments[:, None], probes.moments)
-        return self.scale * scores + self.offset
+        return self.calibration[0] * scores + self.calibration[1]

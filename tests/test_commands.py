@@ -93,6 +93,4 @@ def test_a_mistake_gets_a_few_lines_and_leaves_nothing(line, message, command, t
 
 def test_help_opens_with_the_purpose_and_an_example(command):
     printed = command("train", "--help").stdout
-    assert printed.startswith("Train a speaker") and "adapt: combined, concat, iterative" in printed.replace(
-        "auto, ", ""
-    )
+    assert printed.startswith("Train a speaker") and "adapt: auto, center" in printed

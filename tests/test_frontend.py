@@ -7,7 +7,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ivector_torch import InputError
 from ivector_torch.frontend import Frontend, FrontendOptions, normalize, resample
-from ivector_torch.frontend.speech import detect_speech, drop_quietest
+from ivector_torch.frontend.speech import detect_speech, drop_quietest, subtract_noise
+from ivector_torch.frontend.views import views
 from ivector_torch.io.audio import Clip, read_audio
 
 
@@ -59,6 +60,22 @@ def test_detector_follows_the_noise_floor_and_hangs_over(device):
     keep = detect_speech(levels.to(device), torch.tensor([3000], device=device), 6, 5)[0].cpu()
     assert keep[:1400].nonzero().flatten().tolist() == list(range(295, 405))
     assert (keep[1800:].nonzero().flatten() + 1800).tolist() == list(range(2495, 2605))
+
+
+def test_noise_subtraction_matches_the_reference(device):
+    bands = torch.rand(2, 120, 3) ** 4 + 0.01
+    found = subtract_noise(bands.to(device), torch.tensor([120, 50], device=device), 2.0)
+    for row, length in enumerate((120, 50)):  # both are shorter than the floor's reach
+        power = array(bands[row, :length])
+        smooth = np.array([power[np.clip(np.arange(t - 2, t + 3), 0, length - 1)].mean(0) for t in range(length)])
+        close(found[row, :length], power * np.maximum(1 - 2 * smooth.min(0) / smooth, 0.1))
+
+
+@pytest.mark.parametrize("rate", [8000, 16000])
+def test_every_default_view_is_the_same_alone_and_in_a_batch(speech, rate, device):
+    for options in views(FrontendOptions(sample_rate=rate)):
+        module = Frontend(options).to(device)
+        close(module([0.1 * speech[2]]).values, module(speech).unpack()[2], 1e-3)
 
 
 def test_the_quietest_quarter_of_the_speech_is_dropped(device):

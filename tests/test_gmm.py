@@ -6,7 +6,15 @@ from helpers import array, close, never_falls, random_gmm
 from scipy import special
 
 from ivector_torch import Frames, InputError
-from ivector_torch.gmm import GMMAccumulator, UBMOptions, collect_statistics, train_ubm
+from ivector_torch.gmm import (
+    GMMAccumulator,
+    UBMOptions,
+    collect_statistics,
+    gmm_from_posteriors,
+    refine_ubm,
+    statistics_from_posteriors,
+    train_ubm,
+)
 
 
 def parameters(gmm):
@@ -27,6 +35,21 @@ def test_posteriors_and_statistics_match_the_reference(offset, device):
         close(found.counts[row], counts[row])
         close(found.first[row], first[row])
     close(found.second, sum(second))
+
+
+def test_outside_posteriors_give_the_same_statistics_and_the_same_update(device):
+    gmm, frames = random_gmm(6, 3).to(device), Frames.pack([torch.randn(n, 3) for n in (400, 0, 90)]).to(device)
+    found, expected = statistics_from_posteriors(gmm, frames, gmm(frames.values)), collect_statistics(gmm, frames)
+    for name in ("counts", "first", "second"):
+        close(getattr(found, name), getattr(expected, name))
+    fitted, updated = (
+        gmm_from_posteriors(frames.values, gmm(frames.values)),
+        refine_ubm(gmm, frames.values, UBMOptions(iterations=1)),
+    )
+    close(fitted.means, updated.means)
+    close(fitted.variances, updated.variances)
+    with pytest.raises(InputError, match="logits"):
+        statistics_from_posteriors(gmm, frames, gmm(frames.values).log())
 
 
 def test_an_em_step_matches_the_reference_and_accumulators_add(device):

@@ -79,6 +79,7 @@ def test_nist_keys_give_sides_impostor_kinds_and_conditions(file):
 
 
 def test_ids_keep_their_commas_and_spaces(file):
+    assert read_trials(file("#1 a\n# a comment\n#2 b\n")).describe(1) == "#2 b"
     assert read_trials(file("a,1 b,2\nc,3 d,4\n")).describe(1) == "c,3 d,4"
     assert read_trials(file('"a b","c,d",target\n"e","f",target\n')).describe(0) == "a%20b c,d"
 
@@ -145,7 +146,7 @@ def test_a_kaldi_directory(file, tmp_path):
     [
         ("wav.scp", "r a.wav\nr a.wav\n", "wav.scp, line 2: the recording 'r' is already on line 1"),
         ("wav.scp", "r a.wav\ns\n", "wav.scp, line 2: expected 'recording path'"),
-        ("wav.scp", "r gone.wav\n", "wav.scp, line 1: no such audio file: gone.wav"),
+        ("wav.scp", "r gone.wav\n", "wav.scp, line 1: no such file: gone.wav"),
         ("wav.scp", "r touch ran |\n", "wav.scp, line 1: .* shell command"),
         ("segments", "u x 0 1\n", "segments, line 1: the recording 'x' is not in wav.scp"),
         ("segments", "u r 0 1\nv r 2 1\n", "segments, line 2: expected a start"),

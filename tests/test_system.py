@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import struct
 import subprocess
 import sys
 
@@ -10,10 +11,10 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import ROOT, close, scores_of
+from helpers import ROOT, SMALL, close, scores_of, train_with
 from scipy import signal
 
-from ivector_torch import InputError, IVectorSystem
+from ivector_torch import InputError, IVectorSystem, store
 from ivector_torch.io.audio import Clip
 
 
@@ -50,6 +51,36 @@ def test_autocast_inference_mode_and_copies_change_nothing(system, recordings, d
     with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16):
         found = system.embed(recordings[:2])
     close(found, copy.deepcopy(system).embed(recordings[:2]), 1e-6)
+
+
+class Files(torch.utils.data.Dataset):
+    def __init__(self, system, paths):
+        self.system, self.paths = system, paths
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.system.embed(self.paths[index])[0]
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_system_works_in_data_loader_workers(start, trained, recordings):
+    system = IVectorSystem.load(trained / "model")
+    expected = system.embed(recordings)  # first, so that the parent has threads and derived tensors
+    loader = torch.utils.data.DataLoader(
+        Files(system, recordings), 40, num_workers=1, multiprocessing_context=start, timeout=120
+    )
+    close(next(iter(loader)), expected)
+
+
+def test_a_state_dict_carries_the_model(system, corpus, recordings, tmp_path):
+    train_with(*SMALL, "seed=1", f"data.train={corpus}/source", f"out={tmp_path}")
+    other = IVectorSystem.load(tmp_path / "model")
+    assert other.verify(*recordings[:2]) != pytest.approx(system.verify(*recordings[:2]), abs=0.01)
+    other.load_state_dict(system.state_dict())
+    assert other.verify(*recordings[:2]) == pytest.approx(system.verify(*recordings[:2]), abs=1e-4)
+    assert other.float().verify(*recordings[:2]) == pytest.approx(system.verify(*recordings[:2]), abs=1e-2)
 
 
 def test_every_encoding_gives_the_same_vector(system, recordings, samples, tmp_path):
@@ -138,6 +169,16 @@ def test_a_streamed_header_is_read_to_the_end(length, system, recordings, tmp_pa
     close(system.embed(tmp_path / "piped.wav"), system.embed(recordings[0]))
 
 
+def test_samples_in_the_low_end_of_their_container_are_refused(system, samples, tmp_path):
+    data = ((samples * 2**22).astype("<i4") & 0xFFFFFF).tobytes()
+    header = struct.pack(
+        "<4sI8sIHHIIHH4sI", b"RIFF", 36 + len(data), b"WAVEfmt ", 16, 1, 1, 8000, 32000, 4, 24, b"data", len(data)
+    )
+    (tmp_path / "padded.wav").write_bytes(header + data)
+    with pytest.raises(InputError, match=r"padded.wav: .*non-standard"):
+        system.embed(tmp_path / "padded.wav")
+
+
 def test_gradients_reach_the_waveform(system, samples):
     waveform = torch.tensor(samples[4000:5500]).double().requires_grad_()
     system = system.double()
@@ -163,7 +204,7 @@ def test_a_saved_model_is_whole_and_is_not_replaced_silently(system, recordings,
         ("model.safetensors", lambda b: b[:-1] + bytes([b[-1] ^ 1]), "model.safetensors: damaged"),
         ("model.json", None, "not a stored model"),
         ("model.json", lambda b: b[:100], "model.json: damaged"),
-        ("model.json", lambda b: b.replace(b'"PLDA"', b'"os.system"'), "model.json: damaged.*os.system"),
+        ("model.json", lambda b: b.replace(b'"PLDA"', b'"os.system"'), "model.json: damaged"),
         ("model.json", lambda b: json.dumps(json.loads(b) | {"format_version": 99}).encode(), "format version 99"),
     ],
 )
@@ -171,6 +212,17 @@ def test_a_damaged_model_is_refused_by_name(name, damage, message, trained, tmp_
     path = shutil.copytree(trained / "model", tmp_path / "model") / name
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     with pytest.raises(InputError, match=message):
+        IVectorSystem.load(path.parent)
+
+
+@pytest.mark.parametrize("name", ["os.system", "builtins.eval", "IVectorSystem", "__class__"])
+def test_a_description_can_name_only_the_packages_models(name, trained, tmp_path):
+    path = shutil.copytree(trained / "model", tmp_path / "model") / "model.json"
+    tree = [{"type": name, "command": f"touch {tmp_path}/ran"}]
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"subsystems": tree, "subsystems_crc32": store._checksum(tree)})
+    )
+    with pytest.raises(InputError, match=f"KeyError: '{name}'"):
         IVectorSystem.load(path.parent)
 
 

@@ -13,6 +13,7 @@ from helpers import SMALL, close, compose, metrics_of, scores_of, train_with
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.pipeline.apply import extract, score
 from ivector_torch.pipeline.config import ExtractConfig, ScoreConfig, TrainConfig
+from ivector_torch.synthetic import Part, write_corpus
 
 
 @pytest.fixture
@@ -85,6 +86,27 @@ def test_adapting_on_the_test_data_never_reads_its_labels(run, corpus, tmp_path)
         run("+adapt=iterative", f"data.adapt={tmp_path}/new"),
         run("+adapt=iterative", f"data.adapt={corpus}/eval", out="b"),
     )
+
+
+def test_the_default_fuses_views_and_auto_leaves_an_unshifted_domain_alone(run, corpus, recordings, capsys):
+    out = run("+adapt=auto", f"data.adapt={corpus}/source", "calibration_folds=1", sizes=())
+    assert (out / "scores.txt").read_text() == (out / "scores.unadapted.txt").read_text()
+    assert "it is like the source" in capsys.readouterr().out
+    system = IVectorSystem.load(out / "model")
+    assert len(system.subsystems) == 5 and system.embed(recordings[:2]).shape == (2, 5 * system.subspace.rank)
+
+
+def test_auto_finds_a_noisy_channel_and_gains(run, corpus, tmp_path, capsys):
+    random, parts = np.random.default_rng(0), {"adapt": Part(30, 3, False, False), "eval": Part(25, 4, False, True)}
+    write_corpus(tmp_path / "noisy", seed=5, parts=parts, seconds=2.0)
+    for path in sorted((tmp_path / "noisy").rglob("*.wav")):
+        samples = soundfile.read(path)[0]
+        soundfile.write(
+            path, samples + samples.std() * random.uniform(0.1, 0.7) * random.standard_normal(len(samples)), 8000
+        )
+    metrics = metrics_of(run("+adapt=auto", f"data.adapt={tmp_path}/noisy/adapt", f"data.eval={tmp_path}/noisy/eval"))
+    assert "The new channel has noise" in capsys.readouterr().out
+    assert metrics["eer"] < 0.9 * metrics["unadapted"]["eer"]
 
 
 def test_recipes_are_the_papers_and_keys_override_them():
@@ -190,7 +212,8 @@ def test_a_model_is_never_replaced_silently(run, tmp_path):
     with filelock.FileLock(tmp_path / "run/.lock"), pytest.raises(InputError, match="another run"):
         run()
     assert (tmp_path / "run/model/model.safetensors").read_bytes() == before
-    assert (run("seed=1", "overwrite=true") / "model/model.safetensors").read_bytes() != before
+    (after,) = run("seed=1", "overwrite=true").glob("model/*.safetensors")
+    assert after.read_bytes() != before and IVectorSystem.load(after.parent).info["recipe"]["seed"] == 1
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ Even with no shift, the mean of a few speakers lies far from the source's, and m
 distance is weighed against what so many speakers would show by chance.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from ivector_torch.adaptation.backend import at_most_clusterable, center, cluster, interpolate, mean_ratios, widen
 from ivector_torch.backend import PLDA, Projection, Scorer
-from ivector_torch.linalg import fitting, identity
+from ivector_torch.backend.projection import shrunk
+from ivector_torch.linalg import diagonalize, fitting
 
 MIN_UTTERANCES, MIN_SPEAKERS = 50, 6.0
 _CHANCE_MARGIN = 1.5  # a shift below this many times chance is ignored
@@ -41,13 +43,13 @@ class Shift:
         return max(0.0, 1 - (_CHANCE_MARGIN * self.chance / max(self.distance, 1e-30)) ** 2) if self.enough else 0.0
 
 
-def judge_for(scorer: Scorer, new: Tensor) -> PLDA:
-    """A PLDA to measure a shift with: the scorer itself, or one that puts half of the new variance between speakers."""
-    if isinstance(scorer, PLDA):
-        return scorer
+def judge_for(scorer: Scorer, source: Tensor | None) -> PLDA | None:
+    """A PLDA to measure a shift with: the scorer itself, or one that puts half the source's variance between speakers."""
+    if isinstance(scorer, PLDA) or source is None:
+        return scorer if isinstance(scorer, PLDA) else None
     plain = scorer.projection.replace(fixed_length=False, radial_map=None)  # type: ignore[union-attr, operator]
-    rows = plain(new)
-    half = identity(rows.shape[1], rows) * rows.square().mean().clamp_min(1e-30) / 2
+    rows = plain(source) - plain(source).mean(0)
+    half = shrunk(rows.T @ rows / len(rows), len(rows), 1.0) / 2
     return PLDA(plain, torch.zeros_like(rows[0]), half, half)
 
 
@@ -55,17 +57,22 @@ def judge_for(scorer: Scorer, new: Tensor) -> PLDA:
 def measure_shift(pldas: Sequence[PLDA], new: Sequence[Tensor]) -> Shift:
     """For each subsystem, its PLDA and its embeddings of the same new-domain utterances."""
     new = at_most_clusterable(new)
-    count, distances, linear = len(new[0]), [], []
+    count, distances, linear, directions = len(new[0]), [], [], []
     for plda, own in zip(pldas, new, strict=True):
         # Without length normalisation: it would blow one speaker's utterances up into a crowd.
         plain = plda.projection.replace(fixed_length=False, radial_map=None)
         rows, total = plain(own), plda.between + plda.within
         spread, mean = rows.var(0, correction=0).sum(), rows.mean(0)
         distances.append(float(mean.square().sum() / spread.clamp_min(total.trace() / 2)))
+        # S speakers stand out in S − 1 directions from what one voice spans in a sample of this size.
+        ratios, _ = diagonalize((rows - mean).T @ (rows - mean) / count, plda.within)
+        directions.append(int((ratios > (1 + math.sqrt(len(mean) / count)) ** 2).sum()))
         centred = Projection(own.to(plain.mean).mean(0), _STRETCH * plain.matrix, reduction=plain.reduction)
         linear.append(PLDA(centred, torch.zeros_like(plda.mean), plda.between, plda.within))
     sizes = cluster(mean_ratios(linear, new)).bincount().double()
     speakers = count**2 / float(sizes.square().sum())
+    if max(directions) < len(mean) / 2:  # clusters of a single voice are noise
+        speakers = min(speakers, 1 + 2 * sum(directions) / len(directions))
     chance = (1 / speakers + 1 / count + 1 / _SOURCE_SPEAKERS) / 2  # about half of the variance is between speakers
     return Shift(count, speakers, sum(distances) / len(distances), chance)
 

@@ -50,6 +50,7 @@ def _opened(clip: Clip) -> Iterator[tuple[soundfile.SoundFile, int, int]]:
         with soundfile.SoundFile(io.BytesIO(_output_of(clip.path)) if clip.is_command else name) as file:
             if not clip.is_command:  # a pipe's header may give any length
                 _require_whole(file, clip.path)
+                _require_plain_samples(file, clip.path)
             rate, seconds = file.samplerate, file.frames / file.samplerate
             if rate not in RATES:
                 raise UnusableAudio(f"{clip.path}: a sample rate of {rate} Hz is outside {RATES[0]} to {RATES[-1]}")
@@ -91,6 +92,21 @@ def _require_whole(file: soundfile.SoundFile, path: str) -> None:
         cut = file.frames < int(promised[1]) != file.frames * file.channels  # some writers count every channel
     if cut or (file.format == "OGG" and (file.frames >= 2**62 or "lacks an end-of-stream" in log)):
         raise UnusableAudio(f"{path}: truncated: it holds less audio than it declares")
+
+
+def _require_plain_samples(file: soundfile.SoundFile, path: str) -> None:
+    """Some writers put 24 bits into the low end of 4 bytes, which libsndfile reads as noise."""
+    found = re.search(
+        r"Block Align *: (\d+).*?Bit Width *: (\d+)(?:.*?Valid Bits *: (\d+))?", file.extra_info, re.DOTALL
+    )
+    if not (found and file.subtype.startswith("PCM") and file.format.startswith("WAV")):
+        return
+    misplaced = int(found[1]) > file.channels * ((int(found[2]) + 7) // 8)
+    if (found[2], found[3]) == ("32", "24"):
+        misplaced = bool((file.read(4096, "int32") & 0xFF).any())
+        file.seek(0)
+    if misplaced:
+        raise UnusableAudio(f"{path}: its samples are padded in a non-standard way; convert it to plain PCM")
 
 
 def read_header(clip: Clip) -> Header:

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from itertools import islice
 
 from ivector_torch.io.audio import Clip
 
@@ -32,7 +33,7 @@ def plain_conversion(command: str) -> Clip | None:
             else:
                 stages[-1].append(word)
         first, *later = (_stage(os.path.basename(program), rest) for program, *rest in stages)
-    except (ValueError, KeyError, StopIteration):
+    except (ValueError, KeyError):
         return None
     return first if first.path != "-" and all(clip == Clip("-") for clip in later) else None
 
@@ -41,7 +42,7 @@ def _options(words: list[str], known: dict[str, int]) -> tuple[dict[str, str], l
     options, rest, remaining = {}, [], iter(words)
     for word in remaining:
         if word.startswith("-") and word != "-":
-            options[word] = next(remaining) if known[word] else ""
+            (options[word],) = islice(remaining, 1) if known[word] else [""]
         else:
             rest.append(word)
     return options, rest

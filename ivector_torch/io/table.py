@@ -50,7 +50,7 @@ class Table:
         row, others = int(good.argmin()), int((~good).sum()) - 1
         found = " ".join(column[row].as_py() for column in self.columns).strip()
         notes = f" ({others:,} more lines are like it)" if others else ""
-        notes += ". If this line is a title, start it with #" if row == 0 and not others and len(self) > 1 else ""
+        notes += ". If this line is a title, start it with '# '" if row == 0 and not others and len(self) > 1 else ""
         raise InputError(f"{self.place(row)}: expected {expected}, found {found[:200]!r}{notes}")
 
     def require_width(self, low: int, high: int, form: str) -> None:
@@ -104,7 +104,7 @@ class Table:
 def read_table(
     path: Path, header_words: Collection[str] = (), fields: int | None = None, key_words: Collection[str] = ()
 ) -> Table:
-    """Read rows split by whitespace, semicolons or commas. Empty rows and lines that start with # are skipped.
+    """Read rows split by whitespace, semicolons or commas. Empty rows and lines that start with "# " are skipped.
 
     A line near the top with two of `header_words`, or one of `key_words`, is the header. Any title above it is skipped.
     With `fields`, the last one takes the rest of the line.
@@ -159,7 +159,9 @@ def _filled_lines(path: Path) -> Iterator[tuple[pa.Array, np.ndarray]]:
             offsets = np.concatenate([[0], ends, [len(chunk)]]).astype(np.int32)
             lines = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(chunk))
             lines = pc.ascii_rtrim(pc.ascii_ltrim(lines, " "), " \t\n;,")
-            filled = pc.and_not(pc.greater(pc.binary_length(lines), 0), pc.starts_with(lines, "#"))
+            filled = pc.greater(pc.binary_length(lines), 0)
+            if b"#" in chunk:  # an id may start with # too, so a comment needs a space or a second one
+                filled = pc.and_not(filled, pc.match_substring_regex(lines, r"^#($|[#\s])"))
             numbers = first + pc.indices_nonzero(filled).to_numpy().astype(np.int32)
             first += len(ends)
             if len(numbers):

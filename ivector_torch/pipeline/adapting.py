@@ -38,6 +38,7 @@ from ivector_torch.subsystem import Extractor, Subsystem
 from ivector_torch.system import IVectorSystem
 
 _MIN_RECORDINGS = 15  # to estimate a channel from
+_CONVINCING_RECORDINGS = 80  # with fewer, a channel counts only if several voices share it
 _DENOISE = 2.0
 
 
@@ -105,7 +106,8 @@ class Adapter:
         if not options.auto:
             return stack
         shift = self._measure("after matching the channel" if changed else "before adapting", stack, new)
-        if changed and shift.speakers < MIN_SPEAKERS and options.stages == ["auto"]:
+        is_anecdote = shift.speakers < MIN_SPEAKERS and shift.utterances < _CONVINCING_RECORDINGS
+        if changed and is_anecdote and options.stages == ["auto"]:
             self._note("That channel was heard from too few speakers to stand for a domain, so nothing is adapted.")
             return original
         return self._by_evidence(stack, new, shift)
@@ -128,10 +130,16 @@ class Adapter:
 
     def _measure(self, moment: str, stack: Stack, new: list[Tensor]) -> Shift:
         if moment not in self.shifts:
-            with self.run.console.stage(f"measuring the shift, {self.new.name}"):
-                self.shifts[moment] = measure_shift(
-                    [judge_for(p.scorer, own) for p, own in zip(stack.parts, new, strict=True)], new
+            sources = stack.material.items if stack.material else [None] * len(new)
+            judges = [
+                judge for part, own in zip(stack.parts, sources, strict=True) if (judge := judge_for(part.scorer, own))
+            ]
+            if not judges:
+                raise InputError(
+                    "data.train is missing: without a PLDA back end, +adapt=auto needs it to measure the shift"
                 )
+            with self.run.console.stage(f"measuring the shift, {self.new.name}"):
+                self.shifts[moment] = measure_shift(judges, new)
         return self.shifts[moment]
 
     def _with_scorers(self, stack: Stack, scorers: Sequence[Any], new: list[Tensor]) -> Stack:

@@ -8,6 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ivector_torch.errors import printable
+
 
 @dataclass
 class Console:
@@ -20,7 +22,7 @@ class Console:
 
     def say(self, message: str) -> None:
         if not self.quiet:
-            tqdm.write("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message))
+            tqdm.write(printable(message))
 
     @contextmanager
     def stage(self, name: str, steps: int | None = None) -> Iterator[None]:

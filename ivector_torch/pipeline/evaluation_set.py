@@ -48,7 +48,8 @@ class EvaluationSet:
         if len(known) < len(corpus.utterances):
             twice = next(u.id for u in corpus.utterances if known[listed(u.id)] is not u)
             raise InputError(f"{folder}: {twice!r} and {known[listed(twice)].id!r} are the same id in a list")
-        for name in trials.test.names:  # a NIST side of a two-channel recording
+        for name in (*trials.test.names, *trials.enroll.names, *(n for names, _ in enrolled.values() for n in names)):
+            # a NIST side of a two-channel recording
             if name not in known and name.endswith(("_a", "_b")) and (call := known.get(name[:-2])):
                 known[name] = with_channel(call._replace(id=name), "ab".index(name[-1]))
         _require_known(

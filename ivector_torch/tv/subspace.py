@@ -26,7 +26,7 @@ class Subspace(Model):
     matrix: Tensor  # T [C, D, R]
     variances: Tensor  # Σ [C, D]
     ubm_variances: Tensor  # [C, D], the scale of Σ's floor and of a fresh start
-    ubm: str  # the fingerprint of the UBM whose statistics it reads, if known
+    ubm_digest: Tensor  # `ubm` as bytes, so that it travels in the state dict
     counts: Tensor | None  # [C], the frames that it was trained on: the weight of its prior in a MAP update
 
     def __init__(
@@ -40,9 +40,15 @@ class Subspace(Model):
         if matrix.dim() != 3 or matrix.shape[:2] != variances.shape:
             raise InputError("a subspace needs a matrix [C, D, R] and variances [C, D]")
         ubm_variances = variances if ubm_variances is None else ubm_variances
-        super().__init__(
-            matrix=matrix.contiguous(), variances=variances, ubm_variances=ubm_variances, ubm=ubm, counts=counts
+        super().__init__(matrix=matrix.contiguous(), variances=variances, ubm_variances=ubm_variances, counts=counts)
+        self.register_buffer(
+            "ubm_digest", torch.tensor(list(ubm.encode().ljust(16)), dtype=torch.uint8, device=matrix.device)
         )
+
+    @property
+    def ubm(self) -> str:
+        """The fingerprint of the UBM whose statistics it reads, if known."""
+        return self.derived("ubm", lambda: bytes(self.ubm_digest.tolist()).decode().strip())
 
     @property
     def rank(self) -> int:
@@ -91,7 +97,7 @@ class Subspace(Model):
         if statistics.first.shape[1:] != self.variances.shape:
             found, expected = (" × ".join(map(str, t.shape[-2:])) for t in (statistics.first, self.variances))
             raise InputError(f"the statistics are {found} (Gaussians × dimensions), but the subspace is {expected}")
-        if self.ubm and statistics.ubm and self.ubm != statistics.ubm:
+        if statistics.ubm and self.ubm and self.ubm != statistics.ubm:
             raise InputError("the statistics were collected with another UBM than the subspace was trained with")
 
 
