@@ -19,7 +19,7 @@ _VIEWS: list[dict[str, Any]] = [
         "normalize": (),
         "denoise": 1.0,
     },  # pitch
-    {"scale": "linear", "low_hz": 2000, "cepstra": 20, "normalize": ()},  # the treble
+    {"scale": "linear", "low_hz": 2000, "cepstra": 20, "normalize": (), "denoise": 2.0},  # the treble
     {"low_hz": 100, "high_hz": 3800, "mel_bands": 24, "cepstra": 20, "frame_ms": 20},  # the telephone band
 ]
 

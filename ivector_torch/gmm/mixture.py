@@ -48,7 +48,7 @@ class DiagonalGMM(Model):
     @property
     def block_frames(self) -> int:
         """How many frames to process at a time."""
-        return block_size(8 * max(len(self.means), 2 * self.means.shape[1]), self.means.device)
+        return block_size(4 * max(len(self.means), 2 * self.means.shape[1]), self.means.device)
 
     def expand(self, frames: Tensor) -> Tensor:
         """[1, x, x²] about the centre: [..., D] to [..., 2D + 1]. Log-likelihoods and statistics are linear in it."""

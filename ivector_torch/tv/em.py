@@ -100,20 +100,21 @@ class SubspaceAccumulator:
             raise InputError("updating Σ needs second-order statistics: collect them, or set update_variances=False")
         if not (self.utterances > 0 and self.totals.isfinite().all()):
             raise InputError("the statistics are empty, or hold NaN, infinite or negative values")
-        matrix, variances = allocate(old.matrix, *old.matrix.shape).zero_(), torch.zeros_like(old.variances)
+        matrix, variances = allocate(old.matrix, *old.matrix.shape), torch.zeros_like(old.variances)
         prior = self._prior_factor() if options.minimum_divergence else None
 
         def update(block: slice) -> None:
             factors, definite = factorize(self.moments.unpack(block))
             usable = (definite & (self.counts[block] >= options.min_count))[:, None]
             rows = solve(factors, self.cross[block].mT).mT.where(usable[..., None], old.matrix[block])
-            residual = (self.second[block] - (rows * self.cross[block]).sum(2)) / self.counts[block, None]
+            residual = (self.second[block] - torch.linalg.vecdot(rows, self.cross[block])) / self.counts[block, None]
             residual = residual.maximum(options.variance_floor * old.ubm_variances[block])
             variances[block] = residual.where(usable & options.update_variances, old.variances[block])
             matrix[block] = rows if prior is None else matmul(rows.flatten(0, 1), prior).view(rows.shape)
 
         mine = world.share(len(matrix))
-        blocks = spans(len(mine), block_size(4 * old.rank**2, matrix.device))
+        matrix[: mine.start], matrix[mine.stop :] = 0, 0  # the other processes add theirs
+        blocks = spans(len(mine), block_size(8 * old.rank**2, matrix.device))
         for_blocks(update, [slice(mine.start + b.start, mine.start + b.stop) for b in blocks], matrix.device)
         world.add(matrix, variances)
         return old.replace(matrix=matrix, variances=variances, counts=self.counts.to(matrix.dtype, copy=True))
