@@ -1,4 +1,4 @@
-"""What users wait for: each command and Python call, each adaptation, back end and system, on small and large inputs."""
+"""What users wait for: each command, call, adaptation, back end and system, on small and large inputs."""
 
 import itertools
 import shutil

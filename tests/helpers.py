@@ -35,6 +35,11 @@ def scores_of(out):
     return {(enroll, test): float(score) for enroll, test, score in rows}
 
 
+def sphere_fields(samples):
+    coding = "sample_n_bytes -i 2\nsample_byte_format -s2 01\n"
+    return f"channel_count -i 1\nsample_rate -i 8000\n{coding}sample_count -i {samples}\n"
+
+
 def array(tensor):
     return tensor.detach().cpu().double().numpy()
 

@@ -12,7 +12,7 @@ import kaldiio
 import numpy as np
 import pytest
 import soundfile
-from helpers import ROOT
+from helpers import ROOT, sphere_fields
 from test_kaldi_import import handmade  # noqa: F401
 
 from ivector_torch import InputError, IVectorSystem, Speakers
@@ -160,7 +160,7 @@ def test_limits_hold_under_a_memory_cap_of_one_more_gigabyte(trained, recordings
         with open(tmp_path / name, "wb") as file:
             file.write(start)
             file.truncate(length)
-    fields = f"channel_count -i 1\nsample_rate -i 8000\nsample_n_bytes -i 2\nsample_byte_format -s2 01\nsample_count -i {10**15}\n"
+    fields = sphere_fields(10**15)
     (tmp_path / "claims.sph").write_bytes(
         f"NIST_1A\n   1024\n{fields}end_head\n".ljust(1024).encode() + samples.tobytes()
     )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import SMALL, close, compose, metrics_of, scores_of, speaker_vectors, train_with
+from helpers import SMALL, close, compose, metrics_of, scores_of, speaker_vectors, sphere_fields, train_with
 
 from ivector_torch import Clip, InputError, IVectorSystem
 from ivector_torch.frontend import Frontend, FrontendOptions
@@ -46,7 +46,8 @@ def call(recordings, tmp_path):
     "text",
     [
         "path,id,speaker,start,end,channel\na b.wav,007,NA,,,\nc.wav,x,s,0.5,2,B\n",
-        '\ufeffExported 2026\r\n\r\nSpeaker;Utterance ID;File;Start;End;Channel;Notes\r\nNA;007;"a b.wav";0;;;"x;y"\r\n;;;;;;\r\ns;x;c.wav;0,5;2;1;\r\n',
+        "\ufeffExported 2026\r\n\r\nSpeaker;Utterance ID;File;Start;End;Channel;Notes\r\n"
+        'NA;007;"a b.wav";0;;;"x;y"\r\n;;;;;;\r\ns;x;c.wav;0,5;2;1;\r\n',
         "ID\tPATH\tspeaker\tchannel\tstart\tend\n007\ta b.wav\tNA\nx\tc.wav\ts\t1.0\t.5\t2.0\n",
     ],
 )
@@ -115,7 +116,7 @@ def test_sides_of_a_call_by_every_route(call, extracted, trained, tmp_path):
 
 
 def test_shorten_is_refused_by_name(extracted, tmp_path):
-    fields = "channel_count -i 1\nsample_rate -i 8000\nsample_n_bytes -i 2\nsample_byte_format -s2 01\nsample_count -i 4000\n"
+    fields = sphere_fields(4000)
     header = f"NIST_1A\n   1024\n{fields}sample_coding -s26 pcm,embedded-shorten-v2.00\nend_head\n".ljust(1024)
     (tmp_path / "a.sph").write_bytes(header.encode() + b"ajkg" + np.random.default_rng(0).bytes(8000))
     with pytest.raises(InputError, match=r"a.sph: .*shorten"):

@@ -44,7 +44,7 @@ class Shift:
 
 
 def judge_for(scorer: Scorer, source: Tensor | None) -> PLDA | None:
-    """A PLDA to measure a shift with: the scorer itself, or one that puts half the source's variance between speakers."""
+    """A PLDA to measure a shift with: the scorer itself, or one with half the source's variance as speakers'."""
     if isinstance(scorer, PLDA) or source is None:
         return scorer if isinstance(scorer, PLDA) else None
     plain = scorer.projection.replace(fixed_length=False, radial_map=None)  # type: ignore[union-attr, operator]

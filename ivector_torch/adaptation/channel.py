@@ -64,7 +64,7 @@ def _mix(speech: Tensor, other: Tensor, decibels: float) -> Tensor:
 
 
 def simulate(samples: Tensor, rate: int, channel: Channel, talkers: Tensor, seed: int) -> Tensor:
-    """`samples` as heard through the channel, on the CPU. Babble is drawn from `talkers`, one long stretch of speech."""
+    """`samples` as heard through the channel, on the CPU. Babble is drawn from `talkers`, a stretch of speech."""
     generator, length = torch.Generator().manual_seed(seed), len(samples)
     step = 2 ** max(8, (length + rate).bit_length() - 3)
     size = step * math.ceil((length + rate) / step)  # a small multiple of a power of two, with room for the tail

@@ -71,6 +71,7 @@ class Frontend(BaseFrontend):
 
     def __init__(self, options: FrontendOptions | None = None) -> None:
         super().__init__(options or FrontendOptions())
+        design_analysis(self.options, self.sample_rate, self.placement)  # refuses bands that do not fit the rate
 
     @property
     def sample_rate(self) -> int:

@@ -1,4 +1,4 @@
-"""The front ends of the default system. Each hears another part of the voice, so their errors differ and fusing pays."""
+"""The front ends of the default system. Each hears another part of the voice, so fusing them pays."""
 
 import dataclasses
 from typing import Any
@@ -7,19 +7,12 @@ from ivector_torch.frontend.options import FrontendOptions
 
 # Without mean normalisation a view also hears the long-term spectrum, which is the voice and the microphone together.
 # The two views that have it keep the system sound when the microphone changes.
+_PLAIN: dict[str, Any] = {"normalize": (), "denoise": 1.0}
 _VIEWS: list[dict[str, Any]] = [
-    {"mel_bands": 64, "cepstra": 40, "deltas": 1, "normalize": (), "denoise": 1.0},  # fine detail
+    _PLAIN | {"mel_bands": 64, "cepstra": 40, "deltas": 1},  # fine detail
     {"scale": "linear", "mel_bands": 36, "cepstra": 28, "frame_ms": 16},  # the upper formants, in short frames
-    {
-        "high_hz": 1500,
-        "mel_bands": 40,
-        "cepstra": 30,
-        "deltas": 1,
-        "frame_ms": 50,
-        "normalize": (),
-        "denoise": 1.0,
-    },  # pitch
-    {"scale": "linear", "low_hz": 2000, "cepstra": 20, "normalize": (), "denoise": 2.0},  # the treble
+    _PLAIN | {"high_hz": 1500, "mel_bands": 40, "cepstra": 30, "deltas": 1, "frame_ms": 50},  # the pitch
+    _PLAIN | {"scale": "linear", "low_hz": 2000, "cepstra": 20, "denoise": 2.0},  # the treble
     {"low_hz": 100, "high_hz": 3800, "mel_bands": 24, "cepstra": 20, "frame_ms": 20},  # the telephone band
 ]
 

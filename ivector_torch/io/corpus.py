@@ -93,8 +93,13 @@ def _utterances(path: Path, options: ReadingOptions, labels: bool) -> list[Utter
         return listings.from_feats_scp(path)
     if (path / "wav.scp").exists():
         return listings.from_wav_scp(path, options.allow_commands)
-    embeddings = next((path / name for name in EMBEDDING_FILES if (path / name).exists()), None)
-    return listings.from_embeddings(embeddings) if embeddings else listings.from_folder(path, labels)
+    if audio := listings.from_folder(path, labels):
+        return audio
+    if embeddings := next((path / name for name in EMBEDDING_FILES if (path / name).exists()), None):
+        return listings.from_embeddings(embeddings)
+    raise InputError(
+        f"{path}: has no wav.scp, feats.scp, embeddings or audio files ({', '.join(listings.AUDIO_SUFFIXES)})"
+    )
 
 
 def _genders(path: Path) -> dict[str, str]:

@@ -172,10 +172,6 @@ def from_folder(folder: Path, labels: bool) -> list[Utterance]:
                 utterances.append(Utterance(name, Clip(entry.path), name.split("/")[0] if labels and prefix else None))
 
     visit(os.path.abspath(folder), "", frozenset())
-    if not utterances:
-        raise InputError(
-            f"{folder}: has no wav.scp, feats.scp, embeddings or audio files ({', '.join(AUDIO_SUFFIXES)})"
-        )
     return utterances
 
 

@@ -20,7 +20,7 @@ from ivector_torch.adaptation import (
 )
 from ivector_torch.adaptation.auto import MIN_SPEAKERS, MIN_UTTERANCES, judge_for
 from ivector_torch.adaptation.profile import MIN_SECONDS
-from ivector_torch.backend import fit_norm
+from ivector_torch.backend import PLDA, fit_norm
 from ivector_torch.errors import InputError
 from ivector_torch.frontend import BaseFrontend, Frontend
 from ivector_torch.io.audio import Clip
@@ -82,9 +82,18 @@ class Adapter:
     shifts: dict[str, Shift] = field(default_factory=dict)
 
     def adapt(self, stack: Stack) -> Stack:
-        options = self.recipe.adapt
+        options, stored = self.recipe.adapt, stack.parts[:1]
+        if (
+            stack.source
+            and any(part.norm or not isinstance(part.scorer, PLDA) for part in stored)
+            and not options.needs_source
+        ):
+            # For a new cohort, or to measure a shift against.
+            stack = dataclasses.replace(
+                stack, material=source_material(stack.source, stack.extractors, self.recipe, self.stored)
+            )
         if options.auto:
-            stack = stack if stack.parts else stack.with_scoring(self.recipe, self.stored)
+            stack = stack if stack.parts and not options.needs_source else stack.with_scoring(self.recipe, self.stored)
             self._measure("before adapting", stack, new := self._vectors(stack))
         original = stack
         if options.channel or options.auto:
@@ -226,9 +235,8 @@ def _suited(frontend: BaseFrontend, match: ChannelMatch) -> BaseFrontend:
     if "noise" in match.effects:
         options = dataclasses.replace(options, denoise=max(options.denoise, _DENOISE))
     high = min(high, options.high_hz or 0.475 * frontend.sample_rate)
-    narrow = Frontend(dataclasses.replace(options, low_hz=max(low, options.low_hz), high_hz=high))
     try:
-        _ = narrow.analysis
+        narrow = Frontend(dataclasses.replace(options, low_hz=max(low, options.low_hz), high_hz=high))
     except InputError:  # its bands do not fit into what is left
         narrow = Frontend(options)
     return narrow.to(frontend.placement.device)

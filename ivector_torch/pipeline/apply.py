@@ -78,6 +78,6 @@ def calibrate(config: CalibrateConfig) -> None:
         before, after = DetectionCurve(scores, is_target), DetectionCurve(scale * scores + offset, is_target)
         run.console.say(f"Scores become {scale:.4g} × score {offset:+.4g}.")
         run.console.say(
-            f"Cllr on these trials: {before.cllr():.3f} before, {after.cllr():.3f} after, {after.min_cllr():.3f} at best."
+            f"Cllr here: {before.cllr():.3f} before, {after.cllr():.3f} after, {after.min_cllr():.3f} at best."
         )
         run.console.say(f"Stored the model in {run.out / 'model'}")

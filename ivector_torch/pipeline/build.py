@@ -11,6 +11,7 @@ from ivector_torch.pipeline.config import Recipe
 from ivector_torch.pipeline.dataset import Dataset
 from ivector_torch.pipeline.extractors import train_extractors
 from ivector_torch.pipeline.outputs import list_skipped
+from ivector_torch.pipeline.recipe import changes_scoring
 from ivector_torch.pipeline.run import Run
 from ivector_torch.pipeline.survey import Survey
 from ivector_torch.system import IVectorSystem
@@ -33,7 +34,7 @@ def build_systems(
     sources: Sequence[Survey | None] = [source]
     if recipe.gender_dependent:
         sources = _halves(source, {u.id: u.gender for u, _ in source.readable}) if source else [None, None]
-    stacks = [_stack(index, survey, run, recipe, frontends, stored) for index, survey in enumerate(sources)]
+    stacks = [_stack(index, survey, run, recipe, frontends, stored, bool(new)) for index, survey in enumerate(sources)]
     datasets, notes, systems = [stack.source for stack in stacks if stack.source], [], {}
     if compare or not new:
         stacks = [stack if stack.parts else stack.with_scoring(recipe, stored) for stack in stacks]
@@ -66,8 +67,9 @@ def _stack(
     recipe: Recipe,
     frontends: Sequence[BaseFrontend],
     stored: IVectorSystem | None,
+    adapts: bool,
 ) -> Stack:
-    """With source data, the back end is left to be trained."""
+    """The back end is left to be trained, unless a stored one is the baseline of an adaptation."""
     if stored is None:
         assert source
         dataset = Dataset(source, frontends, run)
@@ -77,7 +79,10 @@ def _stack(
     if source is None:
         return Stack(extractors, None, parts, stored.calibrated)
     dataset = Dataset(source, [extractor.frontend for extractor in extractors if extractor], run)
-    return Stack(extractors, dataset, in_sample=source.id_digest in stored.info.get("subspace_data", ()))
+    in_sample = source.id_digest in stored.info.get("subspace_data", ())
+    if adapts and not changes_scoring(recipe, stored):
+        return Stack(extractors, dataset, parts, stored.calibrated, in_sample=in_sample)
+    return Stack(extractors, dataset, in_sample=in_sample)
 
 
 def _system(stacks: Sequence[Stack], recipe: Recipe) -> IVectorSystem:

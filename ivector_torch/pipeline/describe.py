@@ -63,7 +63,7 @@ def _model_lines(system: IVectorSystem) -> list[str]:
         else:
             lines.append(f"  reads embeddings of {len(part.scorer.get_buffer('projection.mean'))} dimensions")
         lines.append(
-            f"  back end: {type(part.scorer).__name__}; normalisation: {part.norm.options.method if part.norm else 'none'}"
+            f"  back end: {type(part.scorer).__name__}" + (f", {part.norm.options.method}-norm" if part.norm else "")
         )
     for name, found in system.info.get("data", {}).items():
         lines.append(

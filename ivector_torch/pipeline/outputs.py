@@ -57,6 +57,7 @@ def publish(
     results: list[Result],
     notes: list[str],
     with_scores: bool = True,
+    new_model: bool = False,
 ) -> None:
     """Print and write the results: the system's last, after the unadapted one's if it was adapted."""
     measured = [result for result in results if result.metrics]
@@ -77,7 +78,7 @@ def publish(
         if measured:
             metrics = measured[-1].metrics | ({"unadapted": measured[0].metrics} if len(measured) > 1 else {})
             partial("metrics.json").write_text(json.dumps(metrics, indent=1) + "\n")
-    if with_scores:
+    if with_scores and (trials is not None or new_model):
         for stale in set(RESULT_FILES) - written:  # an earlier run's results would pass for this one's
             (out / stale).unlink(missing_ok=True)
     console.say(f"Wrote {', '.join(name for name in RESULT_FILES if name in written)} to {out}")

@@ -61,6 +61,11 @@ def inherited_recipe(config: TrainConfig, stored: IVectorSystem, chosen: Collect
     return Recipe(**merged)
 
 
+def changes_scoring(recipe: Recipe, stored: IVectorSystem) -> bool:
+    before = Recipe(**stored.info.get("recipe", {}))
+    return (recipe.backend, recipe.norm) != (before.backend, before.norm)
+
+
 def with_sizes(recipe: Recipe, source: Survey, others: list[Survey]) -> tuple[Recipe, list[BaseFrontend]]:
     """Fill in what was left to the data: the front ends, their sample rate, the number of Gaussians and the rank."""
     if source.kind == "embeddings":
@@ -107,10 +112,11 @@ def check_adaptable(recipe: Recipe, source: Survey | None, new: Survey, stored: 
         raise InputError("+adapt=channel needs audio in data.train and data.adapt")
     if recipe.gender_dependent and "embeddings" in kinds:
         raise InputError("adapting a gender-dependent system needs audio, to tell the genders apart")
-    if source:
+    if stored and not source and changes_scoring(recipe, stored):
+        raise InputError("data.train is missing: another backend= or norm= is trained on it")
+    has_plda = stored is not None and isinstance(stored.scorer, PLDA)
+    if source and (stored is None or changes_scoring(recipe, stored) or adapt.needs_source or adapt.method != "none"):
         has_plda = "plda" in recipe.backend.kind and any(utterance.speaker for utterance, _ in source.readable)
-    else:
-        has_plda = stored is not None and isinstance(stored.scorer, PLDA)
     if adapt.needs_plda and not has_plda:
         raise InputError("+adapt=kaldi, coral_plus and cluster need a PLDA back end, trained on labelled speakers")
     if len(new.readable) < 2:

@@ -44,7 +44,7 @@ class Featurizer:
     simulation: Simulation | None = None
 
     def plan(self, readable: Sequence[Listed]) -> list[tuple[str, list[Listed]]]:
-        """Shards and their keys. They depend on the corpus alone, so neither they nor the results do on the processes."""
+        """Shards and their keys. They depend on the corpus alone, not on the number of processes."""
         shards: list[list[Listed]] = [[]]
         seconds = 0.0
         for utterance, header in readable:

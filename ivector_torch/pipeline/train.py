@@ -79,7 +79,14 @@ def train(config: TrainConfig, chosen: Collection[str] = ()) -> None:
             if run.world.leads:
                 final.save(run.out / "model", overwrite=True)
                 run.console.say(f"Stored the model in {run.out / 'model'}")
-                publish(run.out, run.console, evaluation.trials if evaluation else None, results, final.info["notes"])
+                publish(
+                    run.out,
+                    run.console,
+                    evaluation.trials if evaluation else None,
+                    results,
+                    final.info["notes"],
+                    new_model=config.overwrite,
+                )
 
 
 def _summary(survey: Survey) -> dict[str, object]:
@@ -151,13 +158,12 @@ def _check_sizes(
         )
     dimensions = [frontend.options.dimension for frontend in frontends[: None if recipe.fusion else 1]]
     check_feasible(recipe, utterances, max(dimensions), run.device)
-    rate = f"{frontends[0].analysis and frontends[0].sample_rate} Hz, " if isinstance(frontends[0], Frontend) else ""
+    rate = f"{frontends[0].sample_rate} Hz, " if isinstance(frontends[0], Frontend) else ""
     views = f"{len(dimensions)} fused views of " * (len(dimensions) > 1)
     rank = f", rank {recipe.tv.rank}" * (recipe.system.kind == "ivector")
-    run.console.say(
-        f"{recipe.system.kind}: {rate}{views}{', '.join(map(str, dimensions))} features, {recipe.ubm.components} Gaussians{rank}; "
-        f"on {run.device}" + f", {run.world.size} processes" * (run.world.size > 1)
-    )
+    sizes = f"{rate}{views}{', '.join(map(str, dimensions))} features, {recipe.ubm.components} Gaussians{rank}"
+    processes = f", {run.world.size} processes" * (run.world.size > 1)
+    run.console.say(f"{recipe.system.kind}: {sizes}; on {run.device}{processes}")
 
 
 def _synthetic_data(run: Run, recipe: Recipe) -> TrainData:

@@ -114,7 +114,7 @@ class SubspaceAccumulator:
 
         mine = world.share(len(matrix))
         matrix[: mine.start], matrix[mine.stop :] = 0, 0  # the other processes add theirs
-        blocks = spans(len(mine), block_size(8 * old.rank**2, matrix.device))
+        blocks = spans(len(mine), block_size(4 * old.rank**2, matrix.device))
         for_blocks(update, [slice(mine.start + b.start, mine.start + b.stop) for b in blocks], matrix.device)
         world.add(matrix, variances)
         return old.replace(matrix=matrix, variances=variances, counts=self.counts.to(matrix.dtype, copy=True))
