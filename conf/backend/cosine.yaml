@@ -3,3 +3,4 @@ kind: cosine
 lda_dim: 200
 whiten: false
 length: none
+shrinkage: 1

@@ -19,7 +19,7 @@ from ivector_torch.linalg import diagonalize, fitting
 MIN_UTTERANCES, MIN_SPEAKERS = 50, 6.0
 _CHANCE_MARGIN = 1.5  # a shift below this many times chance is ignored
 _SOURCE_SPEAKERS = 100  # the source's own mean is taken to be as uncertain as that of this many speakers
-_STRETCH = 1.2  # new utterances have smaller i-vectors than those that trained T, and would merge too readily
+_STRETCH = 1.4  # new utterances have smaller i-vectors than those that trained T, and would merge too readily
 _EXCESS_MARGIN, _EXCESS_SHARE = 3.0, 0.3
 _CLUSTER_WITHIN, _CLUSTER_BETWEEN = 0.4, 0.2
 _ROUNDS = 2  # of clustering, each with the last one's model

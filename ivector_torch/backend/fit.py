@@ -24,9 +24,9 @@ class BackendOptions:
     whiten: bool = True
     length: Literal["none", "unit", "radial"] = "unit"
     lda_dim: Count | None = None  # then LDA and WCCN, to at most this many dimensions and fewer than the speakers
-    shrinkage: NonNegative = 1.0  # spherical samples per dimension, added to each covariance estimate
+    shrinkage: NonNegative = 6.0  # spherical samples per dimension, added to each covariance estimate
     iterations: Natural = 10
-    smoothing: NonNegative = 0.2  # plda: this share of the within-speaker covariance is added to the between
+    smoothing: NonNegative = 0.5  # plda: this share of the within-speaker covariance is added to the between
     scoring: Literal["llr", "cosine"] = "llr"  # for both PLDAs
     speaker_rank: Count | None = None  # factor_plda; None: half the dimension, and fewer than the speakers
     channel_rank: Natural | None = None  # factor_plda; None: a quarter of the dimension

@@ -13,7 +13,7 @@ _VIEWS: list[dict[str, Any]] = [
     {"scale": "linear", "mel_bands": 36, "cepstra": 28, "frame_ms": 16},  # the upper formants, in short frames
     _PLAIN | {"high_hz": 1500, "mel_bands": 40, "cepstra": 30, "deltas": 1, "frame_ms": 50},  # the pitch
     _PLAIN | {"scale": "linear", "low_hz": 2000, "cepstra": 20, "denoise": 2.0},  # the treble
-    {"low_hz": 100, "high_hz": 3800, "mel_bands": 24, "cepstra": 20, "frame_ms": 20},  # the telephone band
+    {"frame_ms": 20, "delta_window": 3},  # the classic front end
 ]
 
 
