@@ -28,6 +28,7 @@ def run_command(name: str, about: str | None, schema: Any, job: Callable[[Any], 
     """Run `job` on the command line's keys, as an instance of the option set `schema`."""
     register_defaults(name, schema, about or "")
     _check_quoting(sys.argv[1:])
+    _check_choices(sys.argv[1:])
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
 
     def main(keys: DictConfig) -> None:
@@ -104,6 +105,15 @@ def _check_quoting(arguments: list[str]) -> None:
                 f"Hydra cannot read {argument!r} as it is. A value with =, #, commas, brackets or non-ASCII letters "
                 f"needs inner quotes: \"{key}='{value}'\". A sweep needs -m"
             )
+
+
+def _check_choices(arguments: list[str]) -> None:
+    """Hydra answers a wrong choice with a page of search paths."""
+    for group in (folder for folder in CONF.iterdir() if folder.is_dir()):
+        choices = sorted(path.stem for path in group.glob("*.yaml"))
+        for key, _, value in (argument.partition("=") for argument in arguments):
+            if key.lstrip("+") == group.name and value.isidentifier() and value not in (*choices, "null"):
+                _fail(f"{key}={value}: choose from {', '.join(choices)}")
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

@@ -83,6 +83,7 @@ def test_a_sweep_gives_each_job_a_folder_and_shares_the_cache(command, corpus, t
         ("evaluate scores=données,1", "inner quotes"),
         ("evaluate out=1e5", "inner quotes"),
         ("evaluate typo=1", "typo"),
+        ("train +adapt=best", "choose from auto, center"),
     ],
 )
 def test_a_mistake_gets_a_few_lines_and_leaves_nothing(line, message, command, tmp_path):

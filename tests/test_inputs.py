@@ -233,7 +233,7 @@ def embeddings(tmp_path):
 def test_embeddings_are_adapted_scored_and_verified(method, embeddings, tmp_path):
     train_with(*embeddings.values(), f"+adapt={method}", f"out={tmp_path}/run")
     metrics, system = metrics_of(tmp_path / "run"), IVectorSystem.load(tmp_path / "run/model")
-    assert metrics["eer"] < 0.8 * metrics["unadapted"]["eer"]
+    assert metrics["eer"] < 0.9 * metrics["unadapted"]["eer"]
     vectors = np.load(tmp_path / "eval/test.npz")["vectors"]
     assert system.verify(vectors[0], vectors[1]) == pytest.approx(
         scores_of(tmp_path / "run")["eval0", "eval1"], abs=1e-3

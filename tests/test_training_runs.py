@@ -188,6 +188,42 @@ def test_enrolment_lists_keyless_trials_and_unknown_ids(trained, corpus, recordi
         score(config)
 
 
+def test_adding_a_trial_changes_no_other_score(trained, corpus, tmp_path):
+    pairs = list(scores_of(trained))
+    for count in (3, 4):
+        (tmp_path / "trials").write_text("".join(f"{a} {b}\n" for a, b in [*pairs[:3], pairs[-1]][:count]))
+        keys = f"model={trained}/model", f"data.eval={corpus}/eval", f"data.trials={tmp_path}/trials"
+        score(compose("score", ScoreConfig, *keys, f"out={tmp_path}/{count}"))
+    close(list(scores_of(tmp_path / "4").values())[:3], list(scores_of(tmp_path / "3").values()), 1e-5)
+
+
+@pytest.mark.parametrize("count", [2, 20])
+@pytest.mark.parametrize("method", ["iterative", "concat", "[map,coral,whiten,kaldi,coral_plus,cluster]", "auto"])
+def test_a_handful_of_adaptation_utterances_gives_a_usable_model(method, count, run, trained, corpus, tmp_path):
+    paths = sorted((corpus / "eval").glob("*/*.wav"))[:count]
+    (tmp_path / "few.csv").write_text("".join(f"{line}\n" for line in ["path", *paths]))
+    metrics = metrics_of(run(f"model={trained}/model", f"+adapt={method}", f"data.adapt={tmp_path}/few.csv"))
+    assert metrics["eer"] == metrics["unadapted"]["eer"] if method == "auto" else metrics["eer"] < 0.5
+
+
+@pytest.mark.parametrize(
+    "keys", ["backend=plda", "+recipe=fang2012", "+recipe=li2014", "system=jfa", "system=gsv_svm", "system=gmm_ubm"]
+)
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_tiny_or_repetitive_corpus_gives_finite_scores(keys, copies, run, recordings, tmp_path):
+    """Three speakers, one of them with a single utterance. With `copies`, nobody varies at all."""
+    rows = [f"u{i},{recordings[i // 4 * 4 if copies else i]},s{i // 4}" for i in (0, 1, 4, 5, 8)]
+    (tmp_path / "tiny.csv").write_text("\n".join(["id,path,speaker", *rows]))
+    out = run(keys, f"data.train={tmp_path}/tiny.csv", sizes=("ubm.components=8", "tv.rank=30"))
+    assert np.isfinite(list(scores_of(out).values())).all() and not IVectorSystem.load(out / "model").calibrated
+
+
+def test_one_utterance_per_speaker_is_refused_before_training(run, recordings, tmp_path):
+    (tmp_path / "list.csv").write_text("path,speaker\n" + "".join(f"{path},{path.stem}\n" for path in recordings))
+    with pytest.raises(InputError, match=r"list.csv: every one of the 40 speakers has one utterance"):
+        run(f"data.train={tmp_path}/list.csv")
+
+
 def test_the_cache_is_reused_only_while_inputs_and_options_match(run, corpus, tmp_path, capsys):
     source = shutil.copytree(corpus / "source", tmp_path / "source")
 
