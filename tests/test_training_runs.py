@@ -96,17 +96,19 @@ def test_the_default_fuses_views_and_auto_leaves_an_unshifted_domain_alone(run, 
     assert len(system.subsystems) == 5 and system.embed(recordings[:2]).shape == (2, 5 * system.subspace.rank)
 
 
-def test_auto_finds_a_noisy_channel_and_gains(run, corpus, tmp_path, capsys):
+@pytest.mark.parametrize("mixed", [False, True])
+def test_auto_finds_a_noisy_channel_and_gains(mixed, run, corpus, tmp_path, capsys):
     random, parts = np.random.default_rng(0), {"adapt": Part(30, 3, False, False), "eval": Part(25, 4, False, True)}
     write_corpus(tmp_path / "noisy", seed=5, parts=parts, seconds=2.0)
-    for path in sorted((tmp_path / "noisy").rglob("*.wav")):
+    for path in sorted((tmp_path / "noisy").rglob("*.wav"))[45 * mixed :]:  # the first 90 are for adapting
         samples = soundfile.read(path)[0]
         soundfile.write(
             path, samples + samples.std() * random.uniform(0.1, 0.7) * random.standard_normal(len(samples)), 8000
         )
     metrics = metrics_of(run("+adapt=auto", f"data.adapt={tmp_path}/noisy/adapt", f"data.eval={tmp_path}/noisy/eval"))
     assert "The new channel has noise" in capsys.readouterr().out
-    assert metrics["eer"] < 0.9 * metrics["unadapted"]["eer"]
+    assert metrics["eer"] < (1 if mixed else 0.9) * metrics["unadapted"]["eer"]
+    assert len(IVectorSystem.load(tmp_path / "run/model").subsystems) == 1 + mixed
 
 
 def test_recipes_are_the_papers_and_keys_override_them():

@@ -16,7 +16,7 @@ from ivector_torch.backend import PLDA, Projection, Scorer
 from ivector_torch.backend.projection import shrunk
 from ivector_torch.linalg import diagonalize, fitting
 
-MIN_UTTERANCES, MIN_SPEAKERS = 50, 6.0
+MIN_UTTERANCES, MIN_SPEAKERS = 50, 8.0
 _CHANCE_MARGIN = 1.5  # a shift below this many times chance is ignored
 _SOURCE_SPEAKERS = 100  # the source's own mean is taken to be as uncertain as that of this many speakers
 _STRETCH = 1.4  # new utterances have smaller i-vectors than those that trained T, and would merge too readily

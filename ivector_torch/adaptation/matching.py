@@ -38,6 +38,7 @@ class ChannelMatch:
     channels: list[Channel]  # one for each new recording
     effects: dict[str, float]  # those found, and the share of the recordings that have each
     filter_db: float  # how much the long-term spectrum differs, as a root mean square
+    unchanged: float  # the share of the recordings with no effect and no filter, as in a mix of domains
     band: tuple[float, float]  # in hertz: outside it, nearly every recording is empty
     talkers: Tensor  # speech to make babble from
     rate: int
@@ -67,7 +68,8 @@ def match_channel(
     talkers = torch.cat([samples / samples.std().clamp_min(1e-20) for samples in source[:100]])
     clean, target = (Profile.stack(map_blocks(lambda x: profile(x, rate), side, cpu)) for side in (source, new))
     responses = target.speech.mean(0) - clean.speech.mean(0) + _excess_variation(target.speech, clean.speech)
-    filter_db = float(responses.square().mean(1).sqrt().mean())
+    filters = responses.square().mean(1).sqrt()
+    filter_db = float(filters.mean())
 
     def channels(settings: Tensor) -> list[Channel]:
         """Row i takes the filter and the noise of new recording i, counted round."""
@@ -94,6 +96,7 @@ def match_channel(
     if not (always or present.any() or filter_db > _LEAST_FILTER_DB):
         return None
 
+    affected = (of_new[:, 1:] > _NOTICEABLE)[:, present].any(1) | (filters > _LEAST_FILTER_DB)
     best = _WHEN_OFF.expand(len(new), -1)
     for final in (False, True):
         if present.any():
@@ -106,7 +109,9 @@ def match_channel(
         count = max(300, len(new)) // len(new) * len(new)
         responses = responses + target.speech.mean(0) - heard(best.repeat(count // len(new), 1)).speech.mean(0)
     effects = {name: float(share) for name, share, on in zip(EFFECTS, shares, present, strict=True) if on}
-    return ChannelMatch(channels(best), effects, filter_db, _band(responses, rate), talkers, rate)
+    return ChannelMatch(
+        channels(best), effects, filter_db, 1 - float(affected.float().mean()), _band(responses, rate), talkers, rate
+    )
 
 
 def _draw(count: int, chances: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:

@@ -39,6 +39,7 @@ from ivector_torch.system import IVectorSystem
 
 _MIN_RECORDINGS = 15  # to estimate a channel from
 _CONVINCING_RECORDINGS = 80  # with fewer, a channel counts only if several voices share it
+_MIXED_SHARE = 0.25  # with so many recordings like the source, training on the new channel alone would cost them
 _DENOISE = 2.0
 
 
@@ -70,6 +71,12 @@ class Stack:
         )
         return Stack(self.extractors, self.source, parts, calibrated, material, self.in_sample)
 
+    def mixed_with(self, other: "Stack", share: float) -> "Stack":
+        """The weighted mean of the two stacks' scores, with `share` for this one."""
+        weighted = [(part, share) for part in self.parts] + [(part, 1 - share) for part in other.parts]
+        parts = [part.replace(scale=weight * part.scale, offset=weight * part.offset) for part, weight in weighted]
+        return Stack([*self.extractors, *other.extractors], None, parts, self.calibrated and other.calibrated)
+
 
 @dataclass
 class Adapter:
@@ -80,6 +87,7 @@ class Adapter:
     datasets: list[Dataset]  # gains every one that is read, for the list of unusable audio
     notes: list[str] = field(default_factory=list)  # what was done, for the user
     shifts: dict[str, Shift] = field(default_factory=dict)
+    _unchanged: float = 0.0
 
     def adapt(self, stack: Stack) -> Stack:
         options, stored = self.recipe.adapt, stack.parts[:1]
@@ -119,7 +127,13 @@ class Adapter:
         if changed and is_anecdote and options.stages == ["auto"]:
             self._note("That channel was heard from too few speakers to stand for a domain, so nothing is adapted.")
             return original
-        return self._by_evidence(stack, new, shift)
+        stack = self._by_evidence(stack, new, shift)
+        if self._unchanged >= _MIXED_SHARE and options.stages == ["auto"] and not self.recipe.gender_dependent:
+            self._note(
+                f"{self._unchanged:.0%} of the recordings sound like the source: the old system keeps that share."
+            )
+            return original.mixed_with(stack, self._unchanged)
+        return stack
 
     def _by_evidence(self, stack: Stack, new: list[Tensor], shift: Shift) -> Stack:
         found = f"{shift.utterances:,} utterances, worth about {shift.speakers:.0f} speakers"
@@ -202,6 +216,7 @@ class Adapter:
             )
             return stack
         self._note(f"The new channel has {match.describe()}. It is simulated on the source.")
+        self._unchanged = match.unchanged
         frontends = [_suited(extractor.frontend, match) for extractor in stack.audible]
         survey = dataclasses.replace(source.survey, name=f"{source.name} (matched)")
         heard = Dataset(
