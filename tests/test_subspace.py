@@ -102,6 +102,14 @@ def test_extraction_is_differentiable(device):
     )
 
 
+def test_gradients_reach_the_subspace(device):
+    _, subspace, statistics = problem(device, 3, 2, 18, 4)
+    matrix = subspace.matrix.double().requires_grad_()
+    assert torch.autograd.gradcheck(
+        lambda t: Subspace(t, subspace.variances.double())(statistics), matrix, fast_mode=True
+    )
+
+
 def test_mismatches_are_refused():
     gmm, subspace, statistics = problem("cpu")
     with pytest.raises(InputError, match="another UBM"):

@@ -46,7 +46,7 @@ def _per_utterance(work: Workload, line: str) -> float:
 
 def _array_after(content: bytes, token: bytes, rows: int | None = None) -> np.ndarray:
     """The binary vector, or the first rows of the matrix, that follows a token."""
-    start = content.index(token) + len(token)
+    start = re.search(token + rb"[FD][MV] \x04", content).start() + len(token)  # a short token also occurs by chance
     dtype, shape = (
         "<f8" if content[start : start + 1] == b"D" else "<f4",
         struct.unpack_from("<xixi", content, start + 3),
