@@ -92,7 +92,7 @@ class Reader:
         return lower + np.tril(lower, -1).T
 
     def _binary_array(self) -> np.ndarray:
-        start, kind = self.position, self.word()
+        kind, start = self.word(), self.position
         if kind in _PLAIN:
             shape = [self.integer() for _ in range(2 if kind[1] == "M" else 1)]
             shape = [shape[0] * (shape[0] + 1) // 2] if kind[1] == "P" else shape
@@ -105,7 +105,9 @@ class Reader:
             return np.zeros((0, 0), np.float32)
         self.take(columns * (_COMPRESSED[kind][0] + _COMPRESSED[kind][1] * rows))
         with np.errstate(all="ignore"):
-            return np.array(read_matrix_or_vector(io.BytesIO(b"\0B" + self.content[start : self.position])))
+            return np.array(
+                read_matrix_or_vector(io.BytesIO(f"\0B{kind} ".encode() + self.content[start : self.position]))
+            )
 
     def _text_array(self, flat: bool) -> np.ndarray:
         opening = _OPENING.match(self.content, self.position)

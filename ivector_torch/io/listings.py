@@ -3,7 +3,6 @@
 import os
 import re
 import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -209,14 +208,5 @@ def _read_npz(path: Path) -> list[tuple[str, np.ndarray]]:
         if ids.ndim != 1 or vectors.ndim != 2 or len(ids) != len(vectors) or vectors.dtype.kind not in "fiu":
             raise ValueError(f"they are {list(ids.shape)} and {list(vectors.shape)} of {vectors.dtype}")
         return list(zip(ids.astype(str).tolist(), vectors, strict=True))
-    except (
-        ValueError,
-        KeyError,
-        EOFError,
-        OSError,
-        MemoryError,
-        NotImplementedError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each have many errors of their own
         raise InputError(f"{path}: expected the arrays ids [N], as text, and vectors [N, R]: {error}") from None
