@@ -50,9 +50,8 @@ def import_kaldi(*folders: Path) -> IVectorSystem:
     frontend = _frontend(require("mfcc.conf"), require("vad.conf"), find("delta_opts"), matrix.shape[1])
     files = {name: find(name) for name in ("mean.vec", "transform.mat", "plda")}
     notes = ["Imported from Kaldi."]
-    notes += [
-        f"There was no {', '.join(missing)}." for missing in [[n for n, path in files.items() if not path]] if missing
-    ]
+    if missing := [name for name, path in files.items() if not path]:
+        notes.append(f"There was no {', '.join(missing)}.")
     scorer = _scorer(files["mean.vec"], files["transform.mat"], files["plda"], subspace.rank)
     return IVectorSystem([Subsystem(Extractor(frontend, ubm, subspace), scorer)], {"notes": notes})
 

@@ -3,8 +3,8 @@
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from ivector_torch.io.sources import StoredFeatures
 from ivector_torch.memory import send
 from ivector_torch.parallel import read_ahead
 
+T = TypeVar("T")
 Audio = str | os.PathLike[str] | Clip | Tensor | np.ndarray
 Recordings = Audio | Sequence[Audio]
 FramesByOptions = dict[Any, Frames]  # for each front end, under its options
@@ -98,8 +99,17 @@ def load_statics(stored: StoredFeatures) -> Statics | str:
     return Statics(name, torch.from_numpy(values).float(), None if speech is None else torch.from_numpy(speech > 0))
 
 
-def batch_is_full(utterances: int, seconds: float) -> bool:
-    return utterances >= BATCH_UTTERANCES or seconds >= BATCH_SECONDS
+def in_batches(items: Iterable[T], seconds_of: Callable[[T], float]) -> Iterator[list[T]]:
+    """Consecutive runs that are small enough to process at once. There is always one, if an empty one."""
+    batch: list[T] = []
+    seconds = 0.0
+    for item in items:
+        if len(batch) >= BATCH_UTTERANCES or seconds >= BATCH_SECONDS:
+            yield batch
+            batch, seconds = [], 0.0
+        batch.append(item)
+        seconds += seconds_of(item)
+    yield batch
 
 
 def compute_features(loaded: Sequence[Loaded], frontends: Sequence[BaseFrontend]) -> Features:
@@ -137,7 +147,8 @@ def features_in_batches(
     # Tensors need this thread's gradient mode.
     in_thread = len(listed) < 8 or any(isinstance(one, Tensor) for one in listed)
     positions = range(len(listed))
-    for batch in _batches(map(read, positions) if in_thread else read_ahead(read, positions, 64)):
+    loaded = map(read, positions) if in_thread else read_ahead(read, positions, 64)
+    for batch in in_batches(loaded, lambda one: 0 if isinstance(one, str) else len(one.samples) / one.rate):
         frames, problems = compute_features(batch, frontends)
         if problems:
             raise UnusableAudio(first_few(list(problems.values()), "\n"))
@@ -151,19 +162,6 @@ def as_list(audio: Recordings) -> list[Audio]:
             raise InputError(f"audio of shape {list(audio.shape)} looks like [samples, channels]: put the samples last")
         return [audio] if audio.ndim <= 1 else list(audio)
     return [audio] if isinstance(audio, str | os.PathLike | Clip) else list(audio)
-
-
-def _batches(recordings: Iterable[Recording | str]) -> Iterator[list[Recording | str]]:
-    """Consecutive runs that are small enough to process at once. There is always one, if an empty one."""
-    batch: list[Recording | str] = []
-    seconds = 0.0
-    for recording in recordings:
-        if batch_is_full(len(batch), seconds):
-            yield batch
-            batch, seconds = [], 0.0
-        batch.append(recording)
-        seconds += 0 if isinstance(recording, str) else len(recording.samples) / recording.rate
-    yield batch
 
 
 def warn_if_narrow(rates: Iterable[int], model_rate: int) -> None:

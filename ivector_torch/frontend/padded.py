@@ -24,6 +24,12 @@ def take_frames(values: Tensor, positions: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, positions.shape)
 
 
+def repeat_edges(values: Tensor, lengths: Tensor, reach: int) -> Tensor:
+    """[B, T + 2 reach, ...], with each row's first and last real frames repeated outward."""
+    positions = torch.arange(-reach, values.shape[1] + reach, device=values.device)
+    return take_frames(values, positions.minimum(lengths[:, None] - 1).clamp_min(0))
+
+
 def kept_first(keep: Tensor) -> Tensor:
     """Positions [B, T] that bring the kept frames to the front, in order."""
     kept_so_far = keep.cumsum(1)
@@ -35,8 +41,7 @@ def kept_first(keep: Tensor) -> Tensor:
 def add_deltas(values: Tensor, lengths: Tensor, orders: int, window: int) -> Tensor:
     """Append regression slopes over ±window frames, and slopes of those. The first and last frames repeat outward."""
     frames, reach = values.shape[1], orders * window
-    positions = torch.arange(-reach, frames + reach, device=values.device).minimum(lengths[:, None] - 1).clamp_min(0)
-    current, parts = take_frames(values, positions), [values]
+    current, parts = repeat_edges(values, lengths, reach), [values]
     scale = 1 / (2 * sum(lag * lag for lag in range(1, window + 1)))
     for _ in range(orders):
         reach, size = reach - window, current.shape[1] - 2 * window

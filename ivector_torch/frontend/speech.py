@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d, pad
 
-from ivector_torch.frontend.padded import real_frames, take_frames, widen
+from ivector_torch.frontend.padded import real_frames, repeat_edges, widen
 
 FLOOR_STEP = 25  # frames between updates of the noise floor
 FLOOR_REACH = 10  # steps on each side: the floor is the minimum over about 5 s
@@ -26,9 +26,7 @@ def noise_floor(values: Tensor, lengths: Tensor) -> Tensor:
 
 def subtract_noise(bands: Tensor, lengths: Tensor, strength: float) -> Tensor:
     """Spectral subtraction on powers [B, T, bands], as a gain that follows their moving average."""
-    frames, reach = bands.shape[1], _SMOOTHING // 2
-    positions = torch.arange(-reach, frames + reach, device=bands.device).minimum(lengths[:, None] - 1).clamp_min(0)
-    smooth = take_frames(bands, positions).unfold(1, _SMOOTHING, 1).sum(3)
+    smooth = repeat_edges(bands, lengths, _SMOOTHING // 2).unfold(1, _SMOOTHING, 1).sum(3)
     return bands * (1 - strength * noise_floor(smooth, lengths).minimum(smooth) / smooth).clamp_min(_LEAST_GAIN)
 
 

@@ -40,7 +40,7 @@ class Stream(Generic[T]):
 class Dataset:
     """`usable` and `problems` are complete after the first pass.
 
-    A run reads most features once, so they are cached only on request, or if the cache is shared with other runs.
+    A run reads most features once, so they are cached only if the cache is shared with other runs.
     """
 
     def __init__(
@@ -49,22 +49,21 @@ class Dataset:
         frontends: Sequence[BaseFrontend],
         run: Run,
         simulation: Simulation | None = None,
-        keeps_features: bool = False,
     ) -> None:
         self.survey, self.name, self.run = survey, survey.name, run
         self.usable: list[Utterance] = [utterance for utterance, _ in survey.readable]
         self.problems = dict(survey.problems)
         self.frontends = [] if survey.kind == "embeddings" else list({f.options: f for f in frontends}.values())
-        self._featurizer = Featurizer(self.frontends, run.cache, keeps_features or run.shares_cache, simulation)
+        self._featurizer = Featurizer(self.frontends, run.cache, run.shares_cache, simulation)
         if run.world.leads and survey.kind == "audio":
             warn_if_narrow(survey.rates, self.frontends[0].sample_rate)
         plan = self._featurizer.plan(survey.readable)
         self.key = digest([key for key, _ in plan])
         self._plan = [plan[index] for index in run.world.share(len(plan))]
 
-    def part(self, survey: Survey, keeps_features: bool = False) -> "Dataset":
+    def part(self, survey: Survey) -> "Dataset":
         """Some of the utterances, heard in the same way."""
-        return Dataset(survey, self.frontends, self.run, self._featurizer.simulation, keeps_features)
+        return Dataset(survey, self.frontends, self.run, self._featurizer.simulation)
 
     def require_all_usable(self, remedy: str = "") -> None:
         if self.problems:

@@ -22,8 +22,8 @@ from ivector_torch.recordings import (
     FramesByOptions,
     Loaded,
     Recording,
-    batch_is_full,
     compute_features,
+    in_batches,
     load,
     load_statics,
 )
@@ -45,14 +45,7 @@ class Featurizer:
 
     def plan(self, readable: Sequence[Listed]) -> list[tuple[str, list[Listed]]]:
         """Shards and their keys. They depend on the corpus alone, not on the number of processes."""
-        shards: list[list[Listed]] = [[]]
-        seconds = 0.0
-        for utterance, header in readable:
-            if batch_is_full(len(shards[-1]), seconds):
-                shards.append([])
-                seconds = 0.0
-            shards[-1].append((utterance, header))
-            seconds += header.seconds
+        shards = in_batches(readable, lambda listed: listed[1].seconds)
         how = [frontend.options for frontend in self.frontends], self.simulation and self.simulation.key
         return [(digest(how, [(u.id, u.source, header) for u, header in shard]), shard) for shard in shards]
 
