@@ -26,11 +26,6 @@ def test_the_batch_kernels_stay_on_the_device_and_never_wait_for_it(monkeypatch)
     assert subspace(statistics).is_meta and subspace(statistics).shape == (3, 20)
 
 
-def test_the_gpu_form_of_the_inverse_is_the_inverse(device):
-    roots = torch.randn(3, 30, 60, device=device)
-    close(triangles.invert_by_products(torch.linalg.cholesky(roots @ roots.mT)), (roots @ roots.mT).double().inverse())
-
-
 def test_batches_shrink_when_memory_runs_out_and_nothing_is_counted_twice(monkeypatch, device):
     gmm, matrix = random_gmm(6, 4), torch.randn(6, 4, 3)
     statistics, subspace = planted_statistics(gmm, matrix, 5000)[0], Subspace(matrix, gmm.variances).to(device)

@@ -71,6 +71,15 @@ def test_batches_and_the_memory_budget_do_not_change_the_result(device):
     close(subspace(statistics[5:6]), subspace(statistics)[5:6])
 
 
+def test_training_gives_the_same_without_keeping_the_gram_matrices(device, monkeypatch):
+    _, subspace, statistics = problem(device, rank=37)
+    kept = refine_subspace(subspace, statistics)
+    monkeypatch.setattr("ivector_torch.tv.subspace._SMALL_GRAM", 0)
+    SubspaceAccumulator(subspace).add(statistics)
+    assert "gram" not in subspace._derived
+    assert torch.equal(refine_subspace(subspace, statistics).matrix, kept.matrix)
+
+
 def test_a_starved_gaussian_keeps_its_rows_and_variances_are_floored(device):
     _, subspace, statistics = problem(device)
     statistics.counts[:, 0], statistics.first[:, :2], statistics.second[:2] = 0, 0, 0

@@ -76,8 +76,8 @@ def e_step(work: Workload) -> Measurement:
     subspace, statistics = _subspace(work)
     accumulator = SubspaceAccumulator(subspace)
     accumulator.add(statistics)
-    upper = accumulator.moments.unpack(slice(0, 1))[0, 1:, 1:].triu()
-    return timed(lambda: accumulator.add(statistics), work.utterances)._replace(output=upper + upper.triu(1).T)
+    output = accumulator.moments[:1].dense()[0, 1:, 1:]
+    return timed(lambda: accumulator.add(statistics), work.utterances)._replace(output=output)
 
 
 def m_step(work: Workload) -> Measurement:

@@ -128,11 +128,9 @@ def check_feasible(recipe: Recipe, utterances: int, dimension: int, device: torc
     kind, components, rank = recipe.system.kind, recipe.ubm.components or 1, recipe.tv.rank or 1
     supervector = components * dimension
     if kind == "ivector":
-        # Two packed R×R matrices per Gaussian while training, one while extracting, and a few copies of T.
+        # One packed R×R matrix per Gaussian, in training and in extraction, and a few copies of T.
         widest = recipe.adapt.adapted_rank(rank)
-        needed = 4 * max(
-            components * rank**2 + 4 * supervector * rank, components * widest**2 // 2 + 3 * supervector * widest
-        )
+        needed = 4 * (components * widest**2 // 2 + 4 * supervector * widest)
         keys = f"ubm.components={components} and tv.rank={rank}"
     else:
         needed = 0 if kind == "gmm_ubm" else 4 * 4 * supervector * utterances

@@ -3,21 +3,25 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.errors import InputError
 from ivector_torch.gmm.statistics import Statistics, merged
-from ivector_torch.linalg import fitting, matmul
-from ivector_torch.memory import allocate, block_size, shrinking
+from ivector_torch.linalg import fitting
+from ivector_torch.memory import allocate, shrinking
 from ivector_torch.options import Count, Natural, Positive, option_set
 from ivector_torch.parallel import for_blocks
 from ivector_torch.spans import spans
+from ivector_torch.tv.cholesky import Cholesky, system_blocks
 from ivector_torch.tv.subspace import Subspace, add_outer
-from ivector_torch.tv.triangles import Triangles, factorize, solve
+from ivector_torch.tv.thin import operand, products
+from ivector_torch.tv.triangles import Triangles
 
 Batches = Statistics | Iterable[Statistics]  # read once per iteration, so not a generator
+_PRIOR_COLUMNS = 64
 
 
 @option_set
@@ -45,8 +49,8 @@ class SubspaceAccumulator:
         components, dimension, rank = subspace.matrix.shape
         self.subspace = subspace
         # Σ_u N_uc E[w wᵀ], and as one more row Σ_u E[w wᵀ]
-        self.moments = Triangles(components + 1, rank, subspace.matrix)
-        self.moments.storage.zero_()
+        self._storage = allocate(subspace.matrix, (components + 1) * Triangles.elements(rank)).zero_()
+        self.moments = Triangles.viewing(self._storage, components + 1, rank)
         self.cross = allocate(subspace.matrix, components, dimension, rank).zero_()  # Σ_u F_uc E[w]ᵀ
         self.totals = subspace.matrix.new_zeros(components * (dimension + 1) + 2, dtype=torch.float64)
         self.counts, second, self.utterances, self.evidence = self.totals.split(
@@ -77,13 +81,13 @@ class SubspaceAccumulator:
     @fitting
     def add_prior(self, prior: Subspace, counts: Tensor) -> None:
         """Add, after `reduce`, what counts [C] of frames from `prior` would give on average: there E[w wᵀ] = I."""
-        self.moments.add_identity(torch.nn.functional.pad(counts, (0, 1)))
+        self.moments.add_identity(torch.nn.functional.pad(counts, (0, 1))[:, None])
         self.cross.addcmul_(counts[:, None, None], prior.matrix)
         self.second += counts[:, None] * (prior.variances + prior.matrix.square().sum(2))
         self.counts += counts
 
     def reduce(self, world: World) -> None:
-        world.add(self.moments.storage, self.cross, self.totals)
+        world.add(self._storage, self.cross, self.totals)
 
     @property
     def objective(self) -> float:
@@ -102,28 +106,41 @@ class SubspaceAccumulator:
             raise InputError("the statistics are empty, or hold NaN, infinite or negative values")
         matrix, variances = allocate(old.matrix, *old.matrix.shape), torch.zeros_like(old.variances)
         prior = self._prior_factor() if options.minimum_divergence else None
+        usable = self.counts >= options.min_count
 
         def update(block: slice) -> None:
-            factors, definite = factorize(self.moments.unpack(block))
-            usable = (definite & (self.counts[block] >= options.min_count))[:, None]
-            rows = solve(factors, self.cross[block].mT).mT.where(usable[..., None], old.matrix[block])
-            residual = (self.second[block] - torch.linalg.vecdot(rows, self.cross[block])) / self.counts[block, None]
-            residual = residual.maximum(options.variance_floor * old.ubm_variances[block])
-            variances[block] = residual.where(usable & options.update_variances, old.variances[block])
-            matrix[block] = rows if prior is None else matmul(rows.flatten(0, 1), prior).view(rows.shape)
+            factors = Cholesky(self.moments[block], self.cross[block].mT)
+            usable[block] &= factors.definite
+            variances[block] = (self.second[block] - factors.quadratic_forms) / self.counts[block, None]
+            _times_lower(factors.solve().mT, prior, matrix[block])
 
-        mine = world.share(len(matrix))
+        share = world.share(len(matrix))
+        mine = slice(share.start, share.stop)
         matrix[: mine.start], matrix[mine.stop :] = 0, 0  # the other processes add theirs
-        blocks = spans(len(mine), block_size(4 * old.rank**2, matrix.device))
+        blocks = system_blocks(len(share), old.rank, matrix.device)
         for_blocks(update, [slice(mine.start + b.start, mine.start + b.stop) for b in blocks], matrix.device)
+        floored = variances.maximum(options.variance_floor * old.ubm_variances)
+        variances[mine] = floored.where(usable[:, None] & options.update_variances, old.variances)[mine]
+        starved = mine.start + (~usable[mine]).nonzero()[:, 0]
+        matrix[starved] = old.matrix[starved] if prior is None else old.matrix[starved] @ prior
         world.add(matrix, variances)
         return old.replace(matrix=matrix, variances=variances, counts=self.counts.to(matrix.dtype, copy=True))
 
     def _prior_factor(self) -> Tensor:
         """chol(mean_u E[w wᵀ]): multiplying T by it returns the prior to N(0, I)."""
-        last = len(self.counts)
-        factors, _ = factorize(self.moments.unpack(slice(last, last + 1)).double() / self.utterances)
-        return factors[0].to(self.cross.dtype)
+        mean = self.moments[-1:].dense()[0].double() / self.utterances
+        return torch.linalg.cholesky_ex(mean).L.to(self.cross.dtype)
+
+
+@np.errstate(all="ignore")  # the rows of starved Gaussians may be NaN
+def _times_lower(matrices: Tensor, lower: Tensor | None, out: Tensor) -> None:
+    """matrices @ lower, skipping most of its zeros. None stands for the identity."""
+    if lower is None:
+        out.copy_(matrices)
+        return
+    for left in range(0, len(lower), _PRIOR_COLUMNS):
+        columns = slice(left, left + _PRIOR_COLUMNS)
+        products(operand(matrices[..., left:]), operand(lower[left:, columns].contiguous()), operand(out[..., columns]))
 
 
 @fitting

@@ -9,17 +9,21 @@ from torch import Tensor
 from ivector_torch.errors import InputError
 from ivector_torch.gmm import Statistics
 from ivector_torch.linalg import kernel, matmul
-from ivector_torch.memory import batch_size, block_size, shrinking
+from ivector_torch.memory import allocate, batch_size, block_size, shrinking
 from ivector_torch.model import Model
 from ivector_torch.parallel import MAX_TASKS, for_blocks, map_blocks
 from ivector_torch.spans import spans
-from ivector_torch.tv.triangles import Triangles, factorize, invert, solve
+from ivector_torch.tv.cholesky import Cholesky, system_blocks
+from ivector_torch.tv.thin import operand, products
+from ivector_torch.tv.triangles import Triangles, strip_rows
+
+_SMALL_GRAM = 2**25  # numbers
 
 
 class Posterior(NamedTuple):
     means: Tensor  # E[w] [B, R]
     evidence: Tensor  # ½ E[w]ᵀ L E[w] − ½ log|L| [B]
-    second_moments: Tensor | None  # E[w wᵀ] [B, R, R], valid in the upper triangles
+    second_moments: Triangles | None  # E[w wᵀ]
 
 
 class Subspace(Model):
@@ -57,7 +61,7 @@ class Subspace(Model):
     @property
     def batch_size(self) -> int:
         """Utterances at a time, within the memory budget."""
-        item = self.matrix.element_size() * (2 * self.rank**2 + 2 * self.variances.numel())
+        item = self.matrix.element_size() * (self.rank**2 + 2 * self.variances.numel())
         return batch_size(item, self.matrix.device)
 
     @shrinking
@@ -72,22 +76,40 @@ class Subspace(Model):
         """The posterior of w for one batch. One Cholesky factor gives the mean, the determinant and the inverse."""
         self._check(statistics)
         statistics = statistics.to(self.matrix.device)
-        gram = self.derived("gram", lambda: Triangles.gram(self.matrix * self.variances.rsqrt()[..., None]))
-        precisions = gram.combine(statistics.counts.to(self.matrix.dtype))
-        precisions.diagonal(dim1=1, dim2=2).add_(1)
+        precisions = self._precisions(statistics.counts.to(self.matrix.dtype), training=second_moments)
         linear = project(statistics.first.to(self.matrix.dtype), self.variances.reciprocal(), self.matrix)
 
         def infer(block: slice) -> tuple[Tensor, Tensor]:
-            factors, definite = factorize(precisions[block])
-            means = solve(factors, linear[block, :, None]).where(definite[:, None, None], torch.nan)
-            if second_moments:  # they take the place of the precisions
-                torch.addcmul(invert(factors), means, means.mT, out=precisions[block])
-            return means[..., 0], factors.diagonal(dim1=1, dim2=2).log().sum(1)
+            matrices = precisions[block]  # the second moments take their place
+            factors = Cholesky(matrices, linear[block, :, None])
+            means = factors.second_moments(matrices) if second_moments else factors.solve()
+            evidence, sound = factors.quadratic_forms[:, 0] / 2 - factors.half_log_determinants, factors.definite
+            return means[..., 0].where(sound[:, None], torch.nan), evidence.where(sound, torch.nan)
 
-        blocks = spans(len(linear), block_size(8 * self.rank**2, linear.device))
-        means, half_log_determinants = map(torch.cat, zip(*map_blocks(infer, blocks, linear.device), strict=True))
-        evidence = (means * linear).sum(1) / 2 - half_log_determinants
+        blocks = system_blocks(len(linear), self.rank, linear.device)
+        means, evidence = map(torch.cat, zip(*map_blocks(infer, blocks, linear.device), strict=True))
         return Posterior(means, evidence, precisions if second_moments else None)
+
+    def _precisions(self, counts: Tensor, training: bool) -> Triangles:
+        """L = I + Σ_c N_c T_cᵀ Σ_c⁻¹ T_c."""
+
+        def gram(rows: slice) -> Tensor:
+            scaled = self.matrix[..., rows] / self.variances[..., None]
+            strip = allocate(scaled, len(scaled), scaled.shape[2], self.rank - rows.start)
+            products(operand(scaled.mT), operand(self.matrix[..., rows.start :]), operand(strip))
+            return strip
+
+        def whole_gram() -> dict[int, Tensor]:
+            strips = strip_rows(self.rank)
+            return dict(zip((rows.start for rows in strips), map_blocks(gram, strips, counts.device), strict=True))
+
+        # Training holds a second array of the size of TᵀΣ⁻¹T. Making a large one anew for each batch, strip by
+        # strip, takes a tenth more time and halves the memory.
+        is_large = len(self.matrix) * Triangles.elements(self.rank) > _SMALL_GRAM
+        kept = self._derived.get("gram") if training and is_large else self.derived("gram", whole_gram)
+        precisions = Triangles.combination(counts, lambda rows: kept[rows.start] if kept else gram(rows), self.rank)
+        precisions.add_identity(1)
+        return precisions
 
     def offsets(self, latent: Tensor) -> Tensor:
         """T w: [B, R] to [B, C, D]."""

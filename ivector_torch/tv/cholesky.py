@@ -1,0 +1,95 @@
+"""Solving a batch of positive definite systems, a strip of rows at a time.
+
+Nearly all the arithmetic is in batched products, which run much faster than LAPACK does at these sizes.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ivector_torch.linalg import identity
+from ivector_torch.memory import allocate, block_size
+from ivector_torch.parallel import worker_count
+from ivector_torch.spans import spans
+from ivector_torch.tv.thin import Operand, operand, products, transposed
+from ivector_torch.tv.triangles import STRIP_ROWS, Triangles, strip_rows
+
+
+def system_blocks(count: int, rank: int, device: torch.device) -> list[slice]:
+    """Blocks that are large enough to hide the cost of the many calls, and that leave work for every core."""
+    workers, size = worker_count(device), block_size(rank * (rank + STRIP_ROWS), device)
+    rounds = math.ceil(count / size / workers)
+    return spans(count, math.ceil(count / (rounds * workers))) if count else []
+
+
+def _whole_vectors(columns: int) -> int:
+    """Products are much faster on rows of whole SIMD vectors, so the right-hand sides are padded with zeros."""
+    return math.ceil(columns / 16) * 16
+
+
+class Cholesky:
+    """A = UᵀU for matrices A [n, R, R], together with Z = U⁻ᵀB for right-hand sides B [n, R, K].
+
+    Where a matrix is not positive definite, `definite` says so and its other results mean nothing.
+    """
+
+    @np.errstate(all="ignore")
+    def __init__(self, matrices: Triangles, right: Tensor) -> None:
+        count, self.rank, self.sides = right.shape
+        rank, end = self.rank, self.rank + self.sides
+        width = _whole_vectors(end)
+        self._work = allocate(right, count, width, width)  # [U Z]; the rows below are room for `second_moments`
+        self._scratch = right.new_empty(count, STRIP_ROWS, width)
+        self._steps: list[tuple[slice, Operand]] = []  # each strip's rows, and −U⁻ᵀ of its diagonal block
+        work, scratch, targets = operand(self._work), operand(self._scratch), operand(right)
+        negative_identity, failures = -identity(STRIP_ROWS, right), []
+        for rows, strip in zip(strip_rows(rank), matrices.strips, strict=True):
+            top, height = rows.start, rows.stop - rows.start
+            excess = scratch[:, :height]  # what the rows above explain, less [A B]
+            products(transposed(work[:, :top, rows]), work[:, :top, top:], excess[..., top:])
+            excess[..., top:rank] -= operand(strip)
+            excess[..., rank:end] -= targets[:, rows]
+            block, failure = torch.linalg.cholesky_ex(torch.as_tensor(transposed(-excess[..., rows])))
+            inverse = operand(torch.linalg.solve_triangular(block, negative_identity[:height, :height], upper=False))
+            products(inverse, excess[..., top:], work[:, rows, top:])
+            self._steps.append((rows, inverse))
+            failures.append(failure)
+        self.definite = ~torch.stack(failures).any(0)  # [n]
+        self.half_log_determinants = self._work.diagonal(dim1=1, dim2=2)[:, :rank].log().sum(1)  # ½ log|A| [n]
+        self.quadratic_forms = self._work[:, :rank, rank:end].square().sum(1)  # the diagonal of BᵀA⁻¹B [n, K]
+
+    @np.errstate(all="ignore")
+    def solve(self) -> Tensor:
+        """A⁻¹B [n, R, K], from [U Z] [X; −I] = 0."""
+        end, columns = self.rank + self.sides, 1 if self.sides == 1 else _whole_vectors(self.sides)
+        solution = self._work.new_empty(len(self._work), end, columns)
+        solution[:, self.rank :] = -identity(columns, solution)[: self.sides]
+        work, found = operand(self._work), operand(solution)
+        scratch = operand(solution.new_empty(len(solution), STRIP_ROWS, columns))
+        for rows, inverse in reversed(self._steps):
+            known = scratch[:, : rows.stop - rows.start]
+            products(work[:, rows, rows.stop : end], found[:, rows.stop :], known)
+            products(transposed(inverse), known, found[:, rows])
+        return solution[:, : self.rank, : self.sides]
+
+    @np.errstate(all="ignore")
+    def second_moments(self, out: Triangles) -> Tensor:
+        """X = A⁻¹B, with A⁻¹ + XXᵀ written to `out`. This uses the factor up.
+
+        With V = [U Z; 0 I], the inverse of VᵀV is [A⁻¹ + XXᵀ, −X; −Xᵀ, I]. It grows upward from that last corner.
+        """
+        rank, work, scratch = self.rank, operand(self._work), operand(self._scratch)
+        self._work[:, rank:, rank:] = identity(work.shape[1] - rank, self._work)
+        for (rows, inverse), strip in zip(reversed(self._steps), reversed(out.strips), strict=True):
+            rest, known = slice(rows.stop, None), scratch[:, : rows.stop - rows.start]
+            products(work[:, rows, rest], work[:, rest, rest], known[..., rest])
+            corner = known[..., rows]
+            corner[:] = inverse  # in row order, which the next product needs to be fast
+            products(transposed(known[..., rest]), corner, work[:, rest, rows])  # cheaper than transposing the rows
+            products(work[:, rows, rest], work[:, rest, rows], corner)
+            corner += inverse
+            products(transposed(inverse), known[..., rows.start :], work[:, rows, rows.start :])
+            operand(strip)[:] = work[:, rows, rows.start : rank]
+        return -self._work[:, :rank, rank : rank + self.sides]
