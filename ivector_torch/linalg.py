@@ -7,6 +7,8 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from ivector_torch.spans import round_up
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -61,6 +63,14 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     if not (right.is_contiguous() or right.T.is_contiguous()):
         right = right.contiguous()  # other strides fall to oneDNN's slow reference code
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+
+
+def reused_size(count: int) -> int:
+    """What to pad a varying size to: oneDNN compiles a kernel for each new shape, which takes half a millisecond.
+
+    There are eight sizes to an octave. They stop short of the powers of two, whose rows would collide in the cache.
+    """
+    return round_up(count, 16) if count <= 240 else round_up(count + 16, 2 ** ((count + 15).bit_length() - 4)) - 16
 
 
 def symmetric(matrix: Tensor) -> Tensor:

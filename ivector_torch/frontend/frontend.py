@@ -11,11 +11,11 @@ from torch import Tensor
 from ivector_torch.errors import InputError
 from ivector_torch.frames import Frames, similar_lengths
 from ivector_torch.frontend import normalize
-from ivector_torch.frontend.mfcc import Analysis, band_powers, design_analysis
+from ivector_torch.frontend.mfcc import Analysis, Layout, band_powers, design_analysis, to_cepstra
 from ivector_torch.frontend.options import FrontendOptions
 from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, take_frames, widen
 from ivector_torch.frontend.speech import detect_speech, drop_quietest, subtract_noise
-from ivector_torch.linalg import kernel, matmul
+from ivector_torch.linalg import kernel
 from ivector_torch.memory import block_size, send, shrinking
 from ivector_torch.model import Model
 from ivector_torch.parallel import map_blocks
@@ -83,8 +83,10 @@ class Frontend(BaseFrontend):
 
     def padded(self, waveforms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         options, analysis = self.options, self.analysis
-        samples, lengths = self._at_unit_peak(waveforms)
-        bands, power = band_powers(samples, analysis)
+        sizes = [len(waveform) for waveform in waveforms]
+        layout = Layout.of(sizes, analysis)
+        bands, power = band_powers(self._laid_out(waveforms, layout), layout, analysis)
+        lengths = send(torch.tensor([analysis.frames_in(size) for size in sizes]), bands.device)
 
         # Digital silence, and frames that reach into it, go first: they would move the noise floor and the deltas.
         real = real_frames(lengths, power.shape[1])
@@ -93,7 +95,7 @@ class Frontend(BaseFrontend):
         bands, levels = take_frames(bands, order), power.gather(1, order).log() * (10 / math.log(10))
         if options.denoise:
             bands = subtract_noise(bands, lengths, options.denoise)
-        cepstra = matmul(bands.log().flatten(0, 1), analysis.dct).unflatten(0, bands.shape[:2])
+        cepstra = to_cepstra(bands, analysis)
 
         keep = real_frames(lengths, power.shape[1])
         if options.detect_speech:
@@ -116,21 +118,14 @@ class Frontend(BaseFrontend):
             values = steps[step](values, lengths)  # type: ignore[operator]
         return values, lengths
 
-    def _at_unit_peak(self, waveforms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Samples [B, S] on the device, and each row's number of whole frames."""
-        frame, hop, device = self.analysis.frame, self.analysis.hop, self.placement.device
-        counts = [max(0, (len(waveform) - frame) // hop + 1) for waveform in waveforms]
-        width = frame + hop * (16 * (max(counts) // 16) + 16)  # few distinct shapes, so that kernels are reused
-        # 16-bit audio travels as it is, at half the bytes.
+    def _laid_out(self, waveforms: Sequence[Tensor], layout: Layout) -> Tensor:
+        """The samples [hops, hop] on the device. 16-bit audio travels as it is, at half the bytes."""
+        device = self.placement.device
         dtype = torch.int16 if all(waveform.dtype == torch.int16 for waveform in waveforms) else self.placement.dtype
         home = device if any(waveform.device == device for waveform in waveforms) else waveforms[0].device
-        samples = torch.empty(
-            len(waveforms), width, dtype=dtype, device=home, pin_memory=home != device and device.type == "cuda"
-        )
+        shape, pinned = (layout.starts + layout.overhang, layout.hop), home != device and device.type == "cuda"
+        samples = torch.zeros(shape, dtype=dtype, device=home, pin_memory=pinned)
+        rows = layout.by_row(samples).flatten(1)
         for row, waveform in enumerate(waveforms):
-            samples[row, : len(waveform)] = send(waveform, home)
-            samples[row, len(waveform) :] = 0
-        samples = send(samples, device).to(self.placement.dtype)
-        peak = torch.maximum(samples.amax(1, keepdim=True), -samples.amin(1, keepdim=True)).clamp_min(1e-20)
-        scaled = samples / peak if samples.requires_grad else samples.mul_(1 / peak)
-        return scaled, send(torch.tensor(counts), device)
+            rows[row, 1 : 1 + len(waveform)] = send(waveform, home)
+        return send(samples, device)

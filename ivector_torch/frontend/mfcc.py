@@ -1,6 +1,7 @@
 """Mel-frequency cepstral coefficients."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,11 +10,13 @@ from torch.nn.functional import pad
 
 from ivector_torch.errors import InputError
 from ivector_torch.frontend.options import FrontendOptions
-from ivector_torch.linalg import matmul
+from ivector_torch.linalg import matmul, reused_size
 from ivector_torch.memory import block_size
-from ivector_torch.spans import spans
+from ivector_torch.spans import round_up
 
 MEL_FLOOR = 1e-7  # for a waveform with peak 1: about the quantisation noise of 16-bit audio
+_FRAME_STEP = 128
+_GROUP_BANDS = 16  # one SIMD vector. The filter bank is mostly zeros, which groups of bands skip
 
 
 class Analysis(NamedTuple):
@@ -21,9 +24,11 @@ class Analysis(NamedTuple):
     hop: int
     preemphasis: float
     window: Tensor  # [FFT size], zero after the frame
-    mel: Tensor  # [2 bins, bands], for the bins that any band uses
+    filters: list[tuple[slice, Tensor]]  # the bins that each group of bands hears, and its [2 bins, bands] weights
     dct: Tensor  # [bands, cepstra]
-    used: slice  # those bins, counting real and imaginary parts
+
+    def frames_in(self, samples: int) -> int:
+        return max(0, (samples - self.frame) // self.hop + 1)
 
 
 def design_analysis(options: FrontendOptions, rate: int, like: Tensor) -> Analysis:
@@ -33,9 +38,8 @@ def design_analysis(options: FrontendOptions, rate: int, like: Tensor) -> Analys
         options.mel_bands, options.low_hz, options.high_hz or 0.475 * rate, rate, size, options.scale == "linear"
     )
     window = pad(torch.hamming_window(frame, periodic=False, dtype=torch.float64), (0, size - frame))
-    first, last = mel.any(1).nonzero()[[0, -1], 0].tolist()
-    used, dct = slice(first, last + 1), dct_matrix(options.mel_bands, options.cepstra)
-    return Analysis(frame, hop, options.preemphasis, window.to(like), mel[used].to(like), dct.to(like), used)
+    dct = dct_matrix(options.mel_bands, options.cepstra)
+    return Analysis(frame, hop, options.preemphasis, window.to(like), _filter_groups(mel, like), dct.to(like))
 
 
 def mel_bank(bands: int, low: float, high: float, rate: int, size: int, linear: bool = False) -> Tensor:
@@ -65,24 +69,72 @@ def _mel(hertz: Tensor) -> Tensor:
     return 1127 * torch.log1p(hertz / 700)
 
 
-def band_powers(waveforms: Tensor, analysis: Analysis) -> tuple[Tensor, Tensor]:
-    """The power per band [B, T, bands] and in all [B, T], of every whole frame of [B, samples].
+def _filter_groups(mel: Tensor, like: Tensor) -> list[tuple[slice, Tensor]]:
+    groups = []
+    for filters in mel.split(_GROUP_BANDS, 1):
+        first, last = filters.any(1).nonzero()[[0, -1], 0].tolist()
+        groups.append((slice(first, last + 1), filters[first : last + 1].to(like).contiguous()))
+    return groups
 
-    The waveform is pre-emphasised once, which also all but removes a constant offset.
+
+class Layout(NamedTuple):
+    """A batch of waveforms as one signal, so that it is analysed in blocks of the same few shapes whatever the lengths.
+
+    Each row starts with a zero and goes on to the end of its last FFT: the window does the zero-padding.
     """
-    frame, hop, size = analysis.frame, analysis.hop, len(analysis.window)
-    raw = waveforms.detach().unfold(1, frame, hop)
-    bands, power = [], []
-    for block in spans(raw.shape[1], block_size(16 * size * len(waveforms), waveforms.device)):
-        # Reading on to the FFT size lets the window do the zero-padding.
-        start, stop = block.start * hop, (block.stop - 1) * hop + size
-        samples = waveforms[:, max(start - 1, 0) : stop]
-        if start == 0 or stop > waveforms.shape[1]:
-            samples = pad(samples, (int(start == 0), max(0, stop - waveforms.shape[1])))
-        emphasised = torch.sub(samples[:, 1:], samples[:, :-1], alpha=analysis.preemphasis)
-        spectrum = torch.fft.rfft(emphasised.unfold(1, size, hop) * analysis.window)
-        parts = torch.view_as_real(spectrum).view(-1, size + 2)[:, analysis.used]
-        bands.append(matmul(parts * parts, analysis.mel).unflatten(0, (len(waveforms), -1)))
-        centred = raw[:, block] - raw[:, block].mean(2, keepdim=True)
-        power.append(torch.linalg.vector_norm(centred, dim=2))
-    return torch.cat(bands, 1).add_(MEL_FLOOR), torch.cat(power, 1).square() / frame
+
+    rows: int
+    frames: int  # per row
+    hop: int
+    overhang: int  # the hops that an FFT reads after its first
+
+    @staticmethod
+    def of(lengths: Sequence[int], analysis: Analysis) -> "Layout":
+        frames = max(1, analysis.frames_in(max(lengths)))
+        return Layout(len(lengths), frames, analysis.hop, math.ceil(len(analysis.window) / analysis.hop))
+
+    @property
+    def starts(self) -> int:
+        """The number of frames that are analysed, with those between the rows and after them."""
+        return round_up(self.rows * (self.frames + self.overhang), _FRAME_STEP)
+
+    def by_row(self, values: Tensor) -> Tensor:
+        """[hops, ...] to [rows, hops of a row, ...]."""
+        return values[: self.rows * (self.frames + self.overhang)].unflatten(0, (self.rows, -1))
+
+
+def band_powers(samples: Tensor, layout: Layout, analysis: Analysis) -> tuple[Tensor, Tensor]:
+    """The power per band [B, T, bands] and in all [B, T] of samples [hops, hop], with each row scaled to a peak of 1.
+
+    The signal is pre-emphasised once, which also all but removes a constant offset.
+    """
+    frame, hop, size, dtype = analysis.frame, analysis.hop, len(analysis.window), analysis.window.dtype
+    rows = layout.by_row(samples).flatten(1)
+    peaks = torch.maximum(rows.amax(1).to(dtype), -rows.amin(1).to(dtype)).clamp_min(1e-20)
+    scales = peaks.new_zeros(len(samples), 1)
+    layout.by_row(scales).copy_(peaks.reciprocal()[:, None, None])
+    step = round_up(block_size(5 * size, samples.device), _FRAME_STEP)
+    bands, spreads = [], []
+    for start in range(0, layout.starts, step):
+        count = min(step, layout.starts - start)
+        hops = slice(start, start + count + layout.overhang)
+        scaled = samples[hops].to(dtype, copy=True).mul_(scales[hops]).flatten()
+        raw = scaled.detach()[1:].unfold(0, frame, hop)[:count]
+        spreads.append(torch.linalg.vector_norm(raw - raw.mean(1, keepdim=True), dim=1))
+        emphasised = torch.sub(scaled[1:], scaled[:-1], alpha=analysis.preemphasis)
+        bands.append(_filter(emphasised.unfold(0, size, hop)[:count], analysis))
+    power, spread = (layout.by_row(torch.cat(blocks))[:, : layout.frames] for blocks in (bands, spreads))
+    return power + MEL_FLOOR, spread.square() / frame
+
+
+def _filter(frames: Tensor, analysis: Analysis) -> Tensor:
+    """One block's band powers. Its large temporaries end here, so the next block reuses memory that is in cache."""
+    parts = torch.view_as_real(torch.fft.rfft(frames * analysis.window)).flatten(1)
+    return torch.cat([matmul(parts[:, used] * parts[:, used], filters) for used, filters in analysis.filters], 1)
+
+
+def to_cepstra(bands: Tensor, analysis: Analysis) -> Tensor:
+    """[B, T, bands] to [B, T, cepstra]."""
+    rows = bands.flatten(0, 1)
+    logs = pad(rows, (0, 0, 0, reused_size(len(rows)) - len(rows)), value=1).log_()
+    return matmul(logs, analysis.dct)[: len(rows)].unflatten(0, bands.shape[:2])

@@ -40,6 +40,8 @@ def kept_first(keep: Tensor) -> Tensor:
 
 def add_deltas(values: Tensor, lengths: Tensor, orders: int, window: int) -> Tensor:
     """Append regression slopes over ±window frames, and slopes of those. The first and last frames repeat outward."""
+    if not orders:
+        return values
     frames, reach = values.shape[1], orders * window
     current, parts = repeat_edges(values, lengths, reach), [values]
     scale = 1 / (2 * sum(lag * lag for lag in range(1, window + 1)))

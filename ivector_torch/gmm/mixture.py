@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ivector_torch.errors import InputError
-from ivector_torch.linalg import kernel, matmul
+from ivector_torch.linalg import kernel, matmul, reused_size
 from ivector_torch.memory import block_size
 from ivector_torch.model import Model
 
@@ -48,7 +48,8 @@ class DiagonalGMM(Model):
     @property
     def block_frames(self) -> int:
         """How many frames to process at a time."""
-        return block_size(4 * max(len(self.means), 2 * self.means.shape[1]), self.means.device)
+        frames = block_size(4 * max(len(self.means), 2 * self.means.shape[1]), self.means.device)
+        return reused_size(frames - frames // 16)
 
     def expand(self, frames: Tensor) -> Tensor:
         """[1, x, x²] about the centre: [..., D] to [..., 2D + 1]. Log-likelihoods and statistics are linear in it."""
@@ -72,7 +73,9 @@ class DiagonalGMM(Model):
 
     def densities(self, expanded: Tensor) -> Densities:
         joint = self.log2_joint(expanded)
-        best = joint.detach().amax(-2, keepdim=True)
+        # In two stages, which read along the rows: torch's own walk down the columns is up to twice as slow.
+        folded = joint.detach().unflatten(-2, (math.gcd(len(self.means), 32), -1))
+        best = folded.amax(-3).amax(-2, keepdim=True)
         relative = joint.sub_(best).clamp_min_(_NEGLIGIBLE).exp2_()
         return Densities(relative, relative.sum(-2), best.squeeze(-2))
 

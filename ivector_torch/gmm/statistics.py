@@ -10,7 +10,7 @@ from ivector_torch.errors import InputError
 from ivector_torch.frames import Frames, similar_lengths
 from ivector_torch.gmm.mixture import DiagonalGMM
 from ivector_torch.gmm.pruned import PrunedGMM
-from ivector_torch.linalg import kernel, sum_by
+from ivector_torch.linalg import kernel, reused_size, sum_by
 from ivector_torch.memory import allocate, send, shrinking
 from ivector_torch.parallel import MAX_TASKS, add_blocks
 from ivector_torch.spans import spans
@@ -120,7 +120,7 @@ def _moments(ubm: DiagonalGMM, utterances: list[Tensor], columns: int, capacity:
     total = None
     for span in spans(max(longest, 1), capacity):
         pieces = [frames[span] for frames in utterances]
-        width = (span.stop - span.start + 15) // 16 * 16  # few distinct shapes, so that kernels are reused
+        width = reused_size(span.stop - span.start)
         padded = pieces[0].new_zeros(len(pieces), width, pieces[0].shape[1])
         for row, piece in enumerate(pieces):
             padded[row, : len(piece)] = piece

@@ -49,8 +49,9 @@ def _opened(clip: Clip) -> Iterator[tuple[soundfile.SoundFile, int, int]]:
     try:
         with soundfile.SoundFile(io.BytesIO(_output_of(clip.path)) if clip.is_command else name) as file:
             if not clip.is_command:  # a pipe's header may give any length
-                _require_whole(file, clip.path)
-                _require_plain_samples(file, clip.path)
+                log = file.extra_info
+                _require_whole(file, log, clip.path)
+                _require_plain_samples(file, log, clip.path)
             rate, seconds = file.samplerate, file.frames / file.samplerate
             if rate not in RATES:
                 raise UnusableAudio(f"{clip.path}: a sample rate of {rate} Hz is outside {RATES[0]} to {RATES[-1]}")
@@ -83,9 +84,8 @@ def _start_of(path: str) -> bytes:
         return file.read(1024)
 
 
-def _require_whole(file: soundfile.SoundFile, path: str) -> None:
+def _require_whole(file: soundfile.SoundFile, log: str, path: str) -> None:
     """libsndfile reads what is left of a cut file, and mentions the cut only in its log."""
-    log = file.extra_info
     sizes = re.search(r"(?:data|SSND) *: (\d+) \(should be (\d+)\)", log)
     cut = sizes is not None and int(sizes[2]) + 1 < int(sizes[1]) < _STREAMED_LENGTH
     if file.format == "NIST" and (promised := re.search(rb"sample_count -i (\d+)", _start_of(path))):
@@ -94,11 +94,9 @@ def _require_whole(file: soundfile.SoundFile, path: str) -> None:
         raise UnusableAudio(f"{path}: truncated: it holds less audio than it declares")
 
 
-def _require_plain_samples(file: soundfile.SoundFile, path: str) -> None:
+def _require_plain_samples(file: soundfile.SoundFile, log: str, path: str) -> None:
     """Some writers put 24 bits into the low end of 4 bytes, which libsndfile reads as noise."""
-    found = re.search(
-        r"Block Align *: (\d+).*?Bit Width *: (\d+)(?:.*?Valid Bits *: (\d+))?", file.extra_info, re.DOTALL
-    )
+    found = re.search(r"Block Align *: (\d+).*?Bit Width *: (\d+)(?:.*?Valid Bits *: (\d+))?", log, re.DOTALL)
     if not (found and file.subtype.startswith("PCM") and file.format.startswith("WAV")):
         return
     misplaced = int(found[1]) > file.channels * ((int(found[2]) + 7) // 8)

@@ -12,9 +12,11 @@ from torch import Tensor
 from ivector_torch.linalg import identity
 from ivector_torch.memory import allocate, block_size
 from ivector_torch.parallel import worker_count
-from ivector_torch.spans import spans
+from ivector_torch.spans import round_up, spans
 from ivector_torch.tv.thin import Operand, operand, products, transposed
 from ivector_torch.tv.triangles import STRIP_ROWS, Triangles, strip_rows
+
+_VECTOR = 16  # products are much faster on rows of whole SIMD vectors, so the right-hand sides are padded with zeros
 
 
 def system_blocks(count: int, rank: int, device: torch.device) -> list[slice]:
@@ -22,11 +24,6 @@ def system_blocks(count: int, rank: int, device: torch.device) -> list[slice]:
     workers, size = worker_count(device), block_size(rank * (rank + STRIP_ROWS), device)
     rounds = math.ceil(count / size / workers)
     return spans(count, math.ceil(count / (rounds * workers))) if count else []
-
-
-def _whole_vectors(columns: int) -> int:
-    """Products are much faster on rows of whole SIMD vectors, so the right-hand sides are padded with zeros."""
-    return math.ceil(columns / 16) * 16
 
 
 class Cholesky:
@@ -39,7 +36,7 @@ class Cholesky:
     def __init__(self, matrices: Triangles, right: Tensor) -> None:
         count, self.rank, self.sides = right.shape
         rank, end = self.rank, self.rank + self.sides
-        width = _whole_vectors(end)
+        width = round_up(end, _VECTOR)
         self._work = allocate(right, count, width, width)  # [U Z]; the rows below are room for `second_moments`
         self._scratch = right.new_empty(count, STRIP_ROWS, width)
         self._steps: list[tuple[slice, Operand]] = []  # each strip's rows, and −U⁻ᵀ of its diagonal block
@@ -63,7 +60,7 @@ class Cholesky:
     @np.errstate(all="ignore")
     def solve(self) -> Tensor:
         """A⁻¹B [n, R, K], from [U Z] [X; −I] = 0."""
-        end, columns = self.rank + self.sides, 1 if self.sides == 1 else _whole_vectors(self.sides)
+        end, columns = self.rank + self.sides, 1 if self.sides == 1 else round_up(self.sides, _VECTOR)
         solution = self._work.new_empty(len(self._work), end, columns)
         solution[:, self.rank :] = -identity(columns, solution)[: self.sides]
         work, found = operand(self._work), operand(solution)
