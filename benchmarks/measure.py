@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ivector_torch.process import tune_process
+from ivector_torch.process import starting
 
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -71,8 +71,9 @@ def isolated(module: str, function: str, *arguments: Any, threads: int = len(COR
 
 
 def _call(module: str, function: str, arguments: Sequence[Any]) -> Any:
-    tune_process()  # for the peers too
-    result = getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
+    with starting():  # for the peers too
+        measure = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+    result = measure(*arguments)
     if not isinstance(result, Measurement):
         return result
     own = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -4,11 +4,11 @@ python -m ivector_torch.calibrate model=RUN/model data.eval=DEV out=DIR
 """
 
 from ivector_torch.cli import run_command
-from ivector_torch.process import tune_process
+from ivector_torch.process import starting
 
 if __name__ == "__main__":
-    tune_process()
-    from ivector_torch.pipeline.apply import calibrate
-    from ivector_torch.pipeline.config import CalibrateConfig
+    with starting():
+        from ivector_torch.pipeline.apply import calibrate
+        from ivector_torch.pipeline.config import CalibrateConfig
 
     run_command("calibrate", __doc__, CalibrateConfig, calibrate)

@@ -6,11 +6,11 @@ python -m ivector_torch.enroll model=RUN/model remove=alice speakers=FILE
 """
 
 from ivector_torch.cli import run_command
-from ivector_torch.process import tune_process
+from ivector_torch.process import starting
 
 if __name__ == "__main__":
-    tune_process()
-    from ivector_torch.pipeline.config import EnrollConfig
-    from ivector_torch.pipeline.listening import enroll
+    with starting():
+        from ivector_torch.pipeline.config import EnrollConfig
+        from ivector_torch.pipeline.listening import enroll
 
     run_command("enroll", __doc__, EnrollConfig, enroll)

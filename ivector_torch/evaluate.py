@@ -4,10 +4,10 @@ python -m ivector_torch.evaluate scores=FILE data.trials=FILE out=DIR
 """
 
 from ivector_torch.cli import run_command
-from ivector_torch.process import tune_process
+from ivector_torch.process import starting
 
 if __name__ == "__main__":
-    tune_process()
-    from ivector_torch.pipeline.evaluate import EvaluateConfig, evaluate
+    with starting():
+        from ivector_torch.pipeline.evaluate import EvaluateConfig, evaluate
 
     run_command("evaluate", __doc__, EvaluateConfig, evaluate)

@@ -4,11 +4,11 @@ python -m ivector_torch.extract model=RUN/model data.eval=EVAL out=DIR
 """
 
 from ivector_torch.cli import run_command
-from ivector_torch.process import tune_process
+from ivector_torch.process import starting
 
 if __name__ == "__main__":
-    tune_process()
-    from ivector_torch.pipeline.apply import extract
-    from ivector_torch.pipeline.config import ExtractConfig
+    with starting():
+        from ivector_torch.pipeline.apply import extract
+        from ivector_torch.pipeline.config import ExtractConfig
 
     run_command("extract", __doc__, ExtractConfig, extract)

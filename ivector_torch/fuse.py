@@ -4,10 +4,10 @@ python -m ivector_torch.fuse "scores=[DEV_A,DEV_B]" data.trials=DEV_KEY "apply=[
 """
 
 from ivector_torch.cli import run_command
-from ivector_torch.process import tune_process
+from ivector_torch.process import starting
 
 if __name__ == "__main__":
-    tune_process()
-    from ivector_torch.pipeline.fuse import FuseConfig, fuse
+    with starting():
+        from ivector_torch.pipeline.fuse import FuseConfig, fuse
 
     run_command("fuse", __doc__, FuseConfig, fuse)

@@ -4,11 +4,11 @@ python -m ivector_torch.identify model=RUN/model speakers=FILE test=B.wav
 """
 
 from ivector_torch.cli import run_command
-from ivector_torch.process import tune_process
+from ivector_torch.process import starting
 
 if __name__ == "__main__":
-    tune_process()
-    from ivector_torch.pipeline.config import IdentifyConfig
-    from ivector_torch.pipeline.listening import identify
+    with starting():
+        from ivector_torch.pipeline.config import IdentifyConfig
+        from ivector_torch.pipeline.listening import identify
 
     run_command("identify", __doc__, IdentifyConfig, identify)

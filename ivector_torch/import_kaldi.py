@@ -5,11 +5,11 @@ python -m ivector_torch.import_kaldi "kaldi=[exp/extractor,exp/ivectors_train,co
 """
 
 from ivector_torch.cli import run_command
-from ivector_torch.process import tune_process
+from ivector_torch.process import starting
 
 if __name__ == "__main__":
-    tune_process()
-    from ivector_torch.pipeline.config import ImportConfig
-    from ivector_torch.pipeline.describe import import_model
+    with starting():
+        from ivector_torch.pipeline.config import ImportConfig
+        from ivector_torch.pipeline.describe import import_model
 
     run_command("import_kaldi", __doc__, ImportConfig, import_model)

@@ -5,11 +5,11 @@ python -m ivector_torch.inspect data.eval=DATA
 """
 
 from ivector_torch.cli import run_command
-from ivector_torch.process import tune_process
+from ivector_torch.process import starting
 
 if __name__ == "__main__":
-    tune_process()
-    from ivector_torch.pipeline.config import InspectConfig
-    from ivector_torch.pipeline.describe import inspect
+    with starting():
+        from ivector_torch.pipeline.config import InspectConfig
+        from ivector_torch.pipeline.describe import inspect
 
     run_command("inspect", __doc__, InspectConfig, inspect)

@@ -1,14 +1,31 @@
 """Settings for a process that is ours alone. The commands apply them; importing the library never does."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
 
 
-def tune_process() -> None:
-    """Call this before torch is imported."""
+@contextmanager
+def starting() -> Iterator[None]:
+    """Import torch and the job inside this.
+
+    What the imports make lives to the end. Searching it for cycles, as it grows and at exit, takes a third of a second.
+    """
+    _tune_libraries()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _tune_libraries() -> None:
     # Idle OpenMP threads otherwise spin for milliseconds on cores that are busy with blocks of work.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages for its large tensors

@@ -4,11 +4,11 @@ python -m ivector_torch.score model=RUN/model data.eval=EVAL data.trials=FILE ou
 """
 
 from ivector_torch.cli import run_command
-from ivector_torch.process import tune_process
+from ivector_torch.process import starting
 
 if __name__ == "__main__":
-    tune_process()
-    from ivector_torch.pipeline.apply import score
-    from ivector_torch.pipeline.config import ScoreConfig
+    with starting():
+        from ivector_torch.pipeline.apply import score
+        from ivector_torch.pipeline.config import ScoreConfig
 
     run_command("score", __doc__, ScoreConfig, score)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ivector_torch import store
-from ivector_torch.backend import Scorer, fit_calibration
+from ivector_torch.backend import Calibration, Scorer
 from ivector_torch.backend.scorer import Items, concatenate, group_means
 from ivector_torch.errors import InputError
 from ivector_torch.frontend import BaseFrontend
@@ -153,9 +153,8 @@ class IVectorSystem(nn.Module):
             raise InputError("this model's scores are not calibrated, so it cannot decide: run ivector_torch.calibrate")
         return math.log((1 - prior) / prior)
 
-    def recalibrated(self, scores: Tensor, is_target: Tensor, prior: float = 0.1) -> "IVectorSystem":
-        """The system whose scores are log-likelihood ratios on trials like these, which this system scored."""
-        calibration = fit_calibration(scores, is_target, prior)
+    def recalibrated(self, calibration: Calibration) -> "IVectorSystem":
+        """The system whose scores are this one's, passed through `calibration`."""
         scale, offset = float(calibration.weights), float(calibration.offset)
         if scale <= 0:
             raise InputError("the targets score no higher than the non-targets, so there is nothing to calibrate")

@@ -6,11 +6,11 @@ python -m ivector_torch.train model=RUN/model +adapt=concat data.train=SRC data.
 """
 
 from ivector_torch.cli import chosen_keys, run_command
-from ivector_torch.process import tune_process
+from ivector_torch.process import starting
 
 if __name__ == "__main__":
-    tune_process()
-    from ivector_torch.pipeline.config import TrainConfig
-    from ivector_torch.pipeline.train import train
+    with starting():
+        from ivector_torch.pipeline.config import TrainConfig
+        from ivector_torch.pipeline.train import train
 
     run_command("train", __doc__, TrainConfig, lambda config: train(config, chosen_keys()))

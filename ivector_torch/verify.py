@@ -5,11 +5,11 @@ python -m ivector_torch.verify model=RUN/model speakers=FILE enroll=NAME test=B.
 """
 
 from ivector_torch.cli import run_command
-from ivector_torch.process import tune_process
+from ivector_torch.process import starting
 
 if __name__ == "__main__":
-    tune_process()
-    from ivector_torch.pipeline.config import VerifyConfig
-    from ivector_torch.pipeline.listening import verify
+    with starting():
+        from ivector_torch.pipeline.config import VerifyConfig
+        from ivector_torch.pipeline.listening import verify
 
     run_command("verify", __doc__, VerifyConfig, verify)

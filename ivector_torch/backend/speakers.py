@@ -52,7 +52,7 @@ class Scatter:
     @staticmethod
     def of(vectors: Tensor, speakers: Tensor) -> "Scatter":
         means, sizes = group_means(vectors, speakers)
-        residuals = vectors - means[speakers.to(vectors.device)]
+        residuals = means.index_select(0, speakers.to(vectors.device)).sub_(vectors)  # negated, which cancels
         return Scatter(means, sizes, residuals.T @ residuals)
 
     @property

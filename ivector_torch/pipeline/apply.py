@@ -2,6 +2,7 @@
 
 import torch
 
+from ivector_torch.backend import fit_calibration
 from ivector_torch.errors import InputError
 from ivector_torch.evaluation import DetectionCurve
 from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds
@@ -67,10 +68,8 @@ def calibrate(config: CalibrateConfig) -> None:
         if not run.world.leads:
             return
         scores = torch.from_numpy(results[0].scores)
-        new = system.recalibrated(scores, is_target, config.prior)
-        old_part, new_part = system.subsystems[0], new.subsystems[0]
-        scale = new_part.scale / old_part.scale
-        offset = (new_part.offset - scale * old_part.offset) * (1 if new.gender_dependent else len(new.parts))
+        calibration = fit_calibration(scores, is_target, config.prior)
+        new, scale, offset = system.recalibrated(calibration), float(calibration.weights), float(calibration.offset)
         new.info["notes"] = [note for note in system.info.get("notes", []) if note not in (UNCALIBRATED, UNLABELLED)]
         new.info["fingerprint"] = digest(system.info.get("fingerprint"), f"{scale:.4g} {offset:.4g}")
         with claim(run.out, new.info["fingerprint"], config.overwrite):

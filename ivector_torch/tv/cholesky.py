@@ -13,7 +13,7 @@ from ivector_torch.linalg import identity
 from ivector_torch.memory import allocate, block_size
 from ivector_torch.parallel import worker_count
 from ivector_torch.spans import round_up, spans
-from ivector_torch.tv.thin import Operand, operand, products, transposed
+from ivector_torch.tv.thin import Operand, as_tensor, operand, products, transposed
 from ivector_torch.tv.triangles import STRIP_ROWS, Triangles, strip_rows
 
 _VECTOR = 16  # products are much faster on rows of whole SIMD vectors, so the right-hand sides are padded with zeros
@@ -21,6 +21,7 @@ _VECTOR = 16  # products are much faster on rows of whole SIMD vectors, so the r
 
 def system_blocks(count: int, rank: int, device: torch.device) -> list[slice]:
     """Blocks that are large enough to hide the cost of the many calls, and that leave work for every core."""
+    # A step reads a quarter of each matrix at most, and only that has to stay in the cache.
     workers, size = worker_count(device), block_size(rank * (rank + STRIP_ROWS), device)
     rounds = math.ceil(count / size / workers)
     return spans(count, math.ceil(count / (rounds * workers))) if count else []
@@ -48,8 +49,10 @@ class Cholesky:
             products(transposed(work[:, :top, rows]), work[:, :top, top:], excess[..., top:])
             excess[..., top:rank] -= operand(strip)
             excess[..., rank:end] -= targets[:, rows]
-            block, failure = torch.linalg.cholesky_ex(torch.as_tensor(transposed(-excess[..., rows])))
-            inverse = operand(torch.linalg.solve_triangular(block, negative_identity[:height, :height], upper=False))
+            block, failure = torch.linalg.cholesky_ex(as_tensor(transposed(-excess[..., rows])))
+            if height < STRIP_ROWS:
+                negative_identity = negative_identity[:height, :height]
+            inverse = operand(torch.linalg.solve_triangular(block, negative_identity, upper=False))
             products(inverse, excess[..., top:], work[:, rows, top:])
             self._steps.append((rows, inverse))
             failures.append(failure)

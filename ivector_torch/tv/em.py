@@ -51,7 +51,7 @@ class SubspaceAccumulator:
         # Σ_u N_uc E[w wᵀ], and as one more row Σ_u E[w wᵀ]
         self._storage = allocate(subspace.matrix, (components + 1) * Triangles.elements(rank)).zero_()
         self.moments = Triangles.viewing(self._storage, components + 1, rank)
-        self.cross = allocate(subspace.matrix, components, dimension, rank).zero_()  # Σ_u F_uc E[w]ᵀ
+        self.cross = allocate(subspace.matrix, rank, components, dimension).zero_()  # Σ_u E[w] F_ucᵀ
         self.totals = subspace.matrix.new_zeros(components * (dimension + 1) + 2, dtype=torch.float64)
         self.counts, second, self.utterances, self.evidence = self.totals.split(
             [components, components * dimension, 1, 1]
@@ -82,7 +82,7 @@ class SubspaceAccumulator:
     def add_prior(self, prior: Subspace, counts: Tensor) -> None:
         """Add, after `reduce`, what counts [C] of frames from `prior` would give on average: there E[w wᵀ] = I."""
         self.moments.add_identity(torch.nn.functional.pad(counts, (0, 1))[:, None])
-        self.cross.addcmul_(counts[:, None, None], prior.matrix)
+        self.cross.addcmul_(counts[:, None], prior.matrix.permute(2, 0, 1))
         self.second += counts[:, None] * (prior.variances + prior.matrix.square().sum(2))
         self.counts += counts
 
@@ -109,7 +109,7 @@ class SubspaceAccumulator:
         usable = self.counts >= options.min_count
 
         def update(block: slice) -> None:
-            factors = Cholesky(self.moments[block], self.cross[block].mT)
+            factors = Cholesky(self.moments[block], self.cross[:, block].transpose(0, 1))
             usable[block] &= factors.definite
             variances[block] = (self.second[block] - factors.quadratic_forms) / self.counts[block, None]
             _times_lower(factors.solve().mT, prior, matrix[block])

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from ivector_torch.distributed import ALONE, World
@@ -36,7 +35,7 @@ def spectral_subspace(start: Subspace, statistics: Batches, world: World = ALONE
     basis = like * scale[..., None]
     for _ in range(_POWER_ITERATIONS):
         basis = _orthonormal(basis)
-        image, energy = torch.zeros_like(basis), like.new_zeros(start.rank, start.rank)
+        image, energy = like.new_zeros(start.rank, *scale.shape), like.new_zeros(start.rank, start.rank)
         shares = like.new_zeros(len(like) + 1)  # Σ_u N_uc² / (N_uc + r), then the number of utterances
         for batch in merged(statistics, start.batch_size):
             counts = batch.counts.to(like)
@@ -47,6 +46,7 @@ def spectral_subspace(start: Subspace, statistics: Batches, world: World = ALONE
             shares[:-1] += (counts.square() / (counts + _RELEVANCE)).sum(0)
             shares[-1] += len(batch)
         world.add(image, energy, shares)
+        image = image.permute(1, 2, 0).contiguous()
         basis = image * scale[..., None]
     # Nyström: the covariance is about image energy⁻¹ imageᵀ / utterances, and Gaussian c carries √N_c T_c of it.
     matrix = _times(image, whitener(_ridged(energy))) * (shares[:-1] + 1).rsqrt()[:, None, None]

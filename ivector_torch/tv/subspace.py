@@ -138,10 +138,10 @@ def project(first: Tensor, scale: Tensor, matrix: Tensor) -> Tensor:
 
 
 def add_outer(total: Tensor, first: Tensor, latent: Tensor) -> None:
-    """total_c += Σ_b first_bc latent_bᵀ, into [C, D, R]."""
+    """total += Σ_b latent_b ⊗ first_b, into [R, C, D]: in that order no large array is transposed."""
     transposed = latent.T.contiguous()
 
     def add(block: slice) -> None:
-        total[block].flatten(0, 1).add_(matmul(transposed, first[:, block].flatten(1)).T)
+        total[:, block].flatten(1).add_(matmul(transposed, first[:, block].flatten(1)))
 
-    for_blocks(add, _gaussian_blocks(total), first.device)
+    for_blocks(add, _gaussian_blocks(total.permute(1, 2, 0)), first.device)

@@ -31,21 +31,31 @@ def _numpy_has_small_kernels() -> bool:
 
 
 def operand(tensor: Tensor) -> Operand:
-    """`torch.as_tensor` turns it back."""
     is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype == torch.float32
-    return (
-        tensor.detach().numpy() if is_plain and not torch.is_grad_enabled() and _numpy_has_small_kernels() else tensor
-    )
+    return tensor.numpy() if is_plain and not torch.is_grad_enabled() and _numpy_has_small_kernels() else tensor
+
+
+def as_tensor(matrices: Operand) -> Tensor:
+    return matrices if isinstance(matrices, Tensor) else torch.from_numpy(matrices)
 
 
 def products(left: Operand, right: Operand, out: Operand) -> None:
     """out = left @ right, for [n, M, K] and [n, K, N] or [K, N]. All three may be parts of one buffer."""
-    if isinstance(out, Tensor):
-        if torch.is_grad_enabled():
-            left, right = left.clone(), right.clone()  # the buffer changes before the backward pass reads them
-        out.copy_(left @ right)
-        return
+    if isinstance(out, np.ndarray):
+        _array_products(left, right, out)
+    elif torch.is_grad_enabled():
+        out.copy_(left.clone() @ right.clone())  # the buffer changes before the backward pass reads it
+    elif out.is_contiguous():
+        torch.matmul(left, right, out=out)
+    else:
+        out.copy_(left @ right)  # writing through strides, torch would take the matrices one by one
+
+
+def _array_products(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
     (_, height, width), room = out.shape, _MAX_PRODUCTS // max(1, left.shape[2])
+    if height * width <= room:
+        np.matmul(left, right, out=out)
+        return
     across = min(width, max(64, room // height // 64 * 64))  # the kernel is four vectors wide
     for rows, start in itertools.product(spans(height, max(1, room // across)), range(0, width, across)):
         np.matmul(left[:, rows], right[..., start : start + across], out=out[:, rows, start : start + across])
