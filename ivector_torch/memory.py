@@ -95,7 +95,7 @@ def allocate(like: Tensor, *shape: int) -> Tensor:
         size = math.prod(shape)
         raw = np.empty(size + 16, np.float32)
         skip = -raw.ctypes.data % 64 // 4  # align as torch does: BLAS rounds differently otherwise
-        return torch.from_numpy(raw[skip : skip + size]).view(shape)
+        return torch.from_numpy(raw[skip : skip + size].reshape(shape))  # autograd refuses some writes to a view
     return like.new_empty(shape)
 
 

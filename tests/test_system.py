@@ -232,3 +232,13 @@ def test_the_library_imports_no_command_line_or_plotting_packages():
         [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
     ).stdout.split()
     assert "torch" in modules and not {"hydra", "omegaconf", "matplotlib", "sklearn", "pyarrow"} & set(modules)
+
+
+def test_a_batch_of_mixed_lengths_has_the_gradients_of_each_alone_in_double(system, recordings):
+    signals = [torch.from_numpy(soundfile.read(path, dtype="float32")[0]) for path in recordings[:3]]
+    waveforms = [signal[:length].requires_grad_() for signal, length in zip(signals, (16000, 6000, 5900), strict=True)]
+    system.embed(waveforms, sample_rate=8000).square().sum().backward()
+    for waveform in waveforms:
+        alone = waveform.detach().double().requires_grad_()
+        system.double().embed([alone], sample_rate=8000).square().sum().backward()
+        close(waveform.grad, alone.grad, 5e-3)
