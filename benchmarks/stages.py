@@ -76,5 +76,5 @@ def _cell(found: Measurement) -> str:
 
 
 def measure_peer(peer: str, stage: str, work: Workload) -> Measurement | None:
-    function = getattr(importlib.import_module(f"benchmarks.peers.{peer}"), stage, None)
+    function = getattr(importlib.import_module(f"benchmarks.peers.{peer}"), STAGES[stage].beside or stage, None)
     return function and function(work)

@@ -16,12 +16,14 @@ class Stage(NamedTuple):
     unit: str
     tolerance: float  # of the relative difference between two tools' outputs
     depends_on: str  # "length", "size" or "nothing": each is run once per value of what it depends on
+    beside: str | None = None  # the peers' stage, if it has another name
 
 
 STAGES = {
     "mfcc": Stage("frame", 0.05, "length"),  # the tools differ in the first sample's pre-emphasis and in the floor
     "ubm_pass": Stage("frame", 1e-3, "length"),
     "posteriors": Stage("frame", 0.15, "length"),  # Kaldi prunes them
+    "shortlists": Stage("frame", 0.2, "length", beside="posteriors"),  # and here we do too, in another way
     "e_step": Stage("utterance", 1e-3, "length"),
     "m_step": Stage("iteration", 1e-2, "size"),
     "extraction": Stage("utterance", 1e-3, "length"),

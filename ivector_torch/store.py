@@ -21,7 +21,7 @@ from ivector_torch.baselines import GMMUBM, JFA, SupervectorSVM
 from ivector_torch.errors import InputError
 from ivector_torch.frontend import Frontend, FrontendOptions
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions
-from ivector_torch.gmm import DiagonalGMM, PrunedGMM
+from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
 from ivector_torch.io.atomic import replacing, write_durably
 from ivector_torch.model import Model
 from ivector_torch.subsystem import Extractor, Subsystem
@@ -35,7 +35,7 @@ MAX_DESCRIPTION_BYTES = 2**24
 TYPES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
-        *(Subsystem, Extractor, Frontend, FrontendOptions, DiagonalGMM, PrunedGMM, Subspace),
+        *(Subsystem, Extractor, Frontend, FrontendOptions, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
         *(KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions),
         *(Projection, Cosine, PLDA, SVM, ScoreNorm, NormOptions, GMMUBM, SupervectorSVM, JFA),
     )

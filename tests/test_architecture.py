@@ -8,7 +8,7 @@ from helpers import ROOT
 COMMANDS = "train score extract evaluate verify enroll identify calibrate fuse import_kaldi inspect"
 LAYERS = [  # a module may import its own package, and the layers before its own
     "errors spans options process distributed trials",
-    "memory parallel linalg model",
+    "memory parallel linalg thin model",
     "frames synthetic",
     "io frontend gmm evaluation",
     "tv backend recordings",

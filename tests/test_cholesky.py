@@ -3,7 +3,7 @@ import pytest
 import torch
 from helpers import array, close
 
-from ivector_torch.tv import thin
+from ivector_torch import thin
 from ivector_torch.tv.cholesky import Cholesky, system_blocks
 from ivector_torch.tv.triangles import Triangles, strip_rows
 

@@ -35,12 +35,12 @@ def keys(corpus, tmp_path_factory):
     return f"data.train={source}", f"data.adapt={corpus}/adapt", f"data.eval={corpus}/eval"
 
 
-@pytest.mark.parametrize(("processes", "method"), [(2, "combined"), (3, "concat")])
+@pytest.mark.parametrize(("processes", "method"), [(2, "+adapt=combined ubm.shortlist=12"), (3, "+adapt=concat")])
 def test_several_processes_give_one_processs_model(processes, method, keys, tmp_path):
-    job = torchrun(processes, *keys, f"+adapt={method}", f"out={tmp_path}/many")
+    job = torchrun(processes, *keys, *method.split(), f"out={tmp_path}/many")
     printed, _ = job.communicate(timeout=300)
     assert job.returncode == 0 and printed.count("Stored the model") == 1, printed
-    train_with(*SMALL, *keys, "device=cpu", f"+adapt={method}", f"out={tmp_path}/one")
+    train_with(*SMALL, *keys, "device=cpu", *method.split(), f"out={tmp_path}/one")
     many, one = (IVectorSystem.load(tmp_path / name / "model") for name in ("many", "one"))
     close(many.ubm.means, one.ubm.means, 1e-3)
     close(many.subspace.matrix, one.subspace.matrix, 5e-3)

@@ -33,6 +33,19 @@ def test_mfcc_and_deltas_match_the_reference(rate, device):
 
 
 @pytest.mark.parametrize(
+    "options",
+    [{}, {"sample_rate": 22050}, {"frame_ms": 32, "hop_ms": 32}, {"frame_ms": 16, "hop_ms": 40}, {"mel_bands": 49}],
+)
+def test_a_waveform_is_untouched_by_its_neighbours_in_the_batch(options, device):
+    model, waveforms = frontend(**options).to(device), [torch.randn(n) for n in (9000, 8959, 8960, 8961, 8000)]
+    alone = [model([waveform]).values for waveform in waveforms]
+    waveforms[1], waveforms[3] = torch.full((9000,), torch.nan), 1e30 * waveforms[3]
+    for index, frames in enumerate(model(waveforms).unpack()):
+        if index != 1:
+            close(frames, alone[index])
+
+
+@pytest.mark.parametrize(
     ("function", "expected"),
     [
         (normalize.subtract_mean, lambda x: x - x.mean(0)),

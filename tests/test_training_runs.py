@@ -44,6 +44,7 @@ def same_scores(first, second, tolerance=1e-3):
         "system=jfa norm=z system.channel_rank=5",
         "+recipe=li2014",
         "+recipe=fang2012",
+        "ubm.shortlist=6",
     ],
 )
 def test_every_system_trains_and_its_stored_model_scores_alike(keys, run, corpus, tmp_path, device):
@@ -270,6 +271,7 @@ def test_a_model_is_never_replaced_silently(run, tmp_path):
         ("device=cuda:99", "device=cuda:99"),
         ("gender_dependent=true", "spk2gender"),
         ("system=jfa +adapt=concat data.adapt=${data.eval}", "system=jfa has none"),
+        ("system=gmm_ubm ubm.shortlist=4", "ubm.shortlist is for statistics"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(keys, message, run, corpus, tmp_path):

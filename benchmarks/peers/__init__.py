@@ -2,7 +2,7 @@
 
 The outputs that are compared:
     mfcc                  the first utterance's cepstra, without c0
-    ubm_pass, posteriors  each Gaussian's total count
+    ubm_pass, posteriors  each Gaussian's total count; the same for shortlists
     e_step                the first Gaussian's Σ N E[w wᵀ], without the row and column where Kaldi keeps its means
     m_step                the new T of the heaviest Gaussian
     extraction            the first i-vectors

@@ -13,7 +13,7 @@ from ivector_torch.backend import PLDA, Projection
 from ivector_torch.backend.plda import fit_two_covariance
 from ivector_torch.backend.speakers import Scatter
 from ivector_torch.frontend import Frontend, FrontendOptions
-from ivector_torch.gmm import DiagonalGMM, GMMAccumulator, Statistics, collect_statistics
+from ivector_torch.gmm import DiagonalGMM, GMMAccumulator, Statistics, collect_statistics, with_shortlists
 from ivector_torch.io.audio import Clip, read_audio
 from ivector_torch.io.table import read_table
 from ivector_torch.io.trials import read_trials, write_scores
@@ -61,11 +61,21 @@ def ubm_pass(work: Workload) -> Measurement:
     return timed(accumulate, work.frames)
 
 
+def _statistics(work: Workload, shortlist: int) -> Measurement:
+    *parameters, features = tensors(work, "weights", "means", "variances", "features")
+    frames = Frames.pack(features.unbind())
+    ubm = with_shortlists(DiagonalGMM(*parameters), frames.values, shortlist)
+    return timed(lambda: collect_statistics(ubm, frames, second_order=False).counts.sum(0), work.frames)
+
+
 def posteriors(work: Workload) -> Measurement:
     """With each utterance's statistics."""
-    *parameters, features = tensors(work, "weights", "means", "variances", "features")
-    ubm, frames = DiagonalGMM(*parameters), Frames.pack(features.unbind())
-    return timed(lambda: collect_statistics(ubm, frames, second_order=False).counts.sum(0), work.frames)
+    return _statistics(work, work.components)
+
+
+def shortlists(work: Workload) -> Measurement:
+    """The same from a quarter of the Gaussians."""
+    return _statistics(work, work.components // 4)
 
 
 def _subspace(work: Workload) -> tuple[Subspace, Statistics]:

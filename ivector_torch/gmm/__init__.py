@@ -3,14 +3,16 @@
 from ivector_torch.gmm.aligned import gmm_from_posteriors, statistics_from_posteriors
 from ivector_torch.gmm.mixture import DiagonalGMM
 from ivector_torch.gmm.pruned import PrunedGMM
+from ivector_torch.gmm.shortlist import ShortlistGMM
 from ivector_torch.gmm.statistics import UBM, Statistics, collect_statistics
-from ivector_torch.gmm.training import GMMAccumulator, UBMOptions, refine_ubm, train_ubm
+from ivector_torch.gmm.training import GMMAccumulator, UBMOptions, refine_ubm, train_ubm, with_shortlists
 
 __all__ = [
     "UBM",
     "DiagonalGMM",
     "GMMAccumulator",
     "PrunedGMM",
+    "ShortlistGMM",
     "Statistics",
     "UBMOptions",
     "collect_statistics",
@@ -18,4 +20,5 @@ __all__ = [
     "refine_ubm",
     "statistics_from_posteriors",
     "train_ubm",
+    "with_shortlists",
 ]

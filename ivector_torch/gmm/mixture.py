@@ -1,6 +1,7 @@
 """A Gaussian mixture with diagonal covariances."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,12 +23,28 @@ class Densities(NamedTuple):
     total: Tensor  # [..., N]
     log2_largest: Tensor  # [..., N]
 
+    @staticmethod
+    def of(log2_joint: Tensor) -> "Densities":
+        """This overwrites its argument."""
+        # In two stages, which read along the rows: torch's own walk down the columns is up to twice as slow.
+        folded = log2_joint.detach().unflatten(-2, (math.gcd(log2_joint.shape[-2], 32), -1))
+        best = folded.amax(-3).amax(-2, keepdim=True)
+        relative = log2_joint.sub_(best).clamp_min_(_NEGLIGIBLE).exp2_()
+        return Densities(relative, relative.sum(-2), best.squeeze(-2))
+
     def log_likelihood(self) -> Tensor:
         return self.total.log() + LN2 * self.log2_largest
 
     def weigh(self, values: Tensor) -> Tensor:
         """Σ_t γ_tc values_t: [..., N, K] to [..., C, K]. Dividing the values is cheaper than forming γ."""
         return matmul(self.relative, values / self.total[..., None])
+
+
+class Moments(NamedTuple):
+    """Sums of γ times the expanded frames."""
+
+    linear: Tensor  # of [1, x], per utterance: [B, C, 1 + D]
+    squares: Tensor | None  # of x², over all of them: [C, D]
 
 
 class DiagonalGMM(Model):
@@ -63,21 +80,36 @@ class DiagonalGMM(Model):
 
         Base 2 because exp2 is the cheapest exponential; Gaussians first because the statistics then need no transpose.
         """
-        return matmul(self.derived("coefficients", self._coefficients), expanded.mT)
+        return matmul(self.derived("coefficients", lambda: self.coefficients_about(self.centre)), expanded.mT)
 
-    def _coefficients(self) -> Tensor:
-        means, variances = (self.means - self.centre).double(), self.variances.double()
+    def coefficients_about(self, centre: Tensor) -> Tensor:
+        """[C, 2D + 1], for frames that were expanded about `centre`."""
+        means, variances = (self.means - centre).double(), self.variances.double()
         normalizer = (means.square() / variances + (2 * math.pi * variances).log()).sum(1) / 2
         constant = self.weights.double().clamp_min(1e-30).log() - normalizer
         return (torch.cat([constant[:, None], means / variances, -0.5 / variances], 1) / LN2).to(self.means.dtype)
 
     def densities(self, expanded: Tensor) -> Densities:
-        joint = self.log2_joint(expanded)
-        # In two stages, which read along the rows: torch's own walk down the columns is up to twice as slow.
-        folded = joint.detach().unflatten(-2, (math.gcd(len(self.means), 32), -1))
-        best = folded.amax(-3).amax(-2, keepdim=True)
-        relative = joint.sub_(best).clamp_min_(_NEGLIGIBLE).exp2_()
-        return Densities(relative, relative.sum(-2), best.squeeze(-2))
+        return Densities.of(self.log2_joint(expanded))
+
+    @property
+    def batch_limits(self) -> tuple[int, int]:
+        """The most frames for one call of `moments`, and the least that an utterance counts as."""
+        return self.block_frames, 0
+
+    def moments(self, utterances: Sequence[Tensor], second_order: bool) -> Moments:
+        """Of utterances of similar length."""
+        first = 1 + self.means.shape[1]
+        padded = utterances[0].new_zeros(
+            len(utterances), reused_size(max(1, *map(len, utterances))), utterances[0].shape[1]
+        )
+        for row, frames in enumerate(utterances):
+            padded[row, : len(frames)] = frames
+        expanded = self.expand(padded)
+        for row, frames in enumerate(utterances):
+            expanded[row, len(frames) :] = 0  # padding adds nothing, whatever its posteriors
+        sums = self.densities(expanded).weigh(expanded if second_order else expanded[..., :first])
+        return Moments(sums[..., :first], sums.detach()[..., first:].sum(0) if second_order else None)
 
     @kernel
     def log_likelihood(self, frames: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from ivector_torch.errors import InputError
 from ivector_torch.frames import Frames, similar_lengths
 from ivector_torch.gmm.mixture import DiagonalGMM
 from ivector_torch.gmm.pruned import PrunedGMM
-from ivector_torch.linalg import kernel, reused_size, sum_by
+from ivector_torch.linalg import kernel, sum_by
 from ivector_torch.memory import allocate, send, shrinking
 from ivector_torch.parallel import MAX_TASKS, add_blocks
 from ivector_torch.spans import spans
@@ -86,23 +86,27 @@ def collect_statistics(ubm: UBM, frames: Frames, second_order: bool = True) -> S
     components, dimension = ubm.means.shape
     device = ubm.means.device
     utterances = frames.to(device).unpack()
-    capacity = ubm.block_frames
+    capacity, least = ubm.batch_limits
     offsets = ubm.means - ubm.centre
-    columns = 1 + dimension * (2 if second_order else 1)
     counts, first = ubm.means.new_empty(len(frames), components), allocate(offsets, len(frames), components, dimension)
 
     def collect(groups: list[list[int]]) -> Tensor:
-        total = offsets.new_zeros(components, columns)
+        total = offsets.new_zeros(components, 1 + 2 * dimension if second_order else 0)
         for group in groups:
-            moments = _moments(ubm, [utterances[i] for i in group], columns, capacity)
+            members, sums = [utterances[i] for i in group], None
+            for span in spans(max(1, *map(len, members)), capacity):
+                linear, squares = ubm.moments([one[span] for one in members], second_order)
+                sums = linear if sums is None else sums + linear
+                if squares is not None:
+                    total[:, : 1 + dimension] += linear.detach().sum(0)
+                    total[:, 1 + dimension :] += squares
+            assert sums is not None
             rows = group[0] if len(group) == 1 else send(torch.tensor(group), device)
-            counts[rows] = moments[..., 0]
-            first[rows] = torch.addcmul(moments[..., 1 : 1 + dimension], moments[..., :1], offsets, value=-1)
-            if second_order:
-                total += moments.detach().sum(0)
+            counts[rows] = sums[..., 0]
+            first[rows] = torch.addcmul(sums[..., 1:], sums[..., :1], offsets, value=-1)
         return total
 
-    groups = similar_lengths(frames.lengths.tolist(), capacity)
+    groups = similar_lengths(frames.lengths.clamp_min(least).tolist(), capacity)
     tasks = min(len(groups), MAX_TASKS)
     total = add_blocks(collect, [groups[i::tasks] for i in range(tasks)] or [[]], device)
     return Statistics(counts, first, centred_second_order(total, offsets) if second_order else None, ubm.fingerprint())
@@ -112,22 +116,3 @@ def centred_second_order(moments: Tensor, offsets: Tensor) -> Tensor:
     """Σ γ (x − offset)² from Σ γ [1, x, x²]."""
     count, linear, square = moments.split([1, offsets.shape[1], offsets.shape[1]], 1)
     return square - offsets * (2 * linear - count * offsets)
-
-
-def _moments(ubm: DiagonalGMM, utterances: list[Tensor], columns: int, capacity: int) -> Tensor:
-    """Σ_t γ_tc [1, x, x²][:columns] for utterances of similar length: [B, C, columns]."""
-    longest = max(map(len, utterances))
-    total = None
-    for span in spans(max(longest, 1), capacity):
-        pieces = [frames[span] for frames in utterances]
-        width = reused_size(span.stop - span.start)
-        padded = pieces[0].new_zeros(len(pieces), width, pieces[0].shape[1])
-        for row, piece in enumerate(pieces):
-            padded[row, : len(piece)] = piece
-        expanded = ubm.expand(padded)
-        for row, piece in enumerate(pieces):
-            expanded[row, len(piece) :] = 0  # padding adds nothing, whatever its posteriors
-        moments = ubm.densities(expanded).weigh(expanded[..., :columns])
-        total = moments if total is None else total + moments
-    assert total is not None
-    return total

@@ -10,6 +10,7 @@ from torch import Tensor
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.errors import InputError
 from ivector_torch.gmm.mixture import DiagonalGMM
+from ivector_torch.gmm.shortlist import ShortlistGMM
 from ivector_torch.linalg import fitting, seeded_normal, seeded_permutation
 from ivector_torch.memory import shrinking
 from ivector_torch.options import Count, Natural, Positive, option_set
@@ -18,6 +19,8 @@ from ivector_torch.spans import spans
 
 MIN_FRAMES_PER_GAUSSIAN = 10
 _SCALE_FRAMES = 5000  # enough for the overall mean and variance
+_LISTS = 16  # with more, too few of an utterance's frames share a list
+_LISTING_FRAMES_PER_GAUSSIAN = 100
 
 
 @option_set
@@ -28,6 +31,7 @@ class UBMOptions:
     frames_per_gaussian: Count = 1000  # the sample at the full size
     growth_frames_per_gaussian: Count = 400
     variance_floor: Positive = 0.001  # a share of the overall variance
+    shortlist: Count | None = None  # Gaussians per frame in the statistics. None: all of them, which is exact
 
     def components_for(self, frames: int) -> int:
         """The chosen size, or the power of two that leaves each Gaussian a minute of speech or more."""
@@ -110,7 +114,27 @@ def train_ubm(
         gmm = _split(gmm, min(components, 2 * len(gmm.weights)), seed)
         sample = frames[: max(16, len(gmm.weights)) * options.growth_frames_per_gaussian]
         gmm = refine_ubm(gmm, sample, dataclasses.replace(options, iterations=options.growth_iterations), world)
-    return refine_ubm(gmm, frames, options, world, observe)
+    gmm = refine_ubm(gmm, frames, options, world, observe)
+    return with_shortlists(gmm, frames, options.shortlist, seed, world) if options.shortlist else gmm
+
+
+@fitting
+def with_shortlists(gmm: DiagonalGMM, frames: Tensor, size: int, seed: int = 0, world: World = ALONE) -> DiagonalGMM:
+    """Divide frames [N, D] into regions, and list for each the `size` Gaussians that explain most of it."""
+    exact = DiagonalGMM(gmm.weights, gmm.means, gmm.variances)
+    if size >= len(gmm.means):
+        return exact
+    chosen = seeded_permutation(seed, len(frames))[: len(gmm.means) * _LISTING_FRAMES_PER_GAUSSIAN]
+    frames = frames.index_select(0, chosen.to(frames.device))
+    selector = train_ubm(frames, UBMOptions(components=min(_LISTS, len(gmm.means))), seed, world)
+    regions = torch.cat([selector(block).argmax(1) for block in frames.split(selector.block_frames)])
+    lists = []
+    for region in range(len(selector.means)):
+        accumulator = GMMAccumulator(exact)
+        accumulator.add(frames[regions == region], world)
+        world.add(accumulator.sums)
+        lists.append(accumulator.moments[:, 0].topk(size).indices.sort().values)
+    return ShortlistGMM(gmm.weights, gmm.means, gmm.variances, selector, torch.stack(lists))
 
 
 @fitting
@@ -121,7 +145,8 @@ def refine_ubm(
     world: World = ALONE,
     observe: Callable[[float], None] | None = None,
 ) -> DiagonalGMM:
-    """Run `options.iterations` of EM from `gmm`, which stays as it is."""
+    """Run `options.iterations` of EM from `gmm`, which stays as it is. The result has no shortlists."""
+    gmm = DiagonalGMM(gmm.weights, gmm.means, gmm.variances)
     floor = options.variance_floor * _variance(frames)
     for _ in range(options.iterations):
         accumulator = GMMAccumulator(gmm)

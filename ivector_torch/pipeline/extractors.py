@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ivector_torch.adaptation.subspace import SubspaceAdaptation
 from ivector_torch.frontend import BaseFrontend
-from ivector_torch.gmm import UBM, DiagonalGMM, refine_ubm, train_ubm
+from ivector_torch.gmm import UBM, DiagonalGMM, refine_ubm, train_ubm, with_shortlists
 from ivector_torch.linalg import seeded_permutation
 from ivector_torch.pipeline.cache import digest
 from ivector_torch.pipeline.config import Recipe
@@ -71,13 +71,24 @@ def _ubm(
 ) -> UBM:
     if start is not None and not isinstance(start, DiagonalGMM):
         return start  # an imported UBM stays as it is
-    world, (grow, once) = sample.run.world, (dataclasses.replace(recipe.ubm, iterations=n) for n in (0, 1))
-    return sample.run.iterate(
+    run, size, world = sample.run, recipe.ubm.shortlist, sample.run.world
+    grow, once = (dataclasses.replace(recipe.ubm, iterations=n, shortlist=None) for n in (0, 1))
+    exact = run.iterate(
         stage,
-        digest(sample.key, frontend.options, recipe.ubm, recipe.seed, start and start.fingerprint()),
+        digest(sample.key, frontend.options, grow, recipe.ubm.iterations, recipe.seed, start and start.fingerprint()),
         recipe.ubm.iterations,
         lambda: start or train_ubm(frames()[frontend.options], grow, recipe.seed, world),
         lambda gmm, observe: refine_ubm(gmm, frames()[frontend.options], once, world, observe),
+        before=frames,
+    )
+    if size is None:
+        return exact
+    return run.iterate(
+        f"shortlists of the {stage}",
+        digest(sample.key, frontend.options, exact.fingerprint(), size, recipe.seed),
+        0,
+        lambda: with_shortlists(exact, frames()[frontend.options], size, recipe.seed, world),
+        lambda gmm, observe: gmm,
         before=frames,
     )
 

@@ -31,6 +31,8 @@ def check_keys(config: TrainConfig) -> None:
         raise InputError(f"data.adapt is missing: +adapt={stages[0]} needs unlabelled data from the new domain")
     if data.adapt and not stages:
         raise InputError("data.adapt is set but no method is: add +adapt=auto, iterative, concat or combined")
+    if config.ubm.shortlist and config.system.kind == "gmm_ubm":
+        raise InputError("ubm.shortlist is for statistics, and system=gmm_ubm scores frames: see system.top_gaussians")
     if data.trials and not data.eval:
         raise InputError("data.eval is missing: it names the audio of data.trials")
 

@@ -13,7 +13,7 @@ from ivector_torch.linalg import identity
 from ivector_torch.memory import allocate, block_size
 from ivector_torch.parallel import worker_count
 from ivector_torch.spans import round_up, spans
-from ivector_torch.tv.thin import Operand, as_tensor, operand, products, transposed
+from ivector_torch.thin import Operand, as_tensor, operand, products, transposed
 from ivector_torch.tv.triangles import STRIP_ROWS, Triangles, strip_rows
 
 _VECTOR = 16  # products are much faster on rows of whole SIMD vectors, so the right-hand sides are padded with zeros

@@ -15,9 +15,9 @@ from ivector_torch.memory import allocate, shrinking
 from ivector_torch.options import Count, Natural, Positive, option_set
 from ivector_torch.parallel import for_blocks
 from ivector_torch.spans import spans
+from ivector_torch.thin import operand, products
 from ivector_torch.tv.cholesky import Cholesky, system_blocks
 from ivector_torch.tv.subspace import Subspace, add_outer
-from ivector_torch.tv.thin import operand, products
 from ivector_torch.tv.triangles import Triangles
 
 Batches = Statistics | Iterable[Statistics]  # read once per iteration, so not a generator

@@ -13,8 +13,8 @@ from ivector_torch.memory import allocate, batch_size, block_size, shrinking
 from ivector_torch.model import Model
 from ivector_torch.parallel import MAX_TASKS, for_blocks, map_blocks
 from ivector_torch.spans import spans
+from ivector_torch.thin import operand, products
 from ivector_torch.tv.cholesky import Cholesky, system_blocks
-from ivector_torch.tv.thin import operand, products
 from ivector_torch.tv.triangles import Triangles, strip_rows
 
 _SMALL_GRAM = 2**25  # numbers
