@@ -34,14 +34,14 @@ def spectral_subspace(start: Subspace, statistics: Batches, world: World = ALONE
     scale, like = start.variances.rsqrt(), start.matrix
     basis = like * scale[..., None]
     for _ in range(_POWER_ITERATIONS):
-        basis = _orthonormal(basis)
+        basis = _orthonormal(basis).mul_(scale[..., None])
         image, energy = like.new_zeros(start.rank, *scale.shape), like.new_zeros(start.rank, start.rank)
         shares = like.new_zeros(len(like) + 1)  # Σ_u N_uc² / (N_uc + r), then the number of utterances
         for batch in merged(statistics, start.batch_size):
-            counts = batch.counts.to(like)
-            normalized = batch.first.to(like) * (counts + _RELEVANCE).rsqrt()[..., None]
-            latent = project(normalized, scale, basis)
-            add_outer(image, normalized, latent)
+            counts, first = batch.counts.to(like), batch.first.to(like)
+            weights = (counts + _RELEVANCE).rsqrt()[..., None]
+            latent = project(first, weights, basis)
+            add_outer(image, first, latent, weights)
             energy += latent.T @ latent
             shares[:-1] += (counts.square() / (counts + _RELEVANCE)).sum(0)
             shares[-1] += len(batch)

@@ -129,19 +129,20 @@ def _gaussian_blocks(matrix: Tensor) -> list[slice]:
 
 
 def project(first: Tensor, scale: Tensor, matrix: Tensor) -> Tensor:
-    """Σ_c (first_bc ∘ scale_c) matrix_c: [B, C, D] and [C, D, R] to [B, R]."""
+    """Σ_c (first_bc ∘ scale_bc) matrix_c: [B, C, D] and [C, D, R] to [B, R]. `scale` is [C, D] or [B, C, 1]."""
 
     def part(block: slice) -> Tensor:
-        return matmul((first[:, block] * scale[block]).flatten(1), matrix[block].flatten(0, 1))
+        return matmul((first[:, block] * scale[..., block, :]).flatten(1), matrix[block].flatten(0, 1))
 
     return functools.reduce(torch.add, list(map_blocks(part, _gaussian_blocks(matrix), first.device)))
 
 
-def add_outer(total: Tensor, first: Tensor, latent: Tensor) -> None:
-    """total += Σ_b latent_b ⊗ first_b, into [R, C, D]: in that order no large array is transposed."""
+def add_outer(total: Tensor, first: Tensor, latent: Tensor, scale: Tensor | None = None) -> None:
+    """total += Σ_b latent_b ⊗ (first_b ∘ scale_b), into [R, C, D]: in that order no large array is transposed."""
     transposed = latent.T.contiguous()
 
     def add(block: slice) -> None:
-        total[:, block].flatten(1).add_(matmul(transposed, first[:, block].flatten(1)))
+        scaled = first[:, block] if scale is None else first[:, block] * scale[:, block]
+        total[:, block].flatten(1).add_(matmul(transposed, scaled.flatten(1)))
 
     for_blocks(add, _gaussian_blocks(total.permute(1, 2, 0)), first.device)
