@@ -101,27 +101,39 @@ class Adapter:
                 stack, material=source_material(stack.source, stack.extractors, self.recipe, self.stored)
             )
         if options.auto:
-            stack = stack if stack.parts and not options.needs_source else stack.with_scoring(self.recipe, self.stored)
-            self._measure("before adapting", stack, new := self._vectors(stack))
-        original = stack
-        if options.channel or options.auto:
-            stack = self._match_channel(stack)
-        if options.method != "none":
-            parts = [] if stack.source else stack.parts  # map without the source keeps the back end
-            extractors = adapt_subspaces(stack.audible, self._dataset(stack), self.recipe)
-            parts = [part.replace(extractor=extractor) for part, extractor in zip(parts, extractors, strict=False)]
-            stack = Stack(extractors, stack.source, parts, stack.calibrated)
-        changed = stack is not original
+            return self._automatic(stack)
+        stack = self._adapt_extractors(stack)
         if options.stages in (["channel"], [options.method], ["channel", options.method]):
             return stack if stack.parts else stack.with_scoring(self.recipe, self.stored)
-        if changed or not options.auto:
-            new = self._vectors(stack)
+        return self._adapt_backends(stack, self._vectors(stack))
+
+    def _adapt_extractors(self, stack: Stack) -> Stack:
+        """The same stack if nothing changes."""
+        options = self.recipe.adapt
+        if options.channel or options.auto:
+            stack = self._match_channel(stack)
+        if options.method == "none":
+            return stack
+        parts = [] if stack.source else stack.parts  # map without the source keeps the back end
+        extractors = adapt_subspaces(stack.audible, self._dataset(stack), self.recipe)
+        parts = [part.replace(extractor=extractor) for part, extractor in zip(parts, extractors, strict=False)]
+        return Stack(extractors, stack.source, parts, stack.calibrated)
+
+    def _adapt_backends(self, stack: Stack, new: list[Tensor]) -> Stack:
+        options = self.recipe.adapt
         if options.coral or not stack.parts:
             stack = stack.with_scoring(self.recipe, self.stored, new if options.coral else None)
-        scorers = adapt_backends([part.scorer for part in stack.parts], new, options)
-        stack = self._with_scorers(stack, scorers, new)
-        if not options.auto:
-            return stack
+        return self._with_scorers(stack, adapt_backends([part.scorer for part in stack.parts], new, options), new)
+
+    def _automatic(self, original: Stack) -> Stack:
+        options = self.recipe.adapt
+        if not original.parts or options.needs_source:
+            original = original.with_scoring(self.recipe, self.stored)
+        self._measure("before adapting", original, new := self._vectors(original))
+        stack = self._adapt_extractors(original)
+        if changed := stack is not original:
+            new = self._vectors(stack)
+        stack = self._adapt_backends(stack, new)
         shift = self._measure("after matching the channel" if changed else "before adapting", stack, new)
         is_anecdote = shift.speakers < MIN_SPEAKERS and shift.utterances < _CONVINCING_RECORDINGS
         if changed and is_anecdote and options.stages == ["auto"]:
