@@ -62,7 +62,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         return products[0][None] if len(products) == 1 else torch.stack(products)
     if not (right.is_contiguous() or right.T.is_contiguous()):
         right = right.contiguous()  # other strides fall to oneDNN's slow reference code
-    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
 
 
 def reused_size(count: int) -> int:
