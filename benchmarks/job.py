@@ -7,7 +7,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.measure import duration, on_cores, run_command, run_program
+from benchmarks.measure import duration, on_cores, run_command, run_kaldi
 from benchmarks.stages import installed
 from ivector_torch.pipeline.console import format_table
 
@@ -54,7 +54,7 @@ class KaldiRecipe:
         for line in lines:
             jobs = [line.replace("{j}", str(j)) for j in range(self.threads)] if "{j}" in line else [line]
             with ThreadPoolExecutor(len(jobs)) as pool:
-                list(pool.map(lambda job: run_program(*job.split(), folder=self.folder), jobs))
+                list(pool.map(lambda job: run_kaldi(job, self.folder), jobs))
 
     def each(self, pattern: str) -> str:
         return " ".join(pattern.format(j) for j in range(self.threads))

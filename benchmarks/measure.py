@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from ivector_torch.process import starting
 
 CORES = sorted(os.sched_getaffinity(0))
+_THREAD_COUNTS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 
 
 class Measurement(NamedTuple):
@@ -52,7 +53,7 @@ def _cuda_in_use() -> Any:
 def on_cores(threads: int) -> Iterator[None]:
     """Processes started inside get that many cores, and every library in them that many threads."""
     saved = dict(os.environ)
-    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)))
+    os.environ.update(dict.fromkeys(_THREAD_COUNTS, str(threads)))
     for handicap in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(handicap, None)
     os.sched_setaffinity(0, CORES[:threads])
@@ -83,17 +84,24 @@ def _call(module: str, function: str, arguments: Sequence[Any]) -> Any:
     return Measurement(result.seconds, output, (cuda.max_memory_allocated() if cuda else peak) / 2**30)
 
 
-def run_program(*words: object, folder: Path | None = None) -> Measurement:
+def run_program(*words: object, folder: Path | None = None, environment: dict[str, str] | None = None) -> Measurement:
     """Run one program, with no shell: its wall time, what it printed, and its peak memory."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
-        process = subprocess.Popen([str(word) for word in words], cwd=folder, stdout=output, stderr=errors)
+        process = subprocess.Popen(
+            [str(word) for word in words], cwd=folder, env=environment, stdout=output, stderr=errors
+        )
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
         output.seek(0), errors.seek(0)
         if process.returncode:
             raise RuntimeError(f"{words[0]} failed with status {process.returncode}:\n{errors.read()[-2000:]}")
         return Measurement(seconds, output.read(), usage.ru_maxrss / 2**20)
+
+
+def run_kaldi(line: str, folder: Path) -> Measurement:
+    """Kaldi uses several cores through jobs and threads of its own. BLAS threads on top of those slow it manyfold."""
+    return run_program(*line.split(), folder=folder, environment=os.environ | dict.fromkeys(_THREAD_COUNTS, "1"))
 
 
 def run_command(name: str, *keys: object, **paths: Path) -> Measurement:

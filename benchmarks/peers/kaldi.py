@@ -9,7 +9,7 @@ import kaldiio
 import numpy as np
 
 from benchmarks import workload as sizes
-from benchmarks.measure import Measurement, run_program, timed
+from benchmarks.measure import Measurement, run_kaldi, timed
 from benchmarks.peers import COMPARED
 from benchmarks.workload import Workload
 
@@ -18,7 +18,7 @@ _PASSES_PER_SELECTION = 4  # Kaldi's recipes select Gaussians once for this many
 
 
 def _run(work: Workload, line: str) -> str:
-    return run_program(*line.split(), folder=work.folder).output
+    return run_kaldi(line, work.folder).output
 
 
 def _seconds(work: Workload, line: str) -> float:
@@ -38,9 +38,7 @@ def _in_jobs(work: Workload, listing: str, line: Callable[[str], str]) -> float:
 def _per_utterance(work: Workload, line: str) -> float:
     """The difference between a run on every utterance and a run on the first."""
     (work.folder / "first.scp").write_text((work.folder / "feats.scp").read_text().splitlines()[0] + "\n")
-    alone = min(
-        run_program(*line.replace("feats.scp", "first.scp").split(), folder=work.folder).seconds for _ in range(2)
-    )
+    alone = min(run_kaldi(line.replace("feats.scp", "first.scp"), work.folder).seconds for _ in range(2))
     return (_seconds(work, line) - alone) / (work.utterances - 1)
 
 
