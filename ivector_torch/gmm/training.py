@@ -65,11 +65,13 @@ class GMMAccumulator:
     @shrinking
     def _sums(self, frames: Tensor) -> Tensor:
         sums = torch.zeros_like(self.sums, dtype=self.gmm.means.dtype)
+        moments, log_likelihood = sums[:-1].view_as(self.moments), sums[-1]
         for block in frames.split(self.gmm.block_frames):
             expanded = self.gmm.expand(block)
             densities = self.gmm.densities(expanded)
-            sums[:-1].add_(densities.weigh(expanded).view(-1))
-            sums[-1].add_(densities.log_likelihood().sum())
+            moments += densities.weigh(expanded)
+            log_likelihood += densities.log_likelihood().sum()
+            del densities  # so that the next block gets the same memory, which is in the cache
         return sums
 
     @property
