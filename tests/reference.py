@@ -104,6 +104,17 @@ def plda_ratio(enrolled, test, *model):
     return joint - same_speaker_log_density(enrolled, *model) - same_speaker_log_density(test[None], *model)
 
 
+def two_covariance_em(groups, between, within):
+    """One step, for groups of centred vectors."""
+    new_between, new_within = 0, 0
+    for group in groups:
+        covariance = np.linalg.inv(np.linalg.inv(between) + len(group) * np.linalg.inv(within))
+        voice = covariance @ np.linalg.solve(within, group.sum(0))
+        new_between = new_between + covariance + np.outer(voice, voice)
+        new_within = new_within + len(group) * covariance + (group - voice).T @ (group - voice)
+    return new_between / len(groups), new_within / sum(map(len, groups))
+
+
 def factor_em(groups, voices, channels, residual):
     """One EM step on centred vectors, with one big posterior over [y, x_1 … x_n] per speaker."""
     p, q = voices.shape[1], channels.shape[1]

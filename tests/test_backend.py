@@ -72,6 +72,14 @@ def test_two_covariance_training_recovers_the_covariances(device):
     close(within, np.eye(3), 0.04)
 
 
+def test_a_two_covariance_step_matches_the_reference_for_common_and_rare_sizes(device):
+    labels = torch.repeat_interleave(torch.tensor([1] * 30 + [3] * 50 + [2, 2, 5, 9]))
+    vectors = (torch.randn(84, 4)[labels] + torch.randn(len(labels), 4) + 2).double().to(device)
+    (mean, *start), (_, *found) = (fit_two_covariance(Scatter.of(vectors, labels), steps, 0) for steps in (0, 1))
+    groups = [array(vectors - mean)[labels == speaker] for speaker in labels.unique()]
+    close(torch.stack(found), np.stack(reference.two_covariance_em(groups, *map(array, start))), 1e-7)
+
+
 def test_the_block_em_step_equals_the_full_joint_one(device):
     vectors, labels = uneven(device)
     start, found = (fit_factors(Scatter.of(vectors, labels), 3, 2, iterations, 0) for iterations in (0, 1))

@@ -96,6 +96,7 @@ def fit_two_covariance(
     mean = scatter.means.mean(0)
     centred = scatter.means - mean
     between = centred.T @ centred / speakers
+    centred, sizes, shares = _condensed(centred, sizes)
     for _ in range(iterations):
         if observe:
             observe(log_likelihood(scatter, mean, between, within))
@@ -105,7 +106,24 @@ def fit_two_covariance(
         uncertainty = psi / (1 + sizes * psi)
         voices = sizes * uncertainty * coordinates
         errors = (coordinates - voices) * sizes.sqrt()
-        between = symmetric(back @ (voices.T @ voices + uncertainty.sum(0).diag()) @ back.T) / speakers
-        explained = back @ (errors.T @ errors + (sizes * uncertainty).sum(0).diag()) @ back.T
+        between = symmetric(back @ (voices.T @ voices + (shares * uncertainty).sum(0).diag()) @ back.T) / speakers
+        explained = back @ (errors.T @ errors + (shares * sizes * uncertainty).sum(0).diag()) @ back.T
         within = symmetric(scatter.within + explained) / scatter.utterances
     return mean, between, within
+
+
+def _condensed(centred: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Fewer rows that give the same EM: their values, their sizes, and how many speakers each stands for.
+
+    Speakers of one size count only through the scatter of their means, which R rows can carry.
+    """
+    rank, (distinct, counts) = centred.shape[1], sizes.unique(return_counts=True)
+    common = distinct[counts > 2 * rank]
+    rare = ~torch.isin(sizes[:, 0], common)
+    parts = [(centred[rare], sizes[rare], centred.new_ones(int(rare.sum()), 1))]
+    for size in common:
+        members = centred[sizes[:, 0] == size]
+        root = torch.linalg.qr(members, mode="r").R
+        parts.append((root, size.expand(rank, 1), centred.new_full((rank, 1), len(members) / rank)))
+    values, sizes, shares = map(torch.cat, zip(*parts, strict=True))
+    return values, sizes, shares
