@@ -36,10 +36,13 @@ def _in_jobs(work: Workload, listing: str, line: Callable[[str], str]) -> float:
 
 
 def _per_utterance(work: Workload, line: str) -> float:
-    """The difference between a run on every utterance and a run on the first."""
+    """A run on every utterance less a run on the first. Both spend erratic seconds on memory, so the best count."""
     (work.folder / "first.scp").write_text((work.folder / "feats.scp").read_text().splitlines()[0] + "\n")
-    alone = min(run_kaldi(line.replace("feats.scp", "first.scp"), work.folder).seconds for _ in range(2))
-    return (_seconds(work, line) - alone) / (work.utterances - 1)
+    alone, whole = (
+        min(run_kaldi(line.replace("feats.scp", listing), work.folder).seconds for _ in range(runs))
+        for listing, runs in (("first.scp", 4), ("feats.scp", 2))
+    )
+    return (whole - alone) / (work.utterances - 1)
 
 
 def _array_after(content: bytes, token: bytes, rows: int | None = None) -> np.ndarray:
