@@ -9,6 +9,9 @@ import pytest
 from helpers import ROOT
 
 from ivector_torch import IVectorSystem, Speakers, store
+from ivector_torch.gmm import UBMOptions
+from ivector_torch.pipeline.cache import digest
+from ivector_torch.pipeline.config import Recipe
 
 STORED = ROOT / "tests/stored"
 AUDIO = STORED / "a.wav", STORED / "b.wav"
@@ -27,3 +30,9 @@ def test_every_version_is_there_and_the_newest_holds_every_type():
     assert all((STORED / f"version{version}").is_dir() for version in range(1, store.FORMAT_VERSION + 1))
     description = "".join(path.read_text() for path in STORED.glob(f"version{store.FORMAT_VERSION}*/model/model.json"))
     assert [name for name in store.TYPES if f'"type": "{name}"' not in description] == []
+
+
+def test_a_run_of_an_earlier_release_is_recognised_as_the_same():
+    """Otherwise its command, run again, would be refused as another model's."""
+    assert digest(Recipe()) == "06882cf061a3b69942f0b919"
+    assert digest(Recipe(ubm=UBMOptions(shortlist=8))) != digest(Recipe())

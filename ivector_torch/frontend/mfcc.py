@@ -130,7 +130,7 @@ def band_powers(samples: Tensor, layout: Layout, analysis: Analysis) -> tuple[Te
 def _filter(frames: Tensor, analysis: Analysis) -> Tensor:
     """One block's band powers. Its large temporaries end here, so the next block reuses memory that is in cache."""
     parts = torch.view_as_real(torch.fft.rfft(frames * analysis.window)).flatten(1)
-    return torch.cat([matmul(parts[:, used] * parts[:, used], filters) for used, filters in analysis.filters], 1)
+    return torch.cat([matmul(parts[:, used].square(), filters) for used, filters in analysis.filters], 1)
 
 
 def to_cepstra(bands: Tensor, analysis: Analysis) -> Tensor:

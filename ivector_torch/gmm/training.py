@@ -33,6 +33,11 @@ class UBMOptions:
     variance_floor: Positive = 0.001  # a share of the overall variance
     shortlist: Count | None = None  # Gaussians per frame in the statistics. None: all of them, which is exact
 
+    def __repr__(self) -> str:
+        """Stored runs and caches are recognised by a digest of this, so an unused shortlist must not show."""
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name != "shortlist" or value)
+        return f"UBMOptions({', '.join(shown)})"
+
     def components_for(self, frames: int) -> int:
         """The chosen size, or the power of two that leaves each Gaussian a minute of speech or more."""
         components = self.components or 2 ** min(11, max(3, int(math.log2(max(1, frames / 6000)))))

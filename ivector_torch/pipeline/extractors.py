@@ -72,11 +72,12 @@ def _ubm(
     if start is not None and not isinstance(start, DiagonalGMM):
         return start  # an imported UBM stays as it is
     run, size, world = sample.run, recipe.ubm.shortlist, sample.run.world
-    grow, once = (dataclasses.replace(recipe.ubm, iterations=n, shortlist=None) for n in (0, 1))
+    options = dataclasses.replace(recipe.ubm, shortlist=None)  # a sweep over its size shares the mixture
+    grow, once = (dataclasses.replace(options, iterations=n) for n in (0, 1))
     exact = run.iterate(
         stage,
-        digest(sample.key, frontend.options, grow, recipe.ubm.iterations, recipe.seed, start and start.fingerprint()),
-        recipe.ubm.iterations,
+        digest(sample.key, frontend.options, options, recipe.seed, start and start.fingerprint()),
+        options.iterations,
         lambda: start or train_ubm(frames()[frontend.options], grow, recipe.seed, world),
         lambda gmm, observe: refine_ubm(gmm, frames()[frontend.options], once, world, observe),
         before=frames,

@@ -56,8 +56,8 @@ class Cholesky:
             products(inverse, excess[..., top:], work[:, rows, top:])
             self._steps.append((rows, inverse))
             failures.append(failure)
-        self.definite = ~torch.stack(failures).any(0)  # [n]
         self.half_log_determinants = self._work.diagonal(dim1=1, dim2=2)[:, :rank].log().sum(1)  # ½ log|A| [n]
+        self.definite = ~torch.stack(failures).any(0) & self.half_log_determinants.isfinite()  # [n]
         self.quadratic_forms = self._work[:, :rank, rank:end].square().sum(1)  # the diagonal of BᵀA⁻¹B [n, K]
 
     @np.errstate(all="ignore")
