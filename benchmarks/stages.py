@@ -62,8 +62,12 @@ def _compare(stage: str, work: Workload, peers: list[str], rate: float) -> tuple
     operations, cells, differences = work.operations(stage), [], []
     for peer in peers:
         theirs = isolated("stages", "measure_peer", peer, stage, work, threads=work.threads)
-        cells.append("" if theirs is None else f"{_cell(theirs)}: {theirs.seconds / ours.seconds:.1f}x")
-        if theirs is not None and theirs.output is not None:
+        if theirs is None:
+            cells.append("")
+            continue
+        ratio = theirs.seconds / ours.seconds
+        cells.append(f"{_cell(theirs)}: {ratio:.1f}x" if ratio > 0 else "lost in its start-up time")
+        if theirs.output is not None:
             differences.append(np.linalg.norm(theirs.output - ours.output) / np.linalg.norm(ours.output))
     agrees = all(difference <= STAGES[stage].tolerance for difference in differences)
     share = f"{operations / ours.seconds / rate:.0%}" if operations else ""

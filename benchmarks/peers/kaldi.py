@@ -1,5 +1,6 @@
 """Kaldi's programs, at their best: no dither or diagnostics, Gaussian selection, and model loading not counted."""
 
+import math
 import re
 import struct
 from collections.abc import Callable
@@ -39,10 +40,11 @@ def _per_utterance(work: Workload, line: str) -> float:
     """A run on every utterance less a run on the first. Both spend erratic seconds on memory, so the best count."""
     (work.folder / "first.scp").write_text((work.folder / "feats.scp").read_text().splitlines()[0] + "\n")
     alone, whole = (
-        min(run_kaldi(line.replace("feats.scp", listing), work.folder).seconds for _ in range(runs))
+        sorted(run_kaldi(line.replace("feats.scp", listing), work.folder).seconds for _ in range(runs))
         for listing, runs in (("first.scp", 4), ("feats.scp", 2))
     )
-    return (whole - alone) / (work.utterances - 1)
+    is_clear = whole[0] - alone[0] > 2 * (alone[1] - alone[0])
+    return (whole[0] - alone[0]) / (work.utterances - 1) if is_clear else math.nan
 
 
 def _array_after(content: bytes, token: bytes, rows: int | None = None) -> np.ndarray:

@@ -23,8 +23,8 @@ def system_blocks(count: int, rank: int, device: torch.device) -> list[slice]:
     """Blocks that are large enough to hide the cost of the many calls, and that leave work for every core."""
     # A step reads a quarter of each matrix at most, and only that has to stay in the cache.
     workers, size = worker_count(device), block_size(rank * (rank + STRIP_ROWS), device)
-    rounds = math.ceil(count / size / workers)
-    return spans(count, math.ceil(count / (rounds * workers))) if count else []
+    rounds = max(1, math.ceil(count / size / workers))
+    return spans(count, max(math.ceil(count / (rounds * workers)), size // 4, 1))
 
 
 class Cholesky:
