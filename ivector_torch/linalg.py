@@ -106,3 +106,8 @@ def seeded_normal(seed: int, like: Tensor, *shape: int) -> Tensor:
 
 def seeded_permutation(seed: int, count: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+
+
+def seeded_sample(seed: int, rows: Tensor, count: int) -> Tensor:
+    """`count` of the rows, or all if there are fewer, in a random order."""
+    return rows.index_select(0, seeded_permutation(seed, len(rows))[:count].to(rows.device))

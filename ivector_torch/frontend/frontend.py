@@ -123,7 +123,7 @@ class Frontend(BaseFrontend):
         device = self.placement.device
         dtype = torch.int16 if all(waveform.dtype == torch.int16 for waveform in waveforms) else self.placement.dtype
         home = device if any(waveform.device == device for waveform in waveforms) else waveforms[0].device
-        shape, pinned = (layout.starts + layout.overhang, layout.hop), home != device and device.type == "cuda"
+        shape, pinned = (layout.starts + layout.overhang, self.analysis.hop), home != device and device.type == "cuda"
         samples = torch.zeros(shape, dtype=dtype, device=home, pin_memory=pinned)
         rows = layout.by_row(samples).flatten(1)
         for row, waveform in enumerate(waveforms):

@@ -85,13 +85,12 @@ class Layout(NamedTuple):
 
     rows: int
     frames: int  # per row
-    hop: int
     overhang: int  # the hops that an FFT reads after its first
 
     @staticmethod
     def of(lengths: Sequence[int], analysis: Analysis) -> "Layout":
         frames = max(1, analysis.frames_in(max(lengths)))
-        return Layout(len(lengths), frames, analysis.hop, math.ceil(len(analysis.window) / analysis.hop))
+        return Layout(len(lengths), frames, math.ceil(len(analysis.window) / analysis.hop))
 
     @property
     def starts(self) -> int:

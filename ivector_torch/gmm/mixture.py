@@ -46,6 +46,10 @@ class Moments(NamedTuple):
     linear: Tensor  # of [1, x], per utterance: [B, C, 1 + D]
     squares: Tensor | None  # of x², over all of them: [C, D]
 
+    def plus(self, other: "Moments") -> "Moments":
+        squares = None if self.squares is None or other.squares is None else self.squares + other.squares
+        return Moments(self.linear + other.linear, squares)
+
 
 class DiagonalGMM(Model):
     weights: Tensor  # [C]

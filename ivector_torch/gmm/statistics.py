@@ -1,5 +1,6 @@
 """Baum-Welch statistics."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ivector_torch.errors import InputError
 from ivector_torch.frames import Frames, similar_lengths
-from ivector_torch.gmm.mixture import DiagonalGMM
+from ivector_torch.gmm.mixture import DiagonalGMM, Moments
 from ivector_torch.gmm.pruned import PrunedGMM
 from ivector_torch.linalg import kernel, sum_by
 from ivector_torch.memory import allocate, send, shrinking
@@ -93,17 +94,12 @@ def collect_statistics(ubm: UBM, frames: Frames, second_order: bool = True) -> S
     def collect(groups: list[list[int]]) -> Tensor:
         total = offsets.new_zeros(components, 1 + 2 * dimension if second_order else 0)
         for group in groups:
-            members, sums = [utterances[i] for i in group], None
-            for span in spans(max(1, *map(len, members)), capacity):
-                linear, squares = ubm.moments([one[span] for one in members], second_order)
-                sums = linear if sums is None else sums + linear
-                if squares is not None:
-                    total[:, : 1 + dimension] += linear.detach().sum(0)
-                    total[:, 1 + dimension :] += squares
-            assert sums is not None
+            linear, squares = _moments(ubm, [utterances[i] for i in group], second_order, capacity)
             rows = group[0] if len(group) == 1 else send(torch.tensor(group), device)
-            counts[rows] = sums[..., 0]
-            first[rows] = torch.addcmul(sums[..., 1:], sums[..., :1], offsets, value=-1)
+            counts[rows] = linear[..., 0]
+            first[rows] = torch.addcmul(linear[..., 1:], linear[..., :1], offsets, value=-1)
+            if squares is not None:
+                total += torch.cat([linear.detach().sum(0), squares], 1)
         return total
 
     groups = similar_lengths(frames.lengths.clamp_min(least).tolist(), capacity)
@@ -116,3 +112,10 @@ def centred_second_order(moments: Tensor, offsets: Tensor) -> Tensor:
     """Σ γ (x − offset)² from Σ γ [1, x, x²]."""
     count, linear, square = moments.split([1, offsets.shape[1], offsets.shape[1]], 1)
     return square - offsets * (2 * linear - count * offsets)
+
+
+def _moments(ubm: DiagonalGMM, utterances: list[Tensor], second_order: bool, capacity: int) -> Moments:
+    """Long utterances are taken `capacity` frames at a time."""
+    pieces = spans(max(1, *map(len, utterances)), capacity)
+    parts = (ubm.moments([frames[piece] for frames in utterances], second_order) for piece in pieces)
+    return functools.reduce(Moments.plus, parts)

@@ -11,7 +11,7 @@ from ivector_torch.distributed import ALONE, World
 from ivector_torch.errors import InputError
 from ivector_torch.gmm.mixture import DiagonalGMM
 from ivector_torch.gmm.shortlist import ShortlistGMM
-from ivector_torch.linalg import fitting, seeded_normal, seeded_permutation
+from ivector_torch.linalg import fitting, seeded_normal, seeded_sample
 from ivector_torch.memory import shrinking
 from ivector_torch.options import Count, Natural, Positive, option_set
 from ivector_torch.parallel import MAX_TASKS, add_blocks
@@ -112,8 +112,7 @@ def train_ubm(
     """
     options = options or UBMOptions()
     components = options.components_for(len(frames))
-    chosen = seeded_permutation(seed, len(frames))[: components * options.frames_per_gaussian]
-    frames = frames.index_select(0, chosen.to(frames.device))
+    frames = seeded_sample(seed, frames, components * options.frames_per_gaussian)
     if not frames.sum(0).isfinite().all():
         raise InputError("the features hold NaN or infinite values")
     gmm = DiagonalGMM(frames.new_ones(1), frames[:_SCALE_FRAMES].mean(0, keepdim=True), _variance(frames))
@@ -131,8 +130,7 @@ def with_shortlists(gmm: DiagonalGMM, frames: Tensor, size: int, seed: int = 0, 
     exact = DiagonalGMM(gmm.weights, gmm.means, gmm.variances)
     if size >= len(gmm.means):
         return exact
-    chosen = seeded_permutation(seed, len(frames))[: len(gmm.means) * _LISTING_FRAMES_PER_GAUSSIAN]
-    frames = frames.index_select(0, chosen.to(frames.device))
+    frames = seeded_sample(seed, frames, len(gmm.means) * _LISTING_FRAMES_PER_GAUSSIAN)
     selector = train_ubm(frames, UBMOptions(components=min(_LISTS, len(gmm.means))), seed, world)
     regions = torch.cat([selector(block).argmax(1) for block in frames.split(selector.block_frames)])
     lists = []

@@ -13,7 +13,7 @@ from ivector_torch.errors import InputError, UnusableAudio, first_few
 from ivector_torch.frontend import BaseFrontend
 from ivector_torch.gmm import Statistics, collect_statistics
 from ivector_torch.io.sources import Embedding, Utterance
-from ivector_torch.linalg import seeded_permutation
+from ivector_torch.linalg import seeded_sample
 from ivector_torch.memory import budget_bytes, send
 from ivector_torch.parallel import map_blocks, read_ahead, worker_count
 from ivector_torch.pipeline.cache import Entry, digest
@@ -134,8 +134,7 @@ class Dataset:
             drawn: list[Items] = []
             for frames in shard.frames.values():
                 size = int(share * 100 * sum(seconds[utterance.id] for utterance in shard.listed)) + 1
-                chosen = seeded_permutation(seed + len(frames.values), len(frames.values))[:size]
-                drawn.append(send(frames.values.index_select(0, chosen.to(frames.values.device)), self.run.device))
+                drawn.append(send(seeded_sample(seed + len(frames.values), frames.values, size), self.run.device))
             return drawn
 
         seconds = {utterance.id: header.seconds for utterance, header in self.survey.readable}

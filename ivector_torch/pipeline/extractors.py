@@ -10,7 +10,7 @@ from torch import Tensor
 from ivector_torch.adaptation.subspace import SubspaceAdaptation
 from ivector_torch.frontend import BaseFrontend
 from ivector_torch.gmm import UBM, DiagonalGMM, refine_ubm, train_ubm, with_shortlists
-from ivector_torch.linalg import seeded_permutation
+from ivector_torch.linalg import seeded_sample
 from ivector_torch.pipeline.cache import digest
 from ivector_torch.pipeline.config import Recipe
 from ivector_torch.pipeline.dataset import Dataset
@@ -36,7 +36,7 @@ def train_extractors(
     def frames() -> dict[Any, Tensor]:
         drawn = sample.sample_frames(wanted, recipe.seed)
         source.problems |= sample.problems
-        return {options: some[seeded_permutation(recipe.seed, len(some))[:wanted]] for options, some in drawn.items()}
+        return {options: seeded_sample(recipe.seed, some, wanted) for options, some in drawn.items()}
 
     extractors = []
     for name, frontend, start in zip(names, frontends, earlier, strict=True):

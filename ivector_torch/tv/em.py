@@ -106,13 +106,14 @@ class SubspaceAccumulator:
             raise InputError("the statistics are empty, or hold NaN, infinite or negative values")
         matrix, variances = allocate(old.matrix, *old.matrix.shape), torch.zeros_like(old.variances)
         prior = self._prior_factor() if options.minimum_divergence else None
+        panels = None if prior is None else _panels(prior)
         usable = self.counts >= options.min_count
 
         def update(block: slice) -> None:
             factors = Cholesky(self.moments[block], self.cross[:, block].transpose(0, 1))
             usable[block] &= factors.definite
             variances[block] = (self.second[block] - factors.quadratic_forms) / self.counts[block, None]
-            _times_lower(factors.solve().mT, prior, matrix[block])
+            _times_lower(factors.solve().mT, panels, matrix[block])
 
         share = world.share(len(matrix))
         mine = slice(share.start, share.stop)
@@ -132,15 +133,21 @@ class SubspaceAccumulator:
         return torch.linalg.cholesky_ex(mean).L.to(self.cross.dtype)
 
 
+def _panels(lower: Tensor) -> dict[int, Tensor]:
+    """A lower triangular matrix as groups of columns, each without the zeros above it, by their first column."""
+    return {
+        left: lower[left:, left : left + _PRIOR_COLUMNS].contiguous() for left in range(0, len(lower), _PRIOR_COLUMNS)
+    }
+
+
 @np.errstate(all="ignore")  # the rows of starved Gaussians may be NaN
-def _times_lower(matrices: Tensor, lower: Tensor | None, out: Tensor) -> None:
-    """matrices @ lower, skipping most of its zeros. None stands for the identity."""
-    if lower is None:
+def _times_lower(matrices: Tensor, panels: dict[int, Tensor] | None, out: Tensor) -> None:
+    """matrices @ lower, from its `_panels`. None stands for the identity."""
+    if panels is None:
         out.copy_(matrices)
         return
-    for left in range(0, len(lower), _PRIOR_COLUMNS):
-        columns = slice(left, left + _PRIOR_COLUMNS)
-        products(operand(matrices[..., left:]), operand(lower[left:, columns].contiguous()), operand(out[..., columns]))
+    for left, panel in panels.items():
+        products(operand(matrices[..., left:]), operand(panel), operand(out[..., left : left + panel.shape[1]]))
 
 
 @fitting
