@@ -12,6 +12,10 @@ class UnusableAudio(InputError):
     """One recording cannot stand for a speaker. Training goes on without it; scoring stops."""
 
 
+class ChannelsDiffer(InputError):
+    """The channels of a recording may hold different speakers, and none was chosen."""
+
+
 def printable(text: str) -> str:
     """With control characters spelled out, so that an id cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -26,6 +26,7 @@ HOMES = {
     "hydra": {"cli"},
     "omegaconf": {"cli"},
     "soundfile": {"io", "synthetic"},
+    "av": {"io"},
     "kaldiio": {"io"},
     "pyarrow": {"io"},
     "safetensors": {"store", "speakers", "pipeline"},

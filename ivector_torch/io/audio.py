@@ -1,163 +1,206 @@
-"""Decoding recordings, and refusing those that cannot stand for a speaker."""
+"""Reading the mono samples of a clip, and refusing recordings that cannot stand for a speaker."""
 
 import functools
-import io
-import os
-import re
-import subprocess
-import zlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
-import soundfile
 import torch
 from torch import Tensor
 
-from ivector_torch.errors import InputError, UnusableAudio
+from ivector_torch.errors import InputError
+from ivector_torch.io import containers
+from ivector_torch.io.audio_formats import AUDIO_SUFFIXES, is_audio
+from ivector_torch.io.channels import BLOCK_SAMPLES, choose_channel, require_finite, to_mono
+from ivector_torch.io.clips import Clip, file_stamp, open_clip, open_data
+from ivector_torch.io.decoded import Decoded
+from ivector_torch.io.encoded import Encoded
+from ivector_torch.io.pcm import PcmFile, is_pcm, open_pcm
+from ivector_torch.io.spool import SPOOL, Memo, write_unshared
+
+__all__ = [
+    "AUDIO_SUFFIXES",
+    "MAX_HOURS",
+    "RATES",
+    "Clip",
+    "Header",
+    "file_stamp",
+    "is_audio",
+    "read_audio",
+    "read_blocks",
+    "read_encoded",
+    "read_header",
+    "to_mono",
+]
+
+T = TypeVar("T")
 
 MAX_HOURS = 6
 RATES = range(2000, 768_001)
 _END_TOLERANCE = 0.5  # seconds by which a segment may overshoot its recording, as in Kaldi
-_STREAMED_LENGTH = 0x7FFF0000  # a header written to a pipe claims about this many bytes or more
-_SAME_CHANNELS = 0.99  # correlation
-
-
-class Clip(NamedTuple):
-    """A recording, or a part of one."""
-
-    path: str
-    start: float = 0.0  # seconds
-    end: float | None = None
-    channel: int | None = None  # from 0
-    is_command: bool = False  # then `path` is a shell command that writes the audio
+_PADDING_SECONDS = 1  # more than an encoder adds to a recording
+_SHORT_SECONDS = 120  # a recording up to this long that is read whole is not kept
+_FACTS = Memo(4096)  # lengths and channels that took a pass over a recording to find
 
 
 class Header(NamedTuple):
     rate: int
-    seconds: float  # of the clip
+    seconds: float  # of the clip; for compressed audio it may include the encoder's padding
     stamp: tuple[int, ...]  # changes with the content
 
 
-@contextmanager
-def _opened(clip: Clip) -> Iterator[tuple[soundfile.SoundFile, int, int]]:
-    """The open file, and the clip's first and last sample."""
-    if not (clip.is_command or os.path.isfile(clip.path)):
-        raise InputError(f"{clip.path}: no such audio file")
-    name = os.fsencode(clip.path) if os.name == "posix" else clip.path
-    try:
-        with soundfile.SoundFile(io.BytesIO(_output_of(clip.path)) if clip.is_command else name) as file:
-            if not clip.is_command:  # a pipe's header may give any length
-                log = file.extra_info
-                _require_whole(file, log, clip.path)
-                _require_plain_samples(file, log, clip.path)
-            rate, seconds = file.samplerate, file.frames / file.samplerate
-            if rate not in RATES:
-                raise UnusableAudio(f"{clip.path}: a sample rate of {rate} Hz is outside {RATES[0]} to {RATES[-1]}")
-            if max(clip.start, (clip.end or 0) - _END_TOLERANCE) > seconds:
-                raise UnusableAudio(f"{clip.path}: the segment runs past the end of the recording at {seconds:.2f} s")
-            start = round(clip.start * rate)
-            stop = file.frames if clip.end is None else min(file.frames, round(clip.end * rate))
-            if stop - start > MAX_HOURS * 3600 * rate:
-                raise UnusableAudio(f"{clip.path}: longer than the limit of {MAX_HOURS} hours; cut it with segments")
-            yield file, start, stop
-    except soundfile.LibsndfileError as error:
-        if not clip.is_command and b"embedded-shorten" in _start_of(clip.path):
-            raise UnusableAudio(f"{clip.path}: SPHERE with shorten compression; convert it with sph2pipe") from None
-        raise UnusableAudio(f"{clip.path}: cannot be decoded: {error.error_string}") from None
-    except TypeError:  # soundfile's answer to a name that ends in .raw
-        raise UnusableAudio(f"{clip.path}: raw audio has no header to give its sample rate") from None
+class _Compressed(NamedTuple):
+    """What is known of a compressed recording before it is decoded."""
+
+    rate: int
+    length: int  # samples
+    decode: Callable[[Encoded], Iterator[np.ndarray]]
 
 
-@functools.lru_cache(maxsize=1)  # the segments of one recording follow each other
-def _output_of(command: str) -> bytes:
-    done = subprocess.run(command, shell=True, stdin=subprocess.DEVNULL, capture_output=True)
-    if done.returncode:
-        cause = done.stderr.decode(errors="replace").strip()[-300:]
-        raise UnusableAudio(f"{command}: ended with status {done.returncode}: {cause}")
-    return done.stdout
+class _Span(NamedTuple):
+    """A range of samples in a recording that is ready to be read."""
 
+    sound: PcmFile | Decoded
+    start: int
+    stop: int
 
-def _start_of(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(1024)
-
-
-def _require_whole(file: soundfile.SoundFile, log: str, path: str) -> None:
-    """libsndfile reads what is left of a cut file, and mentions the cut only in its log."""
-    sizes = re.search(r"(?:data|SSND) *: (\d+) \(should be (\d+)\)", log)
-    cut = sizes is not None and int(sizes[2]) + 1 < int(sizes[1]) < _STREAMED_LENGTH
-    if file.format == "NIST" and (promised := re.search(rb"sample_count -i (\d+)", _start_of(path))):
-        cut = file.frames < int(promised[1]) != file.frames * file.channels  # some writers count every channel
-    if cut or (file.format == "OGG" and (file.frames >= 2**62 or "lacks an end-of-stream" in log)):
-        raise UnusableAudio(f"{path}: truncated: it holds less audio than it declares")
-
-
-def _require_plain_samples(file: soundfile.SoundFile, log: str, path: str) -> None:
-    """Some writers put 24 bits into the low end of 4 bytes, which libsndfile reads as noise."""
-    found = re.search(r"Block Align *: (\d+).*?Bit Width *: (\d+)(?:.*?Valid Bits *: (\d+))?", log, re.DOTALL)
-    if not (found and file.subtype.startswith("PCM") and file.format.startswith("WAV")):
-        return
-    misplaced = int(found[1]) > file.channels * ((int(found[2]) + 7) // 8)
-    if (found[2], found[3]) == ("32", "24"):
-        misplaced = bool((file.read(4096, "int32") & 0xFF).any())
-        file.seek(0)
-    if misplaced:
-        raise UnusableAudio(f"{path}: its samples are padded in a non-standard way; convert it to plain PCM")
+    def blocks(self, size: int = BLOCK_SAMPLES) -> Iterator[np.ndarray]:
+        """[samples, channels] each"""
+        return (self.sound.read(start, min(start + size, self.stop)) for start in range(self.start, self.stop, size))
 
 
 def read_header(clip: Clip) -> Header:
-    with _opened(clip) as (file, start, stop):
-        stamp = (file.frames, zlib.crc32(_output_of(clip.path))) if clip.is_command else file_stamp(clip.path)
-        return Header(file.samplerate, (stop - start) / file.samplerate, stamp)
-
-
-def file_stamp(path: str) -> tuple[int, ...]:
-    """Changes when the file does, even if its size and modification time are put back."""
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    with open_clip(clip) as encoded:
+        sound: PcmFile | _Compressed
+        if is_pcm(encoded):
+            with open_pcm(encoded) as sound:
+                pass
+        else:
+            sound = _measure(encoded, clip)
+        start, stop = _bounds(sound.rate, sound.length, clip, encoded)
+        return Header(sound.rate, (stop - start) / sound.rate, encoded.stamp)
 
 
 def read_audio(clip: Clip) -> tuple[Tensor, int]:
-    """Mono samples at any scale, and their rate."""
-    with _opened(clip) as (file, start, stop):
-        if start:
-            file.seek(start)
-        # 16-bit audio stays as it is: half the bytes, and the front end converts it as it batches.
-        samples = file.read(stop - start, "int16" if file.subtype == "PCM_16" else "float32", always_2d=True)
-        if len(samples) < stop - start - 0.1 * file.samplerate and file.format != "MP3":  # MP3 lengths are estimates
-            raise UnusableAudio(f"{clip.path}: truncated: it holds less audio than it declares")
-        return to_mono(torch.from_numpy(samples).T, clip.channel, clip.path), file.samplerate
+    """Mono samples, as int16 or as float32 with full scale at 1, and their rate."""
+    with open_clip(clip) as encoded:
+        return _read_whole(encoded, clip)
 
 
-def to_mono(samples: Tensor, channel: int | None, name: str) -> Tensor:
-    """One channel of [channels, samples]. Unless one is chosen, all that hold sound must be nearly the same."""
-    values = (
-        samples.detach().cpu().numpy() if samples.dtype != torch.bfloat16 else samples.detach().float().cpu().numpy()
-    )
-    if not values.size:
-        raise UnusableAudio(f"{name}: holds no samples")
-    if samples.is_floating_point() and not np.isfinite(values).all():
-        raise UnusableAudio(f"{name}: holds NaN or infinite samples")
-    if len(samples) == 1:  # whatever channel was chosen: a corpus may mix calls with single sides
-        return samples[0]
-    if channel is not None:
-        if channel >= len(samples):
-            raise InputError(f"{name}: has channels 0 to {len(samples) - 1}, so there is no channel {channel}")
-        return samples[channel]
-    products = sum(np.einsum("at,bt->ab", block, block) for block in _float_blocks(values))
-    energies = np.diagonal(products)
-    loudest = int(energies.argmax())
-    if (np.abs(products[loudest]) < _SAME_CHANNELS * np.sqrt(energies * energies[loudest])).any():  # type: ignore[index]
-        raise InputError(
-            f"{name}: its {len(samples)} channels differ and may hold different speakers. "
-            "Choose one with data.channel=0 or 1 (channel= in Python)"
-        )
-    return samples[loudest]
+def read_encoded(data: bytes | IO[bytes], name: str = "audio", channel: int | None = None) -> tuple[Tensor, int]:
+    """`read_audio` for the content of an audio file, in memory or in a file object."""
+    with open_data(data, name) as encoded:
+        return _read_whole(encoded, Clip(name, channel=channel))
 
 
-def _float_blocks(values: np.ndarray) -> Iterator[np.ndarray]:
-    for start in range(0, values.shape[1], 2**20):
-        block = values[:, start : start + 2**20].astype(np.float64)
-        yield block - block.mean(1, keepdims=True)
+def read_blocks(clip: Clip, seconds: float) -> Iterator[Tensor]:
+    """The samples of `read_audio` in consecutive blocks of round(seconds * rate). The last may be shorter."""
+    with open_clip(clip) as encoded, _open_span(encoded, clip, is_read_again=True) as span:
+        size = round(seconds * span.sound.rate)
+        if size < 1:
+            raise InputError(f"{encoded.name}: a block of {seconds} s holds no samples")
+        channel = _channel_of(span, clip, encoded)
+        for start in range(span.start, span.stop, size):
+            yield _read_channel(_Span(span.sound, start, min(start + size, span.stop)), channel, encoded.name)
+
+
+def _read_whole(encoded: Encoded, clip: Clip) -> tuple[Tensor, int]:
+    with _open_span(encoded, clip, is_read_again=False) as span:
+        sound, start, stop = span
+        if sound.channels > 1 and stop - start <= 8 * BLOCK_SAMPLES:  # few enough samples to hold every channel
+            return to_mono(torch.from_numpy(sound.read(start, stop)).T, clip.channel, encoded.name), sound.rate
+        return _read_channel(span, _channel_of(span, clip, encoded), encoded.name), sound.rate
+
+
+def _read_channel(span: _Span, channel: int, name: str) -> Tensor:
+    if span.sound.channels == 1:
+        samples = span.sound.read(span.start, span.stop)[:, 0]
+    else:
+        samples = np.empty(span.stop - span.start, span.sound.dtype)
+        for index, block in enumerate(span.blocks()):
+            samples[index * BLOCK_SAMPLES : (index + 1) * BLOCK_SAMPLES] = block[:, channel]
+    require_finite(samples, name)
+    return torch.from_numpy(samples)
+
+
+def _channel_of(span: _Span, clip: Clip, encoded: Encoded) -> int:
+    def choose() -> int:
+        channels = span.sound.channels
+        return choose_channel(lambda: (block.T for block in span.blocks()), channels, clip.channel, encoded.name)
+
+    is_known = span.sound.channels == 1 or clip.channel is not None
+    return choose() if is_known else _remembered(encoded, ("channel", clip.start, clip.end), choose)
+
+
+@contextmanager
+def _open_span(encoded: Encoded, clip: Clip, is_read_again: bool) -> Iterator[_Span]:
+    if not is_pcm(encoded):
+        compressed = _measure(encoded, clip)
+        _bounds(compressed.rate, compressed.length, clip, encoded)  # refuses before anything is decoded
+        is_short = _is_whole(clip) and compressed.length <= _SHORT_SECONDS * compressed.rate
+        is_kept = is_read_again or not is_short
+        yield _span_of(_decode(encoded, compressed.decode(encoded), compressed.rate, is_kept), clip, encoded)
+        return
+    with open_pcm(encoded) as sound:
+        span = _span_of(sound, clip, encoded)
+        if sound.is_flac and is_read_again:
+            decoded = _decode(encoded, span.blocks(), sound.rate, is_kept=True, part=(span.start, span.stop))
+            span = _Span(decoded, 0, decoded.length)
+        yield span
+
+
+def _span_of(sound: PcmFile | Decoded, clip: Clip, encoded: Encoded) -> _Span:
+    start, stop = _bounds(sound.rate, sound.length, clip, encoded)
+    if start >= stop:
+        raise encoded.unusable("holds no samples")
+    return _Span(sound, start, stop)
+
+
+def _bounds(rate: int, length: int, clip: Clip, encoded: Encoded) -> tuple[int, int]:
+    """The clip's first sample, and the one after its last."""
+    if rate not in RATES:
+        raise encoded.unusable(f"a sample rate of {rate} Hz is outside {RATES[0]} to {RATES[-1]}")
+    if max(clip.start, (clip.end or 0) - _END_TOLERANCE) > length / rate:
+        raise encoded.unusable(f"the segment runs past the end of the recording at {length / rate:.2f} s")
+    start = round(clip.start * rate)
+    stop = length if clip.end is None else min(length, round(clip.end * rate))
+    if stop - start > (MAX_HOURS * 3600 + _PADDING_SECONDS) * rate:
+        raise encoded.unusable(f"longer than the limit of {MAX_HOURS} hours; cut it with segments")
+    return start, stop
+
+
+def _is_whole(clip: Clip) -> bool:
+    return clip.start == 0 and clip.end is None
+
+
+def _measure(encoded: Encoded, clip: Clip) -> _Compressed:
+    enough_seconds = MAX_HOURS * 3600 + 2 * _PADDING_SECONDS if _is_whole(clip) else math.inf
+
+    def measure() -> _Compressed:
+        if containers.is_plain_ogg(encoded):  # libsndfile gives Opus at the rate it was made from, FFmpeg at 48 kHz.
+            with open_pcm(encoded) as sound:
+                return _Compressed(sound.rate, sound.length, _decode_ogg)
+        from ivector_torch.io import compressed  # FFmpeg's libraries load only when a recording needs them.
+
+        rate, seconds = compressed.measure(encoded, enough_seconds)
+        return _Compressed(rate, round(seconds * rate), functools.partial(compressed.decode, rate=rate))
+
+    return _remembered(encoded, ("length", enough_seconds), measure)
+
+
+def _decode_ogg(encoded: Encoded) -> Iterator[np.ndarray]:
+    with open_pcm(encoded) as sound:
+        yield from _Span(sound, 0, sound.length).blocks()
+
+
+def _decode(encoded: Encoded, blocks: Iterator[np.ndarray], rate: int, is_kept: bool, part: Hashable = None) -> Decoded:
+    """`blocks` is not started if the recording was decoded and kept before."""
+    if is_kept and encoded.key is not None:
+        return SPOOL.get((encoded.key, part), encoded.name, lambda write: Decoded(blocks, rate, write))
+    return Decoded(blocks, rate, lambda chunks: write_unshared(chunks, encoded.name))
+
+
+def _remembered(encoded: Encoded, fact: Hashable, compute: Callable[[], T]) -> T:
+    return compute() if encoded.key is None else _FACTS.get((encoded.key, fact), compute)

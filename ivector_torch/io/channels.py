@@ -1,0 +1,85 @@
+"""Choosing the one channel that stands for a recording. Channels are never mixed."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+from torch import Tensor, bfloat16
+
+from ivector_torch.errors import ChannelsDiffer, InputError, UnusableAudio
+
+BLOCK_SAMPLES = 2**18
+_SAME_CHANNELS = 0.99  # correlation
+_DITHER_RANGES = (0, 1, 2)  # from the lowest to the highest value, in steps of 16-bit audio
+_FAINT = 0.01  # of the loudest channel's power: 20 dB below it
+_STEADY = 2.5  # times its mean power is more than steady noise reaches in a frame, and less than speech does
+_FRAME_SAMPLES = 512
+_CLICK_FRAMES = 2  # so many loud frames are a click, not a word
+
+Blocks = Callable[[], Iterable[np.ndarray]]  # each call gives all of the audio again, as [channels, BLOCK_SAMPLES]
+
+
+def to_mono(samples: Tensor, channel: int | None, name: str) -> Tensor:
+    """One channel of [channels, samples]. Unless one is chosen, all that hold sound must be nearly the same."""
+    values = (samples.float() if samples.dtype == bfloat16 else samples).detach().cpu().numpy()
+    if not values.size:
+        raise UnusableAudio(f"{name}: holds no samples")
+    require_finite(values, name)
+
+    def blocks() -> Iterator[np.ndarray]:
+        return (values[:, start : start + BLOCK_SAMPLES] for start in range(0, values.shape[1], BLOCK_SAMPLES))
+
+    return samples[choose_channel(blocks, len(values), channel, name)]
+
+
+def require_finite(values: np.ndarray, name: str) -> None:
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise UnusableAudio(f"{name}: holds NaN or infinite samples")
+
+
+def require_valid_channel(channel: int | None, name: str) -> None:
+    if channel is not None and not (isinstance(channel, int | np.integer) and channel >= 0):
+        raise InputError(f"{name}: channels are counted from 0, so there is no channel {channel!r}")
+
+
+def choose_channel(blocks: Blocks, channels: int, channel: int | None, name: str) -> int:
+    """The channel that was asked for, or else the loudest if each other one is a copy of it or holds no sound."""
+    require_valid_channel(channel, name)
+    if channels == 1:  # whatever channel was chosen: a corpus may mix calls with single sides
+        return 0
+    if channel is not None:
+        if channel >= channels:
+            raise InputError(f"{name}: has channels 0 to {channels - 1}, so there is no channel {channel}")
+        return int(channel)
+    products = np.zeros((channels, channels))
+    for block in blocks():
+        require_finite(block, name)
+        centered = block.astype(np.float64, order="C")
+        centered -= centered.mean(1, keepdims=True)
+        products += np.einsum("at,bt->ab", centered, centered)
+    energies = np.diagonal(products)
+    loudest = int(energies.argmax())
+    differs = np.abs(products[loudest]) < _SAME_CHANNELS * np.sqrt(energies * energies[loudest])
+    for other in np.flatnonzero(differs):
+        if not _is_unused((block[other] for block in blocks()), is_faint=energies[other] < _FAINT * energies[loudest]):
+            raise ChannelsDiffer(
+                f"{name}: its {channels} channels differ and may hold different speakers. Choose one, counted from 0: "
+                "data.channel=0 for a corpus, or channel=0 for verify, enroll, identify and Python"
+            )
+    return loudest
+
+
+def _is_unused(blocks: Iterable[np.ndarray], is_faint: bool) -> bool:
+    """Whether a channel holds only dither, or faint and steady noise. A talker, however quiet, is not steady."""
+    lowest, highest, total, frames = np.inf, -np.inf, 0.0, 0
+    peaks = np.zeros(_CLICK_FRAMES + 1)  # the highest powers of a frame, in rising order
+    for block in blocks:
+        steps = block.astype(np.float64) * (2**15 if block.dtype.kind == "f" else 1)
+        lowest, highest = min(lowest, steps.min()), max(highest, steps.max())
+        framed = steps[: len(steps) - len(steps) % _FRAME_SAMPLES].reshape(-1, _FRAME_SAMPLES)
+        powers = np.square(np.diff(framed)).mean(1)  # Differences leave out rumble, whose power varies by chance.
+        peaks = np.sort(np.concatenate([peaks, powers]))[-len(peaks) :]
+        total, frames = total + powers.sum(), frames + len(powers)
+    if highest - lowest in _DITHER_RANGES:
+        return True
+    others = frames - _CLICK_FRAMES
+    return bool(is_faint and others > _CLICK_FRAMES and peaks[0] <= _STEADY * (total - peaks[1:].sum()) / others)
