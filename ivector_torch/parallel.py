@@ -20,8 +20,19 @@ _MAX_WORKERS = 16  # beyond this they queue for the interpreter lock, so each ge
 _worker = threading.local()
 
 
+@functools.cache
+def protect_forked_children() -> None:
+    """From now on, a forked child runs torch on one thread, as DataLoader's workers do.
+
+    Once OpenMP's threads have started, a child that asks for them waits forever: they do not survive the fork.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
 def worker_count(device: torch.device) -> int:
     """How many blocks `map_blocks` would work on at once, called from here."""
+    protect_forked_children()
     is_serial = device.type != "cpu" or torch.is_grad_enabled() or hasattr(_worker, "busy")
     return 1 if is_serial else min(torch.get_num_threads(), _MAX_WORKERS)
 

@@ -13,11 +13,12 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from ivector_torch.errors import InputError, first_few
+from ivector_torch.errors import InputError, UnknownToThisRelease, first_few, needs_newer_release
 from ivector_torch.frames import Frames
 from ivector_torch.gmm import Statistics
 from ivector_torch.io.atomic import replacing, write_durably
 from ivector_torch.io.audio import Clip
+from ivector_torch.io.folders import require_outside_models
 from ivector_torch.recordings import Audio, Recordings, as_list
 from ivector_torch.system import Evidence, IVectorSystem, Models
 
@@ -44,7 +45,7 @@ class Speakers:
         self._owners: list[str] = []  # the speaker of each utterance
         self._sources: list[str] = []  # where each came from, so that a repeat replaces it
         self._evidence: Evidence | None = None
-        self._prepared: tuple[torch.device, list[str], Models] | None = None
+        self._prepared: tuple[list[object], list[str], Models] | None = None
 
     @property
     def names(self) -> list[str]:
@@ -121,6 +122,7 @@ class Speakers:
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         if not overwrite and os.path.exists(path):
             raise InputError(f"{path}: already exists; pass overwrite=True to replace it")
+        require_outside_models(Path(path), str(path))
         lists = json.dumps({"owners": self._owners, "sources": self._sources}).encode()
         tensors = {"lists": torch.frombuffer(bytearray(lists), dtype=torch.uint8)}
         for index, items in enumerate([self._evidence.affinities, *self._evidence.items] if self._evidence else []):
@@ -147,6 +149,8 @@ class Speakers:
             with safetensors.safe_open(path, "pt") as file:
                 metadata, keys = file.metadata(), file.keys()
                 tensors = {key: file.get_tensor(key).clone() for key in keys}
+            if metadata["format"] == FORMAT and int(metadata["format_version"]) > FORMAT_VERSION:
+                raise UnknownToThisRelease(f"format version {metadata['format_version']}")
             if (metadata["format"], metadata["format_version"]) != (FORMAT, str(FORMAT_VERSION)):
                 raise ValueError(f"it is {metadata['format']}, version {metadata['format_version']}")
             if metadata["extractor"] == _extractor_digest(system):
@@ -156,6 +160,8 @@ class Speakers:
                     affinities, *items = (_items(tensors, index, system) for index in range(len(system.parts) + 1))
                     speakers._evidence = Evidence(affinities, items)
                 return speakers
+        except UnknownToThisRelease as error:
+            raise needs_newer_release(path, str(error)) from None
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{path}: damaged, or not a file of enrolled speakers that this release reads: {error}"
@@ -182,11 +188,13 @@ class Speakers:
 
     def _models(self) -> tuple[list[str], Models]:
         """In single precision: one pass over them is all that identifying costs."""
-        if self._prepared is None or self._prepared[0] != self.system.device:
+        # The rows are in each scorer's eigenbasis, so they last only as long as its derived tensors do.
+        lifetimes = [part.scorer.derived("lifetime", object) for part in self.system.subsystems]
+        if self._prepared is None or self._prepared[0] != lifetimes:
             numbers = {name: number for number, name in enumerate(self.names)}
             sides, choices = self.system.enroll(self._on_device(), torch.tensor([numbers[o] for o in self._owners]))
             sides = [side._replace(rows=side.rows.float()) for side in sides]
-            self._prepared = self.system.device, list(numbers), Models(sides, choices)
+            self._prepared = lifetimes, list(numbers), Models(sides, choices)
         return self._prepared[1:]
 
 

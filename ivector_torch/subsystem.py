@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ivector_torch.backend import ScoreNorm, Scorer
+from ivector_torch.backend import BaseNorm, Scorer
 from ivector_torch.backend.scorer import Items
 from ivector_torch.frames import Frames
 from ivector_torch.frontend import BaseFrontend
@@ -52,7 +52,7 @@ class Side(NamedTuple):
 class Subsystem(Model):
     extractor: Extractor | None  # None: it reads embeddings that were made elsewhere
     scorer: Scorer
-    norm: ScoreNorm | None
+    norm: BaseNorm | None
     gender: str | None
     calibration: Tensor  # the scale, which also weighs the subsystem among others, and the offset
 
@@ -60,7 +60,7 @@ class Subsystem(Model):
         self,
         extractor: Extractor | None,
         scorer: Scorer,
-        norm: ScoreNorm | None = None,
+        norm: BaseNorm | None = None,
         gender: Literal["m", "f"] | None = None,
         scale: float = 1.0,
         offset: float = 0.0,

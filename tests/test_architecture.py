@@ -15,6 +15,7 @@ LAYERS = [  # a module may import its own package, and the layers before its own
     "adaptation",
     "baselines",
     "subsystem",
+    "store_checks migration",
     "store",
     "system",
     "speakers kaldi_import",

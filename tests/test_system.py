@@ -222,7 +222,7 @@ def test_a_description_can_name_only_the_packages_models(name, trained, tmp_path
     path.write_text(
         json.dumps(json.loads(path.read_text()) | {"subsystems": tree, "subsystems_crc32": store._checksum(tree)})
     )
-    with pytest.raises(InputError, match=f"KeyError: '{name}'"):
+    with pytest.raises(InputError, match=f"the type '{name}'"):
         IVectorSystem.load(path.parent)
 
 

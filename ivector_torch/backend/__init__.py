@@ -3,7 +3,7 @@
 from ivector_torch.backend.calibration import Calibration, fit_calibration
 from ivector_torch.backend.cosine import Cosine
 from ivector_torch.backend.fit import BackendOptions, fit_backend
-from ivector_torch.backend.norm import NormOptions, ScoreNorm, fit_norm
+from ivector_torch.backend.norm import BaseNorm, EmbeddingNorm, NormOptions, ScoreNorm, fit_norm
 from ivector_torch.backend.plda import PLDA
 from ivector_torch.backend.projection import Projection
 from ivector_torch.backend.scorer import Scorer
@@ -13,8 +13,10 @@ __all__ = [
     "PLDA",
     "SVM",
     "BackendOptions",
+    "BaseNorm",
     "Calibration",
     "Cosine",
+    "EmbeddingNorm",
     "NormOptions",
     "Projection",
     "ScoreNorm",

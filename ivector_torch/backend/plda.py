@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 from ivector_torch.backend.projection import Projection, shrunk
 from ivector_torch.backend.scorer import Scorer, group_means
 from ivector_torch.backend.speakers import Scatter
+from ivector_torch.errors import InputError
 from ivector_torch.linalg import diagonalize, kernel, symmetric
 
 
@@ -18,6 +19,9 @@ class PLDA(Scorer):
     """A projected embedding is mean + y + ε, with the speaker's y ~ N(0, between) and ε ~ N(0, within).
 
     The score is the log-likelihood ratio, or the cosine between the posterior means of the speaker factors.
+
+    The rows of `enroll` and `probe` are in an eigenbasis that differs between processors, thread counts and devices.
+    They serve only while this model keeps its derived tensors: store embeddings, never rows.
     """
 
     projection: Projection
@@ -46,17 +50,23 @@ class PLDA(Scorer):
         useful = (psi >= 1e-10 * psi[0]) | self.renormalize
         return psi[useful].to(self.mean), basis[:, useful].to(self.mean)
 
-    def _coordinates(self, vectors: Tensor, groups: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    def _coordinates(self, projected: Tensor, groups: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Each group's mean in the diagonal basis, its size, and ψ."""
         psi, basis = self.derived("diagonal", self._diagonal_form)
-        means, sizes = group_means((self.projection(vectors) - self.mean) @ basis, groups)
+        means, sizes = group_means((projected.to(self.mean) - self.mean) @ basis, groups)
         if self.renormalize:
             means = means * (means.square() / (psi + 1 / sizes)).mean(1, keepdim=True).rsqrt()
         return means, sizes, psi
 
-    @kernel
     def enroll(self, items: Tensor, groups: Tensor | None = None) -> Tensor:
-        means, sizes, psi = self._coordinates(items, groups)
+        return self.enroll_projected(self.projection(items), groups)
+
+    def probe(self, items: Tensor) -> Tensor:
+        return self.probe_projected(self.projection(items))
+
+    @kernel
+    def enroll_projected(self, projected: Tensor, groups: Tensor | None = None) -> Tensor:
+        means, sizes, psi = self._coordinates(projected, groups)
         uncertainty = psi / (1 + sizes * psi)
         voice = sizes * uncertainty * means
         if self.scoring == "cosine":
@@ -67,11 +77,22 @@ class PLDA(Scorer):
         return torch.cat([voice / variance, (1 / (1 + psi) - 1 / variance) / 2, constant], 1)
 
     @kernel
-    def probe(self, items: Tensor) -> Tensor:
+    def probe_projected(self, projected: Tensor) -> Tensor:
         if self.scoring == "cosine":
-            return self.enroll(items)
-        coordinates, *_ = self._coordinates(items)
+            return self.enroll_projected(projected)
+        coordinates, *_ = self._coordinates(projected)
         return torch.cat([coordinates, coordinates.square(), torch.ones_like(coordinates[:, :1])], 1)
+
+    @kernel
+    def projected_from_probes(self, probes: Tensor) -> Tensor:
+        """Projected embeddings [N, K] for which `probe_projected` gives these rows."""
+        psi, basis = self.derived("diagonal", self._diagonal_form)
+        if probes.shape[1] != (len(psi) if self.scoring == "cosine" else 2 * len(psi) + 1):
+            raise InputError(f"rows of {probes.shape[1]} values are not of a PLDA with {len(psi)} speaker directions")
+        coordinates = probes[:, : len(psi)].to(basis)
+        if self.scoring == "cosine":  # the length is lost, and does not matter to a cosine
+            coordinates = coordinates * ((1 + psi) * psi.rsqrt()).where(psi > 1e-10 * psi[0], 0)
+        return self.mean + coordinates @ (self.within @ basis).T
 
 
 def log_likelihood(scatter: Scatter, mean: Tensor, between: Tensor, within: Tensor) -> float:

@@ -1,15 +1,71 @@
-"""Outputs appear whole or not at all."""
+"""Outputs appear whole or not at all, and keep the links and permissions of what they replace."""
 
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import filelock
+
+from ivector_torch.errors import InputError
+
+
+def followed(path: Path) -> Path:
+    """Where `path` leads through any symbolic links, whether or not a file is there yet."""
+    return Path(os.path.realpath(path))
+
+
+def require_writable(path: Path) -> None:
+    """Refuse to write a file that is read-only or no regular file, or into a read-only folder."""
+    target = followed(path)
+    if target.is_symlink():
+        raise InputError(f"{path}: is a loop of symbolic links")
+    if target.exists() and not target.is_file():
+        raise InputError(f"{path}: is not a regular file, so it will not be replaced")
+    if target.exists() and _is_read_only(target):
+        raise InputError(f"{path}: is read-only, so it will not be replaced")
+    require_writable_folder(target.parent)
+
+
+def require_writable_folder(folder: Path) -> None:
+    """The folder need not exist yet."""
+    existing = next(path for path in (followed(folder), *followed(folder).parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file, not a folder")
+    if _is_read_only(existing):
+        raise InputError(f"{existing}: the folder is read-only")
+
+
+def _is_read_only(path: Path) -> bool:
+    """The permission bits count too, because the system lets root write anywhere."""
+    return not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, like: Path | None = None) -> Iterator[Path]:
+    """Yield a hidden name for a file. If the block ends well, it replaces the file that `path` leads to.
+
+    It has the owner and mode of `like`, which is by default the file that it replaces.
+    """
+    require_writable(path)
+    target, like = followed(path), like or path
+    with appearing(target) as partial:
+        if like.exists():
+            status = like.stat()
+            partial.touch(0o600)  # private until it has its mode, in case the old file was
+            if hasattr(os, "chown"):
+                with suppress(OSError):  # only root may give a file away, but any member may keep its group
+                    os.chown(partial, -1, status.st_gid)
+                    os.chown(partial, status.st_uid, -1)
+            partial.chmod(stat.S_IMODE(status.st_mode))
+        yield partial
+
+
+@contextmanager
+def appearing(path: Path) -> Iterator[Path]:
     """Yield a hidden name beside `path` for a file or a new folder. It becomes `path` if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -17,7 +73,8 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         partial.replace(path)
     except OSError as error:
-        error.filename = error.filename or str(path)  # a full disk names no file by itself
+        if error.errno is not None:  # without a number, setting the name would hide the message
+            error.filename = error.filename or str(path)  # a full disk names no file by itself
         raise
     finally:
         _remove(partial)
@@ -29,6 +86,20 @@ def write_durably(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+@contextmanager
+def locked(path: Path, busy: str, patience: float = 0) -> Iterator[None]:
+    """Wait `patience` seconds at most. The system releases the lock when its process dies, however it dies."""
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=patience)
+    except filelock.Timeout:
+        raise InputError(busy) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def remove_partial_files(*folders: Path) -> None:

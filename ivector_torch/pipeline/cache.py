@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ivector_torch.io.atomic import replacing
+from ivector_torch.io.atomic import appearing
 
 CACHE_VERSION = 1  # raise it whenever the same inputs and options would give other values
 
@@ -42,8 +44,12 @@ class Cache:
     def get(self, name: str) -> Entry | None:
         if name in self._resident or self.folder is None:
             return self._resident.get(name)
+        path = self.folder / f"{name}.safetensors"
+        if path.exists() and not os.access(path, os.R_OK):
+            warnings.warn(f"{self.folder}: entries that you may not read are computed again", stacklevel=1)
+            return None
         try:
-            with safetensors.safe_open(self.folder / f"{name}.safetensors", "pt") as file:
+            with safetensors.safe_open(path, "pt") as file:
                 keys = file.keys()
                 return Entry({key: file.get_tensor(key) for key in keys}, json.loads(file.metadata()["notes"]))
         except (
@@ -59,12 +65,15 @@ class Cache:
         if self.folder is None:
             return
         self.hold(name, entry)
-        with replacing(self.folder / f"{name}.safetensors") as partial:
+        with appearing(self.folder / f"{name}.safetensors") as partial:
+            partial.touch()
+            mode = partial.stat().st_mode  # the umask's; safetensors would leave a file that only its owner can read
             tensors = {key: tensor.cpu().contiguous() for key, tensor in entry.tensors.items()}
             try:
                 save_file(tensors, partial, {"notes": json.dumps(entry.notes)})
             except safetensors.SafetensorError as error:
                 raise OSError(f"{self.folder}: cannot write to the cache: {error}") from None
+            partial.chmod(mode)
 
     def hold(self, name: str, entry: Entry) -> None:
         """Keep an entry that is on the device there, if there is room."""

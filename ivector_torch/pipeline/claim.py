@@ -4,25 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import filelock
-
 from ivector_torch import store
 from ivector_torch.errors import InputError
-from ivector_torch.io.atomic import remove_partial_files
-
-
-@contextmanager
-def locked(path: Path, busy: str, patience: float = 0) -> Iterator[None]:
-    """The system releases the lock when its process dies, however it dies."""
-    lock = filelock.FileLock(path)
-    try:
-        lock.acquire(timeout=patience)
-    except filelock.Timeout:
-        raise InputError(busy) from None
-    try:
-        yield
-    finally:
-        lock.release()
+from ivector_torch.io.atomic import locked, remove_partial_files
 
 
 @contextmanager

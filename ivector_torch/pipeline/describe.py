@@ -43,7 +43,8 @@ def inspect(config: InspectConfig) -> None:
         raise InputError("model or data.eval is missing: it names what to describe")
     if config.model:
         system = IVectorSystem.load(Path(config.model).expanduser())
-        Console().say("\n".join([f"{config.model}: format version {store.FORMAT_VERSION}", *_model_lines(system)]))
+        version = store.read_description(Path(config.model).expanduser())["format_version"]
+        Console().say("\n".join([f"{config.model}: format version {version}", *_model_lines(system)]))
     for name, path in corpora.items():
         Console().say("\n".join(_data_lines(name, Path(path).expanduser(), config.data)))
 

@@ -4,10 +4,11 @@ import math
 from pathlib import Path
 
 from ivector_torch.errors import InputError, first_few
+from ivector_torch.io.atomic import followed, locked, require_writable
 from ivector_torch.io.corpus import read_corpus
+from ivector_torch.io.folders import require_outside_models
 from ivector_torch.memory import choose_device
 from ivector_torch.pipeline.apply import A_MODEL
-from ivector_torch.pipeline.claim import locked
 from ivector_torch.pipeline.config import EnrollConfig, IdentifyConfig, ListeningConfig, VerifyConfig
 from ivector_torch.pipeline.console import Console, format_table
 from ivector_torch.pipeline.evidence import dataset_for, gather_evidence
@@ -23,6 +24,9 @@ def enroll(config: EnrollConfig) -> None:
     model, path = required(config.model, "model", A_MODEL), required(config.speakers, "speakers", A_SPEAKERS_FILE)
     if not config.remove:
         required(config.data.enroll, "data.enroll", "the audio to enrol")
+    require_outside_models(path, f"speakers={path}")
+    require_writable(path)
+    lock = followed(path).with_name(f".{followed(path).name}.lock")  # the same through any link
     with open_run(config) as run:
         system, added = IVectorSystem.load(model, run.device), None
         if config.data.enroll:
@@ -37,7 +41,7 @@ def enroll(config: EnrollConfig) -> None:
         if not run.world.leads:
             return
         # Two commands at once must not lose each other's speakers.
-        with locked(path.with_name(f".{path.name}.lock"), f"{path}: another command is changing it", patience=60):
+        with locked(lock, f"{path}: another command is changing it", patience=60):
             speakers = Speakers.load(path, system) if path.exists() or config.remove else Speakers(system)
             speakers.remove(*as_tuple(config.remove))
             if added:

@@ -8,7 +8,7 @@ from ivector_torch import synthetic
 from ivector_torch.backend.speakers import number_speakers, require_trainable
 from ivector_torch.errors import InputError
 from ivector_torch.frontend import BaseFrontend, Frontend
-from ivector_torch.io.atomic import replacing
+from ivector_torch.io.atomic import appearing
 from ivector_torch.io.corpus import Corpus, read_corpus
 from ivector_torch.pipeline.build import build_systems
 from ivector_torch.pipeline.cache import digest
@@ -172,8 +172,12 @@ def _synthetic_data(run: Run, recipe: Recipe) -> TrainData:
         raise InputError("gender_dependent=true needs data.train with spk2gender: the synthetic corpus has no genders")
     folder = run.cache.folder / f"synthetic-{digest(recipe.seed)[:8]}"
     if run.world.leads and not folder.exists():
-        with run.console.stage("making the synthetic corpus"), replacing(folder) as partial:
-            synthetic.write_corpus(partial, recipe.seed)
+        try:
+            with run.console.stage("making the synthetic corpus"), appearing(folder) as partial:
+                synthetic.write_corpus(partial, recipe.seed)
+        except OSError:
+            if not folder.exists():  # otherwise a run that shares the cache was quicker
+                raise
     run.world.gather(None)  # the others wait for it
     adapt = str(folder / "adapt") if recipe.adapt.stages else None
     return TrainData(train=str(folder / "source"), adapt=adapt, eval=str(folder / "eval"))
