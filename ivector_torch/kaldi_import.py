@@ -14,7 +14,7 @@ from ivector_torch.errors import InputError
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions
 from ivector_torch.gmm import DiagonalGMM, PrunedGMM
 from ivector_torch.io.kaldi import Location, Reader, open_reader
-from ivector_torch.io.table import read_lines
+from ivector_torch.io.lines import numbered_lines
 from ivector_torch.linalg import symmetric
 from ivector_torch.subsystem import Extractor, Subsystem
 from ivector_torch.system import IVectorSystem
@@ -120,7 +120,7 @@ def _read_ubm(path: Path) -> tuple[DiagonalGMM, Tensor | None]:
 def _read_options(path: Path | None, schema: Any, **fixed: Any) -> Any:
     """Lines of --name=value, with comments after #."""
     known, values = {field.name for field in dataclasses.fields(schema)} - set(fixed), {}
-    for number, line in read_lines(path) if path else []:
+    for number, line in numbered_lines(path) if path else []:
         for word in line.partition("#")[0].split():
             name, equals, value = word.removeprefix("--").partition("=")
             name, value = name.lower().replace("-", "_"), value if equals else "true"

@@ -82,7 +82,7 @@ def prepare(arguments: argparse.Namespace) -> None:
         keys = (
             [""] * len(trials)
             if trials.labels is None
-            else [" target" if k == Label.TARGET else " nontarget" for k in trials.labels]
+            else [{Label.TARGET: " target", Label.SPOOF: " spoof"}.get(k, " nontarget") for k in trials.labels]
         )
         files["trials"] = [trials.describe(trial) + key for trial, key in enumerate(keys)]
     if not utterances:

@@ -16,7 +16,8 @@ from helpers import ROOT, sphere_fields
 from test_kaldi_import import handmade  # noqa: F401
 
 from ivector_torch import InputError, IVectorSystem, Speakers
-from ivector_torch.io.corpus import read_corpus, read_enrollment
+from ivector_torch.io.corpus import read_corpus
+from ivector_torch.io.enrollment import read_enrollment
 from ivector_torch.io.kaldi import read_archive
 from ivector_torch.io.pipes import plain_conversion
 from ivector_torch.io.trials import read_scored_trials, read_scores, read_trials
@@ -66,11 +67,15 @@ def directory(path):
         ("trials", "a b target x\na c nontarget y\nb c known x\n", read_trials),
         ("trials", "1 a b\n0 a c\n", read_trials),
         ("trials", "modelid\tsegment\tside\ttargettype\tx\nm\ts\ta\ttarget\t1\nm\ts\tb\tnontarget\t2\n", read_trials),
-        ("scores", '"a";"b";0,5\na;c;-1e3\n', lambda path: read_scores(path, read_scored_trials(path))),
-        ("enroll", "m a b\nn c\n", read_enrollment),
+        ("scores", '"a";"b";0,5\na;c;-1e3\n', lambda path: read_scores(path, read_scored_trials(path)[0])),
+        ("scores", "m s a A01 spoof 0.5\nm s b bonafide target -1\n", read_scored_trials),
+        ("enroll", "m a b\nn c\n", lambda path: read_enrollment([path])),
+        ("enroll", "modelid,segment,side\nm,s,a\nm,t,b\n", lambda path: read_enrollment([path])),
+        ("list.csv", 'wav,start,stop,notes\na.wav,0,16000,"a\nb"\n', read_corpus),
+        ("list.json", '{"audio_filepath": "a.wav", "offset": 1, "duration": 2, "label": "s"}\n', read_corpus),
         ("list.csv", "id,path,speaker,start,end,channel\nu,a.wav,s,0.5,2,1\nv,a.wav,s,,,\n", read_corpus),
         ("wav.scp", "r a.wav\nq sph2pipe -f wav -t 1:2 -c 1 a.wav |\n", directory),
-        ("segments", "u r 0.5 2\nv r 1 -1\n", directory),
+        ("segments", "u r 0.5 2 0\nv r 1 -1\n", directory),
         ("utt2spk", "r s\nq t\n", directory),
         ("spk2gender", "s m\nt f\n", directory),
         ("x.scp", "u v.ark:2\nw v.ark:2[0:2]\n", read_corpus),

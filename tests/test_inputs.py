@@ -15,7 +15,6 @@ from ivector_torch import Clip, InputError, IVectorSystem
 from ivector_torch.frontend import Frontend, FrontendOptions
 from ivector_torch.io.corpus import read_corpus
 from ivector_torch.io.kaldi import Location
-from ivector_torch.io.pipes import plain_conversion
 from ivector_torch.pipeline.apply import extract, score
 from ivector_torch.pipeline.config import ExtractConfig, InspectConfig, ScoreConfig
 from ivector_torch.pipeline.describe import inspect
@@ -72,30 +71,6 @@ def test_bad_manifests(text, message, tmp_path):
     (tmp_path / "a.wav").touch(), (tmp_path / "list.csv").write_text(text)
     with pytest.raises(InputError, match=f"list.csv.*{message}"):
         read_corpus(tmp_path / "list.csv")
-
-
-@pytest.mark.parametrize(
-    ("line", "expected"),
-    [
-        ("/opt/sph2pipe -f wav -p -c 2 a.sph |", Clip("a.sph", channel=1)),
-        ("sph2pipe -f wav -t 1.5:3 a.sph | sox -t wav - -r 16k -t wav - |", Clip("a.sph", 1.5, 3)),
-        ("flac -c -d -s 'a b.flac' |", Clip("a b.flac")),
-        ("flac -cds a.flac|", Clip("a.flac")),
-        ("sox a.mp3 -t wav -r 8000 -b 16 - remix 1 |", Clip("a.mp3", channel=0)),
-        ("ffmpeg -v 8 -i a.ogg -f wav -acodec pcm_s16le - |", Clip("a.ogg")),
-        ("sox a.wav -t wav - speed 0.9 |", None),
-        ("sox a.wav -t wav - remix 1,2 |", None),
-        ("sox -r 8000 a.wav -t wav - |", None),
-        ("ffmpeg -ss 5 -i a.wav -f wav - |", None),
-        ("flac -cd a.flac; rm x |", None),
-        ("flac -cd $(rm x) |", None),
-        ("flac -cd a.flac | python filter.py |", None),
-        ("flac -cd 'a |", None),
-        ("|", None),
-    ],
-)
-def test_only_plain_conversions_are_read_without_a_shell(line, expected):
-    assert plain_conversion(line) == expected
 
 
 def test_sides_of_a_call_by_every_route(call, extracted, trained, tmp_path):

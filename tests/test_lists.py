@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from ivector_torch import InputError
-from ivector_torch.io import table
-from ivector_torch.io.corpus import read_corpus, read_enrollment
+from ivector_torch.io import lines
+from ivector_torch.io.corpus import read_corpus
+from ivector_torch.io.enrollment import read_enrollment
 from ivector_torch.io.trials import all_pairs, read_scores, read_trials, write_scores
 
 CLEAN = "007 NA target\n007 1e5 nontarget\nNA 1e5 nontarget\n"
@@ -64,7 +65,7 @@ def test_bad_trials_name_the_file_line_and_cause(text, message, file):
 
 
 def test_line_numbers_and_ids_hold_across_chunks(file, monkeypatch):
-    monkeypatch.setattr(table, "_CHUNK_BYTES", 50)
+    monkeypatch.setattr(lines, "_CHUNK_BYTES", 50)
     text = "".join(f"e{i % 7} t{i} target{' late' * (i > 90)}\r\n\r\n" for i in range(100))
     trials = read_trials(file(text))
     assert [trials.describe(i) for i in range(100)] == [f"e{i % 7} t{i}" for i in range(100)]
@@ -125,8 +126,10 @@ def test_too_many_pairs_are_refused(tmp_path):
 
 
 def test_enrolment_lists(file):
-    for text in ("m a b\nn c\nm d\n", "m,a,b\nn,c,\nm,d,\n"):
-        assert {m: names for m, (names, _) in read_enrollment(file(text)).items()} == {"m": ["a", "b", "d"], "n": ["c"]}
+    for text in ("m a b\nn c\nm d\n", "m,a,b\nn,c,\nm,d,\n", "m a,b\nn c\nm d\n", "model utt\nm a b d\nn c\n"):
+        models = read_enrollment([file(text)])
+        assert {name: model.utterances for name, model in models.items()} == {"m": ["a", "b", "d"], "n": ["c"]}
+    assert read_enrollment([file("m x,1 y,2\nn a b\n")], {"x,1", "y,2"})["m"].utterances == ["x,1", "y,2"]
 
 
 def test_a_kaldi_directory(file, tmp_path):

@@ -8,7 +8,7 @@ from pytest import approx
 
 from ivector_torch import InputError
 from ivector_torch.evaluation import PRESETS, DetectionCurve, eer, min_dcf, summarize
-from ivector_torch.io.trials import all_pairs
+from ivector_torch.io.trials import all_pairs, read_scored_trials
 
 
 def curve(targets, nontargets, known=()):
@@ -97,3 +97,42 @@ def test_intervals_reflect_the_spread_over_new_speakers():
     assert all(result["confidence"]["speakers"] == 30 for result in results)
     assert ((intervals[:, 0] < rates.mean()) & (rates.mean() < intervals[:, 1])).mean() >= 0.8
     assert np.diff(intervals).mean() == approx(2 * 1.96 * rates.std(), rel=0.4)
+
+
+def summary_of(rows, tmp_path, header=""):
+    (tmp_path / "scores").write_text(header + "".join(f"{row}\n" for row in rows))
+    trials, scores = read_scored_trials(tmp_path / "scores")
+    return summarize(scores, trials)
+
+
+def test_sre16_gives_each_partition_the_same_weight(tmp_path):
+    # One of the two female targets is missed, and none of the eight male ones: a rate of 1/4, and 1/10 if pooled.
+    # Of four partitions with non-targets, one has a false alarm among 100, which costs less than avoiding it would.
+    rows = ["9 target f y", "-9 target f y", *["9 target m y"] * 8, "10 nontarget f n", *["0 nontarget f n"] * 99]
+    rows += ["0 nontarget f y", "0 nontarget m y", "0 nontarget m n"]
+    rows = [f"m{i % 10} t{i} {row}" for i, row in enumerate(rows)]
+    found = summary_of(rows, tmp_path, "modelid segment llr targettype gender match\n")
+    assert found["min_dcf"]["sre16"] == found["actual_dcf"]["sre16"] == approx(1 / 4 + (99 + 199) / 2 / 400)
+    assert found["actual_dcf"]["voxceleb"] == approx(1 / 10 + 99 / 103)
+    assert found["conditions"]["gender=f"]["actual_dcf"]["sre16"] == approx(1 / 2 + (99 + 199) / 2 / 200)
+
+
+def test_the_interval_of_sre16_is_equalised_too(tmp_path):
+    # Each speaker has nine easy targets and a hard one, so every resample misses a half, or a tenth if pooled.
+    kinds = [*["9 target easy"] * 9, "-9 target hard", "0 nontarget easy", "0 nontarget hard"]
+    rows = [
+        f"m{speaker} {f't{speaker}-{i}' if i < 10 else f't{(speaker + i - 9) % 20}-0'} {kind}"
+        for speaker in range(20)
+        for i, kind in enumerate(kinds)
+    ]
+    costs = summary_of(rows, tmp_path)["confidence"]["min_dcf"]
+    assert costs["sre16"] == approx([0.5, 0.5]) and costs["voxceleb"] == approx([0.1, 0.1])
+
+
+def test_spoofs_change_no_metric_but_their_own(tmp_path):
+    rows = [f"m{i % 5} t{i} bonafide {'non' * (i > 9)}target {i % 4 + 2 * (i <= 9)}" for i in range(30)]
+    spoofs = [f"m{i} s{i} A0{i % 2} spoof {9 * (i % 2)}" for i in range(4)]
+    found = summary_of(rows + spoofs, tmp_path)
+    attacks = {"A00": {"trials": 2, "eer": 0}, "A01": {"trials": 2, "eer": 1}}
+    assert found.pop("spoofs") == {"trials": 4, "eer": 0.5, "conditions": attacks}
+    assert found == summary_of(rows, tmp_path)

@@ -11,6 +11,8 @@ from ivector_torch.trials import Label
 
 Values = Any  # a tensor on any device, an array or a list; torch is not imported, so that `evaluate` starts quickly
 
+CLASSES = (Label.NONTARGET, Label.TARGET, Label.KNOWN)  # the labels that errors are counted for
+
 
 class Preset(NamedTuple):
     """A detection cost with C_fa = 1, averaged over its priors."""
@@ -18,6 +20,7 @@ class Preset(NamedTuple):
     priors: tuple[float, ...]
     miss_cost: float = 1.0
     balances_impostors: bool = False  # P_fa is the mean of the known and the unknown impostors' rates
+    equalizes_partitions: bool = False  # P_miss and P_fa are the means of the partitions' rates, at one threshold
 
     def weights(self, normalized: bool) -> list[tuple[float, float]]:
         """What P_miss and P_fa are multiplied by, for each prior."""
@@ -29,14 +32,14 @@ PRESETS = {
     "sre08": Preset((0.01,), miss_cost=10),
     "sre10": Preset((0.001,)),
     "sre12": Preset((0.01, 0.001), balances_impostors=True),
-    "sre16": Preset((0.01, 0.005)),
+    "sre16": Preset((0.01, 0.005), equalizes_partitions=True),
     "voxceleb": Preset((0.01,)),
     "voxsrc": Preset((0.05,)),
 }
 
 
 class ErrorRates:
-    """Miss and false-alarm rates along the last axis, from how many trials of each `Label` each threshold rejects.
+    """Miss and false-alarm rates along the last axis, from how many trials of each class each threshold rejects.
 
     `rejected` is [3, ..., thresholds], from a threshold that rejects nothing to one that rejects all.
     """
@@ -75,15 +78,21 @@ class DetectionCurve:
     """Every metric of one set of trials, from one sort. Labels are booleans, or `Label` values.
 
     A trial is accepted if its score is at least the threshold, so equal scores always fall on the same side.
+    `weights` come from `partition_weights`, and only the presets that equalise partitions use them.
     """
 
-    def __init__(self, scores: Values, labels: Values) -> None:
+    def __init__(self, scores: Values, labels: Values, weights: np.ndarray | None = None) -> None:
         scores, labels = _array(scores), _array(labels)
         if scores.shape != labels.shape or scores.ndim != 1:
             raise InputError(f"scores {list(scores.shape)} and labels {list(labels.shape)} must be equally long lists")
         if not np.isfinite(scores).all():
             raise InputError(f"score {np.isfinite(scores).argmin() + 1} is NaN or infinite")
-        self.classes = [np.sort(scores[labels == int(label)]).astype(np.float64) for label in Label]
+        members = [labels == int(label) for label in CLASSES]
+        self.classes = [np.sort(scores[member]).astype(np.float64) for member in members]
+        # For each class, the total weight of its lowest 0, 1, 2, … scores.
+        self.weight_below = None
+        if weights is not None:
+            self.weight_below = [np.pad(weights[m][scores[m].argsort()].cumsum(), (1, 0)) for m in members]
         self.targets = len(self.classes[Label.TARGET])
         self.nontargets = len(scores) - self.targets
         if sum(map(len, self.classes)) != len(scores):
@@ -98,6 +107,11 @@ class DetectionCurve:
         self.rejected = self._rejected(edges_around(self.corners))
         self.rates = ErrorRates(self.rejected)
 
+    def _rates(self, rejected: np.ndarray, preset: Preset) -> ErrorRates:
+        if self.weight_below is not None and preset.equalizes_partitions:
+            return ErrorRates(np.stack([total[n] for total, n in zip(self.weight_below, rejected, strict=True)]))
+        return self.rates if rejected is self.rejected else ErrorRates(rejected)
+
     def _rejected(self, thresholds: ArrayLike) -> np.ndarray:
         padded = np.concatenate([[-np.inf], thresholds, [np.inf]])
         return np.stack([scores.searchsorted(padded) for scores in self.classes])
@@ -106,12 +120,14 @@ class DetectionCurve:
         return float(self.rates.eer())
 
     def min_dcf(self, preset: str = "voxceleb", normalized: bool = True) -> float:
-        return float(self.rates.min_dcf(_preset(preset), normalized))
+        chosen = _preset(preset)
+        return float(self._rates(self.rejected, chosen).min_dcf(chosen, normalized))
 
     def actual_dcf(self, preset: str = "voxceleb", normalized: bool = True) -> float:
         """The cost at the Bayes threshold, reading the scores as natural log-likelihood ratios."""
         chosen = _preset(preset)
-        rates = ErrorRates(self._rejected([math.log(alarm / miss) for miss, alarm in chosen.weights(normalized)]))
+        thresholds = [math.log(alarm / miss) for miss, alarm in chosen.weights(normalized)]
+        rates = self._rates(self._rejected(thresholds), chosen)
         return float(np.mean([cost[1 + index] for index, cost in enumerate(rates.costs(chosen, normalized))]))
 
     def cllr(self) -> float:
@@ -130,6 +146,14 @@ class DetectionCurve:
         posterior = isotonic_regression(targets / (targets + impostors), weights=targets + impostors).x
         losses = targets * np.log2(posterior.clip(1e-300)) + impostors * np.log2((1 - posterior).clip(1e-300))
         return abs(float(losses.sum())) / 2
+
+
+def partition_weights(partitions: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
+    """Weights [trials] under which each partition's targets sum to 1, and so do its non-targets. None for just one."""
+    if partitions.min() == partitions.max():
+        return None
+    groups = 2 * partitions + (labels == Label.TARGET)
+    return (1 / np.bincount(groups).clip(1))[groups]
 
 
 def edges_around(scores: np.ndarray) -> np.ndarray:

@@ -105,6 +105,9 @@ def render_report(
     shifts: dict[str, Any],
 ) -> str:
     charts, condition_charts = [], []
+    if results and trials is not None:
+        results = [result._replace(scores=result.scores[trials.bona_fide]) for result in results]
+        trials = trials.without_spoofs()
     if results and trials is not None and (labels := trials.labels) is not None:
         charts = [_det_chart("DET curve", [(result.name, result.scores, labels) for result in results])]
         charts += [_score_chart(result, labels) for result in results]

@@ -1,12 +1,13 @@
 """All the metrics of a scored trial list, in the shape of metrics.json."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ivector_torch.errors import InputError
 from ivector_torch.evaluation.bootstrap import confidence_intervals, linked_speakers
-from ivector_torch.evaluation.metrics import PRESETS, DetectionCurve
+from ivector_torch.evaluation.metrics import PRESETS, DetectionCurve, partition_weights
 from ivector_torch.options import Natural, option_set
 from ivector_torch.trials import Label, Trials
 
@@ -17,15 +18,16 @@ class MetricOptions:
 
 
 def require_both_kinds(trials: Trials) -> np.ndarray:
-    """The labels, if metrics can be computed from them."""
+    """The labels of the trials that are not spoofs, if metrics can be computed from them."""
     if trials.labels is None:
         raise InputError(
             f"{trials.path}: metrics need a key: lines 'enroll test target|nontarget' or '1|0 enroll test'"
         )
-    targets = int((trials.labels == Label.TARGET).sum())
-    if targets in (0, len(trials)):
+    labels = trials.labels[trials.bona_fide]
+    targets = int((labels == Label.TARGET).sum())
+    if targets in (0, len(labels)):
         raise InputError(f"{trials.path}: there are no {'non-target' if targets else 'target'} trials, so no metrics")
-    return trials.labels
+    return labels
 
 
 def summarize(
@@ -36,26 +38,59 @@ def summarize(
 ) -> dict[str, Any]:
     """`speakers` numbers the speaker of each enrolment and test id; by default the target trials imply them."""
     options, labels = options or MetricOptions(), require_both_kinds(trials)
-    curve = DetectionCurve(scores, labels)
+    bona_fide = trials.without_spoofs()
+    spoofs = {} if bona_fide is trials else {"spoofs": _spoof_metrics(scores, trials)}
+    scores, partitions = scores[trials.bona_fide], _partitions(bona_fide)
+    weights = partition_weights(partitions, labels)
+    curve = DetectionCurve(scores, labels, weights)
     summary = _metrics(curve)
     if options.resamples:
-        enroll, test = speakers or linked_speakers(trials)
-        sides = enroll[trials.enroll.codes], test[trials.test.codes]
-        summary["confidence"] = confidence_intervals(curve, scores, labels, *sides, options.resamples)
-    summary["conditions"] = {}
+        numbered = bona_fide if speakers is None else trials
+        enroll, test = speakers or linked_speakers(bona_fide)
+        sides = enroll[numbered.enroll.codes[numbered.bona_fide]], test[numbered.test.codes[numbered.bona_fide]]
+        summary["confidence"] = confidence_intervals(curve, scores, labels, *sides, options.resamples, weights)
+    summary["conditions"] = {
+        name: _condition(scores[rows], labels[rows], partitions[rows]) for name, rows in _conditions(bona_fide)
+    }
+    return summary | spoofs
+
+
+def _conditions(trials: Trials) -> Iterator[tuple[str, np.ndarray]]:
+    """The name of each condition, and a mask of its trials."""
     for column, (values, codes) in trials.conditions.items():
         for code, value in sorted(enumerate(values), key=lambda item: item[1]):
             if value:
-                name = value if column == "condition" else f"{column}={value}"
-                summary["conditions"][name] = _condition(scores[codes == code], labels[codes == code])
-    return summary
+                yield value if column == "condition" else f"{column}={value}", codes == code
 
 
-def _condition(scores: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+def _partitions(trials: Trials) -> np.ndarray:
+    """A number for each trial, equal for those that agree in every column of conditions."""
+    partitions: np.ndarray = np.zeros(len(trials), np.int32)
+    for values, codes in trials.conditions.values():
+        partitions = partitions * np.int64(len(values)) + codes
+        if partitions.max() > len(trials):  # most combinations of many columns do not occur
+            partitions = np.unique(partitions, return_inverse=True)[1]
+    return partitions
+
+
+def _condition(scores: np.ndarray, labels: np.ndarray, partitions: np.ndarray) -> dict[str, Any]:
     targets = int((labels == Label.TARGET).sum())
     if targets in (0, len(labels)):
         return {"eer": None, "targets": targets, "nontargets": len(labels) - targets}
-    return _metrics(DetectionCurve(scores, labels))
+    return _metrics(DetectionCurve(scores, labels, partition_weights(partitions, labels)))
+
+
+def _spoof_metrics(scores: np.ndarray, trials: Trials) -> dict[str, Any]:
+    """The EER of the targets against all spoofs, and against those of each condition, such as an attack."""
+    assert trials.labels is not None
+    is_target, is_spoof = trials.labels == Label.TARGET, trials.labels == Label.SPOOF
+
+    def against(spoofs: np.ndarray) -> dict[str, Any]:
+        rows = is_target | spoofs
+        return {"trials": int(spoofs.sum()), "eer": DetectionCurve(scores[rows], is_target[rows]).eer()}
+
+    attacks = {name: against(rows & is_spoof) for name, rows in _conditions(trials) if (rows & is_spoof).any()}
+    return against(is_spoof) | {"conditions": attacks}
 
 
 def _metrics(curve: DetectionCurve) -> dict[str, Any]:

@@ -26,6 +26,7 @@ __all__ = [
     "RATES",
     "Clip",
     "Header",
+    "count_channels",
     "file_stamp",
     "is_audio",
     "read_audio",
@@ -81,6 +82,15 @@ def read_header(clip: Clip) -> Header:
             sound = _measure(encoded, clip)
         start, stop = _bounds(sound.rate, sound.length, clip, encoded)
         return Header(sound.rate, (stop - start) / sound.rate, encoded.stamp)
+
+
+def count_channels(clip: Clip) -> int:
+    """At the start of the recording."""
+    with open_clip(clip) as encoded:
+        if is_pcm(encoded):
+            with open_pcm(encoded) as sound:
+                return sound.channels
+        return next((block.shape[1] for block in _measure(encoded, clip).decode(encoded)), 1)
 
 
 def read_audio(clip: Clip) -> tuple[Tensor, int]:

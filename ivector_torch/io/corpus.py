@@ -8,10 +8,12 @@ import numpy as np
 
 from ivector_torch.errors import InputError, first_few
 from ivector_torch.io import listings
-from ivector_torch.io.audio import Clip
+from ivector_torch.io.audio import AUDIO_SUFFIXES, Clip, is_audio
+from ivector_torch.io.folder import from_folder
 from ivector_torch.io.listings import read_keyed
-from ivector_torch.io.sources import KINDS, Utterance
-from ivector_torch.io.table import listed, read_table
+from ivector_torch.io.manifest import from_manifest
+from ivector_torch.io.sources import GENDERS, KINDS, Utterance
+from ivector_torch.io.table import listed
 from ivector_torch.options import Natural, option_set
 
 EMBEDDING_FILES = ("ivector.scp", "xvector.scp", "ivectors.npz", "ivectors.scp", "xvectors.scp", "embeddings.npz")
@@ -19,8 +21,8 @@ EMBEDDING_FILES = ("ivector.scp", "xvector.scp", "ivectors.npz", "ivectors.scp",
 
 @option_set
 class ReadingOptions:
-    channel: Natural | None = None  # of recordings with several, from 0, where the list does not say
-    allow_commands: bool = False  # run wav.scp's shell commands, other than the plain conversions
+    channel: Natural | None = None  # of recordings with several, from 0, where no list names a channel or side
+    allow_commands: bool = False  # run all of wav.scp's shell commands; otherwise only plain conversions are read
     use_features: bool = False  # read feats.scp even where there is a wav.scp
 
 
@@ -86,35 +88,22 @@ def _utterances(path: Path, options: ReadingOptions, labels: bool) -> list[Utter
             raise InputError(f"{path}: give the data directory itself, {path.parent}")
         if path.suffix.lower() in (".scp", ".ark", ".npz"):
             return listings.from_embeddings(path)
-        if path.suffix.lower() in listings.AUDIO_SUFFIXES:
+        if is_audio(path):
             return [Utterance(path.name, Clip(str(path.absolute())))]
-        return listings.from_manifest(path, labels)
+        return from_manifest(path, labels)
     if options.use_features or ((path / "feats.scp").exists() and not (path / "wav.scp").exists()):
         return listings.from_feats_scp(path)
     if (path / "wav.scp").exists():
         return listings.from_wav_scp(path, options.allow_commands)
-    if audio := listings.from_folder(path, labels):
+    if audio := from_folder(path, labels):
         return audio
     if embeddings := next((path / name for name in EMBEDDING_FILES if (path / name).exists()), None):
         return listings.from_embeddings(embeddings)
-    raise InputError(
-        f"{path}: has no wav.scp, feats.scp, embeddings or audio files ({', '.join(listings.AUDIO_SUFFIXES)})"
-    )
+    raise InputError(f"{path}: has no wav.scp, feats.scp, embeddings or audio files ({', '.join(AUDIO_SUFFIXES)})")
 
 
 def _genders(path: Path) -> dict[str, str]:
     table = read_keyed(path, "speaker gender")
-    genders = [listings.GENDERS.get(word.lower(), "") for word in table.text(1)]
+    genders = [GENDERS.get(word.lower(), "") for word in table.text(1)]
     table.require(np.array(genders) != "", "the gender m or f")
     return dict(zip(map(listed, table.text(0)), genders, strict=True))
-
-
-def read_enrollment(path: Path) -> dict[str, tuple[list[str], str]]:
-    """Each model's utterances and where it is listed, from one or more lines `model utt1 utt2 …`."""
-    table = read_table(path, listings.HEADER_WORDS, fields=2)
-    table.require_width(2, 2, "model utterance …")
-    models: dict[str, tuple[list[str], str]] = {}
-    for row, (model, rest) in enumerate(zip(table.text(0), table.text(1), strict=True)):
-        members, _ = models.setdefault(listed(model), ([], table.place(row)))
-        members.extend(table.split(rest))
-    return {model: (list(dict.fromkeys(members)), place) for model, (members, place) in models.items()}

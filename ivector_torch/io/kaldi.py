@@ -18,6 +18,7 @@ _WORD = re.compile(rb"\s*(\S{1,4096})\s?")
 _OPENING = re.compile(rb"\s*\[")
 _PLAIN = {"FM": "<f4", "DM": "<f8", "FV": "<f4", "DV": "<f8", "FP": "<f4", "DP": "<f8"}
 _COMPRESSED = {"CM": (8, 1), "CM2": (0, 2), "CM3": (0, 1)}  # bytes per column header, and per value
+_RANGE_OVERSHOOT = 3  # rows by which Kaldi lets a range pass the end, since ranges are computed from rounded times
 
 
 class Reader:
@@ -130,22 +131,35 @@ def open_reader(path: str | os.PathLike[str], position: int = 0) -> Iterator[Rea
 
 
 class Location(NamedTuple):
-    """Where an scp line points: `path:offset`, optionally with rows `[first:last]`."""
+    """Where an scp line points: `path:offset`, optionally with a range such as `[0:9]`, `[0:9,0:5]` or `[:,0:5]`."""
 
     path: str
     offset: int = 0
-    rows: tuple[int, int] | None = None
+    rows: tuple[int, int] | None = None  # the first, and one past the last
+    columns: tuple[int, int] | None = None
 
     @staticmethod
     def parse(entry: str) -> "Location":
-        match = re.fullmatch(r"(.*?)(?::(\d{1,18}))?(?:\[(\d{1,9}):(\d{1,9})\])?", entry, re.DOTALL)
+        span = r"(?:(\d{1,9}):(\d{1,9})|:)"
+        match = re.fullmatch(rf"(.*?)(?::(\d{{1,18}}))?(?:\[{span}(?:,{span})?\])?", entry, re.DOTALL)
         assert match
-        return Location(match[1], int(match[2] or 0), (int(match[3]), int(match[4]) + 1) if match[3] else None)
+        rows, columns = ((int(match[first]), int(match[first + 1]) + 1) if match[first] else None for first in (3, 5))
+        return Location(match[1], int(match[2] or 0), rows, columns)
 
     def read(self) -> np.ndarray:
         with open_reader(self.path, self.offset) as reader:
             values = reader.start().array()
-        return values[slice(*self.rows)] if self.rows else values
+        for axis, (span, overshoot) in enumerate([(self.rows, _RANGE_OVERSHOOT), (self.columns, 0)]):
+            if span is None:
+                continue
+            first, stop = span
+            if axis >= values.ndim or first >= min(stop, values.shape[axis]) or stop > values.shape[axis] + overshoot:
+                raise InputError(
+                    f"{self.path}:{self.offset}: the range {first}:{stop - 1} of {('rows', 'columns')[axis]} "
+                    f"does not fit an array of {list(values.shape)}"
+                )
+            values = values[:, first:stop] if axis else values[first:stop]
+        return values
 
 
 def read_archive(path: str | os.PathLike[str]) -> Iterator[tuple[str, np.ndarray]]:

@@ -1,4 +1,4 @@
-"""Each way to list utterances: wav.scp, feats.scp, a manifest, a folder, and files of embeddings."""
+"""Kaldi's lists of utterances, which are wav.scp, segments and feats.scp, and files of embeddings."""
 
 import os
 import re
@@ -10,84 +10,85 @@ import numpy as np
 from ivector_torch.errors import InputError, first_few
 from ivector_torch.io.audio import Clip
 from ivector_torch.io.kaldi import Location, read_archive
+from ivector_torch.io.layout import Form, Row
+from ivector_torch.io.manifest import COLUMN_NAMES
+from ivector_torch.io.paths import locate
 from ivector_torch.io.pipes import plain_conversion
+from ivector_torch.io.sides import read_channels
 from ivector_torch.io.sources import Embedding, StoredFeatures, Utterance
 from ivector_torch.io.table import Table, read_table
+from ivector_torch.io.times import read_spans, require_start_and_end
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".sph", ".aif", ".aiff", ".au")
-GENDERS = {"m": "m", "male": "m", "f": "f", "female": "f"}
 MAX_NPZ_BYTES = 2**34
-_COLUMNS = {
-    "path": ("path", "file", "filename", "filepath", "wav", "audio"),
-    "id": ("id", "utt", "uttid", "utterance", "utteranceid"),
-    "speaker": ("speaker", "speakerid", "spk", "spkid"),
-    "start": ("start",),
-    "end": ("end",),
-    "channel": ("channel",),
-    "gender": ("gender", "sex"),
-}
-HEADER_WORDS = {word for words in _COLUMNS.values() for word in words} | {
-    *("recording", "recordingid", "model", "modelid", "segment", "segmentid")
-}
+_COLUMN_NAMES = {*COLUMN_NAMES, "recording", "recordingid", "segment", "segmentid"}
+_ALLOW_COMMANDS = "If you trust the file, set data.allow_commands=true"
 
 
 def read_keyed(path: Path, form: str, last_takes_rest: bool = False) -> Table:
-    """A list whose lines have the fields of `form`, and start with a key of their own."""
-    width = len(form.split())
-    table = read_table(path, HEADER_WORDS, width if last_takes_rest else None)
-    table.require_width(width, width, form)
+    """A list whose lines have the fields of `form`, and start with a key of their own. A [field] is optional."""
+    most = len(form.split())
+    least = most - form.count("[")
+
+    def is_data(row: Row, below: list[Row]) -> bool:
+        if last_takes_rest:
+            return any(re.search(r"[./|]", cell) for cell in row[1:])
+        return least <= len(row) <= most and any(re.search(r"\d", cell) for cell in row)
+
+    table = read_table(path, Form(_COLUMN_NAMES, is_data), most if last_takes_rest else None)
+    table.require_width(least, most, form)
     table.require_unique(0, form.split()[0])
     return table
-
-
-def locate(entry: str, folder: Path, place: str) -> str:
-    """A relative path counts from the working directory, as in Kaldi, or from the list's own folder."""
-    found = [path for path in dict.fromkeys([entry, os.path.join(folder, entry)]) if os.path.isfile(path)]
-    if not found:
-        raise InputError(f"{place}: no such file: {entry}")
-    if len(found) == 2 and not os.path.samefile(*found):
-        raise InputError(f"{place}: {entry} exists both in the working directory and in {folder}; give the full path")
-    return os.path.abspath(found[0])
 
 
 def from_wav_scp(folder: Path, allow_commands: bool) -> list[Utterance]:
     table, recordings = read_keyed(folder / "wav.scp", "recording path", last_takes_rest=True), {}
     for row, (name, entry) in enumerate(zip(table.text(0), table.text(1), strict=True)):
-        clip = plain_conversion(entry) if entry.endswith("|") else Clip(entry)
-        if clip and (clip.path == entry or not allow_commands or _decodable(clip)):
-            clip = clip._replace(path=locate(clip.path, folder, table.place(row)))
-        elif allow_commands:
-            clip = Clip(entry.removesuffix("|").strip(), is_command=True)
-        else:
-            raise InputError(
-                f"{table.place(row)}: {entry!r} is a shell command. If you trust the file, set data.allow_commands=true"
-            )
-        recordings[name] = clip, table.place(row)
-    if not (folder / "segments").exists():
-        return [Utterance(name, clip, origin=place) for name, (clip, place) in recordings.items()]
-    table = read_keyed(folder / "segments", "utterance recording start end")
+        place = table.place(row)
+        recordings[name] = Utterance(name, _recording(entry, folder, place, allow_commands), origin=place)
+    if (folder / "segments").exists():
+        return _segments(folder / "segments", recordings)
+    return list(recordings.values())
+
+
+def _recording(entry: str, folder: Path, place: str, allow_commands: bool) -> Clip:
+    if not entry.endswith("|"):
+        archived = re.fullmatch(r"(.+):(\d{1,18})", entry)
+        if archived and not any(os.path.isfile(path) for path in (entry, os.path.join(folder, entry))):
+            return Clip(locate(archived[1], folder, place), offset=int(archived[2]))
+        return Clip(locate(entry, folder, place))
+    if allow_commands:
+        return Clip(entry.removesuffix("|").strip(), is_command=True)
+    conversion = plain_conversion(entry)
+    if conversion is None:
+        raise InputError(f"{place}: {entry!r} is a shell command that may change the sound. {_ALLOW_COMMANDS}")
+    clip = conversion.clip._replace(path=locate(conversion.clip.path, folder, place))
+    if change := conversion.change_to(clip):
+        raise InputError(f"{place}: {entry!r} is a shell command that {change}. {_ALLOW_COMMANDS}")
+    return clip
+
+
+def _segments(path: Path, recordings: dict[str, Utterance]) -> list[Utterance]:
+    table = read_keyed(path, "utterance recording start end [channel]")
+    require_start_and_end(table, 2, 3)
+    spans, channels = read_spans(table, 2, 3), read_channels(table, 4 if len(table.columns) > 4 else None)
     utterances = []
-    for row, (name, recording, (start, end)) in enumerate(
-        zip(table.text(0), table.text(1), _times(table, 2, 3), strict=True)
-    ):
+    for row, (name, recording) in enumerate(zip(table.text(0), table.text(1), strict=True)):
         if recording not in recordings:
             raise InputError(f"{table.place(row)}: the recording {recording!r} is not in wav.scp")
-        whole = recordings[recording][0]
-        clip = whole._replace(start=whole.start + start, end=whole.end if end is None else whole.start + end)
+        whole, (start, end), channel = recordings[recording].source, spans[row], channels[row]
+        assert isinstance(whole, Clip)
+        if whole.channel is not None and channel:
+            raise InputError(f"{table.place(row)}: wav.scp leaves {recording!r} one channel, so none is {channel}")
+        if whole.end is not None and whole.start + start >= whole.end:
+            raise InputError(f"{table.place(row)}: the segment starts after the end of {recording!r}")
+        ends = [time for time in (whole.end, None if end is None else whole.start + end) if time is not None]
+        clip = whole._replace(
+            start=whole.start + start,
+            end=min(ends, default=None),
+            channel=channel if whole.channel is None else whole.channel,
+        )
         utterances.append(Utterance(name, clip, origin=table.place(row)))
     return utterances
-
-
-def _decodable(clip: Clip) -> bool:
-    """Whether reading the file can stand in for a command that may be run. Shorten and AAC need the command."""
-    return os.path.isfile(clip.path) and clip.path.lower().endswith((".wav", ".flac", ".ogg", ".opus", ".mp3"))
-
-
-def _times(table: Table, start: int | None, end: int | None) -> list[tuple[float, float | None]]:
-    starts = np.zeros(len(table)) if start is None else table.numbers(start, "start, in seconds", blank="0")
-    ends = np.full(len(table), -1.0) if end is None else table.numbers(end, "end, in seconds", blank="-1")
-    table.require((starts >= 0) & ((ends > starts) | (ends == -1)), "a start of 0 or more, and a later end or -1")
-    return [(first, None if last < 0 else last) for first, last in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
 def _locations(path: Path) -> dict[str, tuple[Location, str]]:
@@ -112,66 +113,6 @@ def from_feats_scp(folder: Path) -> list[Utterance]:
         Utterance(name, StoredFeatures(location, speech[name][0] if speech else None), origin=place)
         for name, (location, place) in features.items()
     ]
-
-
-def from_manifest(path: Path, labels: bool) -> list[Utterance]:
-    table = read_table(path, HEADER_WORDS, key_words=_COLUMNS["path"])
-    columns = {name: table.find(*spellings) for name, spellings in _COLUMNS.items()}
-    if table.header is None or columns["path"] is None:
-        raise InputError(
-            f"{path}: a manifest needs a header with the column 'path', and optionally {', '.join(list(_COLUMNS)[1:])}"
-        )
-    table.require_width(columns["path"] + 1, len(table.header), " ".join(table.header))
-
-    def cells(name: str) -> list[str]:
-        column = columns[name]
-        return (
-            [""] * len(table)
-            if column is None or (name in ("speaker", "gender") and not labels)
-            else table.text(column)
-        )
-
-    channels = [{"a": "0", "b": "1"}.get(cell.lower(), cell.removesuffix(".0")) for cell in cells("channel")]
-    table.require(
-        np.array([bool(re.fullmatch(r"[0-9]{0,2}", c)) for c in channels]), "a channel counted from 0, or A or B"
-    )
-    rows = zip(
-        cells("path"),
-        cells("id"),
-        cells("speaker"),
-        cells("gender"),
-        channels,
-        _times(table, columns["start"], columns["end"]),
-        strict=True,
-    )
-    utterances: dict[str, Utterance] = {}
-    for row, (entry, name, speaker, gender, channel, (start, end)) in enumerate(rows):
-        clip = Clip(locate(entry, path.parent, table.place(row)), start, end, int(channel) if channel else None)
-        if (name := name or entry) in utterances:
-            remedy = "" if columns["id"] is not None else "; add a column 'id' to tell the parts of one file apart"
-            raise InputError(f"{table.place(row)}: {name!r} is already listed at {utterances[name].origin}{remedy}")
-        utterances[name] = Utterance(name, clip, speaker or None, GENDERS.get(gender.lower()), table.place(row))
-    return list(utterances.values())
-
-
-def from_folder(folder: Path, labels: bool) -> list[Utterance]:
-    """The first folder level is the speaker, and an utterance's id is its relative path."""
-    utterances: list[Utterance] = []
-
-    def visit(path: str, prefix: str, above: frozenset[str]) -> None:
-        if (real := os.path.realpath(path)) in above:  # a link back up the tree
-            return
-        for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
-            if entry.name.startswith("."):
-                continue
-            if entry.is_dir():
-                visit(entry.path, f"{prefix}{entry.name}/", above | {real})
-            elif entry.name.lower().endswith(AUDIO_SUFFIXES):
-                name = os.fsencode(prefix + entry.name).decode(errors="backslashreplace")
-                utterances.append(Utterance(name, Clip(entry.path), name.split("/")[0] if labels and prefix else None))
-
-    visit(os.path.abspath(folder), "", frozenset())
-    return utterances
 
 
 def from_embeddings(path: Path) -> list[Utterance]:

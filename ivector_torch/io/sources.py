@@ -25,6 +25,7 @@ class Embedding:
 
 Source = Clip | StoredFeatures | Embedding
 KINDS = {Clip: "audio", StoredFeatures: "features", Embedding: "embeddings"}
+GENDERS = {"m": "m", "male": "m", "male_masculine": "m", "f": "f", "female": "f", "female_feminine": "f"}
 
 
 class Utterance(NamedTuple):

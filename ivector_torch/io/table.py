@@ -1,9 +1,10 @@
 """Text lists as people save them, read column by column at millions of lines a second."""
 
-import codecs
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from urllib.parse import quote
 
@@ -12,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ivector_torch.errors import InputError
+from ivector_torch.io.fields import BrokenQuotes, Rows, split_csv, split_plainly
+from ivector_torch.io.layout import SAMPLE_LINES, Form, Layout, column_name, find_layout
+from ivector_torch.io.lines import Chunk, read_chunks
 
-MAX_LINE_BYTES = 2**24
 MAX_COLUMNS = 64
-_CHUNK_BYTES = 2**22
-_TITLE_LINES = 5  # how far down a header may stand
 
 
 def listed(name: str) -> str:
@@ -28,7 +29,7 @@ def listed(name: str) -> str:
 class Table:
     path: Path
     separator: str | None  # None: any whitespace
-    header: list[str] | None  # in lower case, without punctuation
+    titles: list[str] | None  # the header as it is written
     columns: list[pa.ChunkedArray]  # of text, empty where a row is short
     widths: np.ndarray  # the number of fields in each row
     lines: np.ndarray  # each row's line number
@@ -36,9 +37,20 @@ class Table:
     def __len__(self) -> int:
         return len(self.lines)
 
+    @property
+    def header(self) -> list[str]:
+        """The names of the columns in lower case and without punctuation, or none."""
+        return [column_name(title) for title in self.titles or ()]
+
     def head(self, rows: int) -> "Table":
         columns = [column[:rows] for column in self.columns]
-        return Table(self.path, self.separator, self.header, columns, self.widths[:rows], self.lines[:rows])
+        return Table(self.path, self.separator, self.titles, columns, self.widths[:rows], self.lines[:rows])
+
+    def without_cells(self, column: int, equal_to: int) -> "Table":
+        """With the cells of one column emptied where they repeat another's."""
+        columns = list(self.columns)
+        columns[column] = pc.if_else(pc.equal(columns[column], columns[equal_to]), "", columns[column])
+        return replace(self, columns=columns)
 
     def place(self, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}"
@@ -67,10 +79,6 @@ class Table:
     def text(self, column: int) -> list[str]:
         return self.columns[column].to_pylist()
 
-    def split(self, rest: str) -> list[str]:
-        """The ids in a last field that took the rest of its line."""
-        return [listed(name) for field in rest.split(self.separator) if (name := field.strip(' "'))]
-
     def categories(self, column: int) -> tuple[list[str], np.ndarray]:
         """The distinct values in order of appearance, and each row's position among them."""
         chunks = self.columns[column].dictionary_encode().chunks  # they share one dictionary
@@ -97,129 +105,83 @@ class Table:
         return numbers
 
     def find(self, *names: str) -> int | None:
-        """The column that the header calls by one of `names`."""
-        return next((self.header.index(name) for name in names if self.header and name in self.header), None)
+        """The column that the header calls by one of `names`, of which earlier ones come first."""
+        header = self.header
+        name = next((name for name in names if name in header), None)
+        if name is not None and header.count(name) > 1:
+            raise self.column_error(header.index(name), "occurs twice")
+        return None if name is None else header.index(name)
+
+    def column_error(self, column: int, problem: str) -> InputError:
+        return InputError(f"{self.path}: the column {self.titles[column] if self.titles else column + 1!r} {problem}")
 
 
-def read_table(
-    path: Path, header_words: Collection[str] = (), fields: int | None = None, key_words: Collection[str] = ()
-) -> Table:
-    """Read rows split by whitespace, semicolons or commas. Empty rows and lines that start with "# " are skipped.
+def read_table(path: Path, form: Form | None = None, fields: int | None = None) -> Table:
+    """Read rows split by whitespace, tabs, semicolons or commas. Empty rows and comments are skipped.
 
-    A line near the top with two of `header_words`, or one of `key_words`, is the header. Any title above it is skipped.
-    With `fields`, the last one takes the rest of the line.
+    Without a `form`, every row is data. With `fields`, the last of that many, or the last that a header names, takes
+    the rest of the line.
     """
-    header, separator = None, None
-    pieces: list[list[pa.Array]] = []
-    all_widths, all_lines = [], []
-    for lines, numbers in _filled_lines(path):
-        if not pieces:
-            header, separator, skip = _layout(lines[: 4 * _TITLE_LINES].to_pylist(), header_words, key_words)
-            lines, numbers = lines[skip:], numbers[skip:]
-        columns, widths = _split(lines, separator, fields)
-        if len(columns) > MAX_COLUMNS:
-            raise InputError(f"{path}, line {numbers[widths.argmax()]}: more than the limit of {MAX_COLUMNS} columns")
-        pieces.append(columns)
-        all_widths.append(widths.astype(np.uint8))
-        all_lines.append(numbers)
-    if not sum(map(len, all_lines)):
-        raise InputError(f"{path}: the file has no entries")
-    count = max(len(header or ()), *map(len, pieces))
-    columns = [
-        pa.chunked_array([part[i] if i < len(part) else pa.repeat("", len(part[0])) for part in pieces if len(part[0])])
-        for i in range(count)
-    ]
-    return Table(path, separator, header, columns, np.concatenate(all_widths), np.concatenate(all_lines))
-
-
-def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The lines that hold something, with their numbers."""
-    return [
-        pair for lines, numbers in _filled_lines(path) for pair in zip(numbers.tolist(), lines.to_pylist(), strict=True)
-    ]
-
-
-def _filled_lines(path: Path) -> Iterator[tuple[pa.Array, np.ndarray]]:
-    """Chunks of trimmed lines that hold something, with their line numbers."""
-    if not path.exists() or path.is_dir():
-        raise InputError(f"{path}: no such file")
-    first = 1
-    with open(path, "rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            rest = file.readline(MAX_LINE_BYTES)
-            if len(rest) == MAX_LINE_BYTES:
-                line = first + chunk.count(b"\n")
-                raise InputError(f"{path}, line {line}: longer than the limit of {MAX_LINE_BYTES:,} bytes")
-            chunk += rest
-            if b"\r" in chunk:
-                chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            if not chunk.isascii() or b"\0" in chunk:
-                chunk = _checked(chunk.replace(codecs.BOM_UTF8, b""), path, first)
-            ends = np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n")) + 1
-            offsets = np.concatenate([[0], ends, [len(chunk)]]).astype(np.int32)
-            lines = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(chunk))
-            lines = pc.ascii_rtrim(pc.ascii_ltrim(lines, " "), " \t\n;,")
-            filled = pc.greater(pc.binary_length(lines), 0)
-            if b"#" in chunk:  # an id may start with # too, so a comment needs a space or a second one
-                filled = pc.and_not(filled, pc.match_substring_regex(lines, r"^#($|[#\s])"))
-            numbers = first + pc.indices_nonzero(filled).to_numpy().astype(np.int32)
-            first += len(ends)
-            if len(numbers):
-                yield lines.filter(filled), numbers
-
-
-def _checked(chunk: bytes, path: Path, first_line: int) -> bytes:
-    try:
-        chunk.decode()
-        position = chunk.find(b"\0")
-    except UnicodeDecodeError as error:
-        position = error.start
-    if position >= 0:
-        line = first_line + chunk.count(b"\n", 0, position)
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8")
-    return chunk
-
-
-def _layout(
-    sample: list[str], header_words: Collection[str], key_words: Collection[str]
-) -> tuple[list[str] | None, str | None, int]:
-    """The header, the separator (None for any whitespace) and the number of lines before the rows."""
-    for row, line in enumerate(sample[:_TITLE_LINES]):
-        separator = next((mark for mark in "\t;,|" if mark in line), None)
-        names = [re.sub(r"[\W_]", "", name).lower() for name in line.split(separator)]
-        known, keyed = sum(name in header_words for name in names), any(name in key_words for name in names)
-        if known >= 2 or (keyed and (separator or len(names) == 1)):
-            if key_words:  # a spreadsheet, whose cells may hold spaces
-                return names, separator or ("\t" if len(names) == 1 else None), row + 1
-            parts_rows = separator and any(separator in below for below in sample[row + 1 :])
-            return names, separator if parts_rows else None, row + 1
-    for mark in ";,":
-        # An id or a path may hold a comma, but then whitespace alone still parts the fields of most lines.
-        parted = sum(bool(re.match(rf'\s*("[^"]*"|[^\s{mark}]+) *{mark}', line)) for line in sample)
-        spaced = sum(bool(re.match(rf"\s*\S*[^\s{mark}]\s+[^\s{mark}]", line)) for line in sample)
-        if 2 * parted > len(sample) and parted > spaced:
-            return None, mark, 0
-    return None, None, 0
-
-
-def _split(lines: pa.Array, separator: str | None, fields: int | None) -> tuple[list[pa.Array], np.ndarray]:
-    limit = MAX_COLUMNS if fields is None else fields - 1
-    if separator is None:
-        rows = pc.ascii_split_whitespace(pc.ascii_ltrim_whitespace(lines), max_splits=limit)
-    else:
-        # A separator between quotes belongs to the field, so the others are marked first.
-        field = rf'( *"(?:[^"]|"")*" *|[^{separator}]*)[{separator}]'
-        marked = pc.replace_substring_regex(pc.binary_join_element_wise(lines, "", separator), field, "\\1\0")
-        rows = pc.split_pattern(pc.ascii_rtrim(marked, "\0"), "\0", max_splits=limit)
-    cells, offsets = rows.values, rows.offsets.to_numpy()
+    form = form or Form()
+    layout, chunks = _below_header(path, form)
+    separator = layout.separator
+    most_fields = MAX_COLUMNS + 1 if fields is None else max(fields, len(layout.header or ()))
     if separator is not None:
-        cells = pc.replace_substring(pc.ascii_trim_whitespace(cells), "\0", separator)
-    if len(cells) and pc.any(pc.starts_with(cells, '"')).as_py():
-        cells = pc.replace_substring(pc.replace_substring_regex(cells, r'^"(.*)"$', r"\1"), '""', '"')
-    widths = np.diff(offsets)
-    columns = []
-    for index in range(widths.max(initial=1)):
-        short = widths <= index
-        column = cells.take(pa.array(offsets[:-1] + index, mask=short if short.any() else None))
+        try:
+            rows = split_csv(chunks, separator, most_fields, path, lambda row: form.is_data(row, []))
+            return _table(path, layout, rows)
+        except BrokenQuotes:
+            if separator != "\t" or not path.is_file():
+                raise
+        # Tab-separated files need not be CSV: in Common Voice's, a quote is text like any other.
+        _, chunks = _below_header(path, form)
+    return _table(path, layout, (split_plainly(chunk, separator, most_fields) for chunk in chunks))
+
+
+def _below_header(path: Path, form: Form) -> tuple[Layout, Iterator[Chunk]]:
+    chunks = read_chunks(path)
+    for first in chunks:
+        lines, numbers = first.filled_lines()
+        if len(lines):
+            break
+    else:
+        raise InputError(f"{path}: the file has no entries")
+    sample = lines[:SAMPLE_LINES].to_pylist()
+    layout = find_layout(sample, form)
+    if layout.header:
+        for row in range(layout.header_row):
+            warnings.warn(f"{path}, line {numbers[row]}: taken as a title: {sample[row][:80]!r}", stacklevel=2)
+        skipped = int(numbers[layout.header_row]) + 1 - first.first_line
+        first = Chunk(b"".join(first.text.split(b"\n", skipped)[skipped:]), first.first_line + skipped)
+    return layout, chain([first], chunks)
+
+
+def _table(path: Path, layout: Layout, blocks: Iterable[Rows]) -> Table:
+    pieces, widths, lines = [], [], []
+    for rows in blocks:
+        if not len(rows.lines):
+            continue
+        if rows.widths.max() > MAX_COLUMNS:
+            line = rows.lines[rows.widths.argmax()]
+            raise InputError(f"{path}, line {line}: more than the limit of {MAX_COLUMNS} columns")
+        pieces.append(_columns(rows))
+        widths.append(rows.widths.astype(np.uint8))
+        lines.append(rows.lines)
+    if not pieces:
+        raise InputError(f"{path}: the file has no entries")
+    if len(layout.header or ()) > MAX_COLUMNS:
+        raise InputError(f"{path}: the header has more than the limit of {MAX_COLUMNS} columns")
+    columns = [
+        pa.chunked_array([piece[index] if index < len(piece) else pa.repeat("", len(piece[0])) for piece in pieces])
+        for index in range(max(len(layout.header or ()), *map(len, pieces)))
+    ]
+    return Table(path, layout.separator, layout.header, columns, np.concatenate(widths), np.concatenate(lines))
+
+
+def _columns(rows: Rows) -> list[pa.Array]:
+    starts, columns = rows.widths.cumsum() - rows.widths, []
+    for index in range(rows.widths.max()):
+        short = rows.widths <= index
+        column = rows.cells.take(pa.array(starts + index, mask=short if short.any() else None))
         columns.append(column.fill_null("") if short.any() else column)
-    return columns, widths
+    return columns

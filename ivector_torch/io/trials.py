@@ -1,4 +1,4 @@
-"""Trial lists in the forms of Kaldi, VoxCeleb and NIST, and score files."""
+"""Trial lists in the forms of Kaldi, VoxCeleb, NIST and ASVspoof, and score files."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,37 +8,55 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ivector_torch.errors import InputError
+from ivector_torch.io.ids import IdIndex, with_side
+from ivector_torch.io.sides import read_sides
 from ivector_torch.io.table import Table, listed, read_table
+from ivector_torch.io.trial_columns import FORM, TrialColumns, find_columns, read_labels
 from ivector_torch.spans import spans
 from ivector_torch.trials import Categories, Label, Trials
 
 MAX_PAIRS = 50_000_000  # of "all pairs"
 MAX_CONDITION_VALUES = 100  # a column with more, such as an id, is not a condition
 
-_ENROLL = ("modelid", "model", "enroll", "enrol", "enrollment", "enrolment", "enrollid", "utt1", "file1")
-_TEST = ("segmentid", "segment", "test", "testid", "utt2", "file2")
-_LABEL = ("targettype", "label", "key", "type", "target")
-_SCORE = ("llr", "score")
-_HEADER_WORDS = {*_ENROLL, *_TEST, *_LABEL[:-1], *_SCORE, "side", "condition"}
-_WORDS = {
-    **dict.fromkeys(("target", "tgt", "true"), Label.TARGET),
-    **dict.fromkeys(("nontarget", "non-target", "imp", "impostor", "unknown", "false"), Label.NONTARGET),
-    "known": Label.KNOWN,
-}
-_DIGITS = {"1": Label.TARGET, "0": Label.NONTARGET}
-_SIDES = {"a": "a", "b": "b", "1": "a", "2": "b"}
-
 
 def read_trials(path: Path) -> Trials:
-    table = read_table(path, _HEADER_WORDS)
-    enroll, test, label, conditions = _named_columns(table) if table.header else _positional_columns(table)
+    table = read_table(path, FORM)
+    return _trials(table, find_columns(table, scored=False))
+
+
+def read_scored_trials(path: Path) -> tuple[Trials, np.ndarray]:
+    """The trials of a score file, with their labels if it has any, and their scores."""
+    table = read_table(path, FORM)
+    columns = find_columns(table, scored=True)
+    assert columns.score is not None
+    return _trials(table, columns), table.numbers(columns.score, "score")
+
+
+def read_key_and_scores(key: Path | None, scores: Path) -> tuple[Trials, np.ndarray]:
+    """Without a key, the score file is its own."""
+    if key is None or key.resolve() == scores.resolve():
+        trials, values = read_scored_trials(scores)
+        if key is None and trials.labels is None:
+            raise InputError(f"data.trials is missing: it names the key, since {scores} has no labels")
+        return trials, values
+    trials = read_trials(key)
+    return trials, read_scores(scores, trials)
+
+
+def _trials(table: Table, columns: TrialColumns) -> Trials:
     labels = None
-    if label is not None:
-        labels = _labels(table, label, _WORDS | _DIGITS)
-        table.require(labels >= 0, "the label target or nontarget (or 1, 0, known, unknown)")
-    groups = {name: Categories(*table.categories(column)) for name, column in conditions.items()}
+    if columns.label is not None:
+        labels = read_labels(table, columns.label)
+        table.require(labels >= 0, "the label target or nontarget (or 1, 0, known, unknown, spoof)")
+    groups = {name: Categories(*table.categories(column)) for name, column in columns.conditions.items()}
     groups = {name: group for name, group in groups.items() if len(group.names) <= MAX_CONDITION_VALUES}
-    trials = Trials(_ids(table, enroll), _test_ids(table, test), labels, groups, path, table.lines)
+    enroll, test = _ids(table, columns.enroll), _ids(table, columns.test)
+    if columns.enroll_side is not None:
+        enroll = _with_sides(enroll, read_sides(table, columns.enroll_side))
+    sides = None if columns.test_side is None else read_sides(table, columns.test_side)
+    if sides is not None and sides.any():
+        test = _with_sides(test, sides)
+    trials = Trials(enroll, test, labels, groups, table.path, table.lines, sides is not None and not sides.any())
     if labels is not None:
         pairs, is_target = trials.pair_codes(), labels == Label.TARGET
         if len(both := np.intersect1d(_distinct(pairs[is_target]), _distinct(pairs[~is_target]), assume_unique=True)):
@@ -52,41 +70,6 @@ def _distinct(values: np.ndarray) -> np.ndarray:
     return values[np.diff(values, prepend=-1) != 0]
 
 
-def _named_columns(table: Table) -> tuple[int, int, int | None, dict[str, int]]:
-    assert table.header
-    enroll, test, label = table.find(*_ENROLL), table.find(*_TEST), table.find(*_LABEL)
-    if enroll is None or test is None:
-        raise InputError(f"{table.path}: the header needs the columns modelid and segmentid (or enroll and test)")
-    table.require_width(max(enroll, test, label or 0) + 1, len(table.header), " ".join(table.header))
-    used = {enroll, test, label, table.find("side")}
-    others = {name: column for column, name in enumerate(table.header) if name and column not in used}
-    if label is None:  # a key under a name of the user's own
-        label = next(
-            (column for column in others.values() if (_labels(table, column, _WORDS | _DIGITS) >= 0).all()), None
-        )
-    return enroll, test, label, {name: column for name, column in others.items() if column != label}
-
-
-def _positional_columns(table: Table) -> tuple[int, int, int | None, dict[str, int]]:
-    """Most lines decide the form, so that the error falls on the odd one."""
-    if (table.widths <= 2).mean() > 0.5:
-        table.require_width(2, 2, "enroll test")
-        return 0, 1, None, {}
-    conditions = {"condition": 3} if len(table.columns) > 3 else {}
-    head = table.head(1000)
-    if (_labels(head, 2, _WORDS) >= 0).mean() < 0.5 <= (_labels(head, 0, _DIGITS | _WORDS) >= 0).mean():
-        table.require_width(3, 4, "1|0 enroll test")
-        return 1, 2, 0, conditions
-    table.require_width(3, 4, "enroll test target|nontarget [condition]")
-    return 0, 1, 2, conditions
-
-
-def _labels(table: Table, column: int, meanings: dict[str, Label]) -> np.ndarray:
-    """−1 where the word is not a label."""
-    words, codes = table.categories(column)
-    return np.array([meanings.get(word.lower(), -1) for word in words], np.int8)[codes]
-
-
 def _ids(table: Table, column: int) -> Categories:
     names, codes = table.categories(column)
     if "" in names:
@@ -94,18 +77,10 @@ def _ids(table: Table, column: int) -> Categories:
     return Categories(names if table.separator is None else [listed(name) for name in names], codes)
 
 
-def _test_ids(table: Table, column: int) -> Categories:
-    """Where a NIST table uses both sides of its calls, a test is named `segment_a` or `segment_b`."""
-    segments, side = _ids(table, column), table.find("side")
-    if side is None:
-        return segments
-    words, codes = table.categories(side)
-    table.require(np.array([word.lower() in _SIDES for word in words])[codes], "the side a or b")
-    second = np.array([_SIDES[word.lower()] == "b" for word in words])[codes]
-    if not second.any():
-        return segments
-    used, codes = np.unique(2 * segments.codes.astype(np.int64) + second, return_inverse=True)
-    return Categories([f"{segments.names[code // 2]}_{'ab'[code % 2]}" for code in used.tolist()], codes)
+def _with_sides(calls: Categories, sides: np.ndarray) -> Categories:
+    """Each id becomes `call_a` or `call_b`."""
+    both = [with_side(name, side) for name in calls.names for side in (0, 1)]
+    return Categories(both, 2 * calls.codes + sides).subset(np.arange(len(sides)))
 
 
 def all_pairs(ids: Sequence[str], speakers: Sequence[str], source: Path) -> Trials:
@@ -123,29 +98,17 @@ def all_pairs(ids: Sequence[str], speakers: Sequence[str], source: Path) -> Tria
     return Trials(Categories(names[:-1], enroll), Categories(names[1:], test - 1), labels, path=source)
 
 
-def _score_table(path: Path) -> tuple[Table, int, int, int]:
-    """With the columns of the enrolment, the test and the score."""
-    table = read_table(path, _HEADER_WORDS)
-    enroll, test, score = [table.find(*names) for names in (_ENROLL, _TEST, _SCORE)] if table.header else [0, 1, 2]
-    if enroll is None or test is None or score is None:
-        raise InputError(f"{path}: the header needs the columns enroll, test and score")
-    table.require_width(max(enroll, test, score) + 1, max(3, len(table.header or ())), "enroll test score")
-    return table, enroll, test, score
-
-
-def read_scored_trials(path: Path) -> Trials:
-    """The trials of a score file, without a key."""
-    table, enroll, test, _ = _score_table(path)
-    return Trials(_ids(table, enroll), _test_ids(table, test), path=path, lines=table.lines)
-
-
 def read_scores(path: Path, trials: Trials) -> np.ndarray:
-    """The score of each trial, joined by id. Scores of other pairs are ignored."""
-    table, enroll, test, score = _score_table(path)
-    scores = table.numbers(score, "score")
-    rows, tests = _recode(_ids(table, enroll), trials.enroll), _recode(_test_ids(table, test), trials.test)
+    """The score of each trial, joined by id. Scores of other pairs are ignored, and so are the file's own labels."""
+    table = read_table(path, FORM)
+    columns = find_columns(table, scored=True)
+    assert columns.score is not None
+    scores, scored = table.numbers(columns.score, "score"), _trials(table, columns._replace(label=None, conditions={}))
     lines = table.lines
     del table
+    rows = _recode(scored.enroll, trials.enroll.names)
+    tests = _recode(scored.test, trials.test.names, scored.only_side_a, trials.only_side_a)
+    del scored
     found, wanted = np.where((rows < 0) | (tests < 0), -1, rows * len(trials.test.names) + tests), trials.pair_codes()
     if np.array_equal(found, wanted):
         return scores
@@ -166,8 +129,16 @@ def read_scores(path: Path, trials: Trials) -> np.ndarray:
     return scores[positions]
 
 
-def _recode(found: Categories, known: Categories) -> np.ndarray:
-    positions = {name: position for position, name in enumerate(known.names)}
+def _recode(found: Categories, wanted: list[str], found_is_a: bool = False, wanted_is_a: bool = False) -> np.ndarray:
+    """The position of each found id among the wanted ones, or −1. A list whose sides are all a leaves them unsaid."""
+    positions = {name: position for position, name in enumerate(wanted)}
+    if missing := positions.keys() - set(found.names):
+        spare = {with_side(name, 0) if found_is_a else name: name for name in found.names if name not in positions}
+        index = IdIndex(spare)
+        for name in sorted(missing):
+            matches = (wanted_is_a and index.matches(with_side(name, 0))) or index.matches(name)
+            if len(matches) == 1:
+                positions[spare[matches[0]]] = positions[name]
     return np.array([positions.get(name, -1) for name in found.names], np.int64)[found.codes]
 
 

@@ -67,7 +67,7 @@ def calibrate(config: CalibrateConfig) -> None:
         results = evaluation.score({"result": system}, MetricOptions(resamples=0), run)
         if not run.world.leads:
             return
-        scores = torch.from_numpy(results[0].scores)
+        scores = torch.from_numpy(results[0].scores[evaluation.trials.bona_fide])
         calibration = fit_calibration(scores, is_target, config.prior)
         new, scale, offset = system.recalibrated(calibration), float(calibration.weights), float(calibration.offset)
         new.info["notes"] = [note for note in system.info.get("notes", []) if note not in (UNCALIBRATED, UNLABELLED)]

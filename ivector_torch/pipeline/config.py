@@ -20,6 +20,7 @@ from ivector_torch.tv import SubspaceOptions
 class EvalData(ReadingOptions):
     eval: str | None = None
     trials: str | None = None  # None: EVAL/trials, or else all pairs
+    enroll: tuple[str, ...] | str = ()  # the list of each model's utterances, or several; by default EVAL/enroll
 
 
 @option_set

@@ -1,10 +1,11 @@
 """The job that turns a score file into metrics. It needs no torch."""
 
 from dataclasses import field
+from pathlib import Path
 
 from ivector_torch.evaluation.report import Result
-from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds, summarize
-from ivector_torch.io.trials import read_scores, read_trials
+from ivector_torch.evaluation.summary import MetricOptions, summarize
+from ivector_torch.io.trials import read_key_and_scores
 from ivector_torch.options import option_set
 from ivector_torch.pipeline.console import Console
 from ivector_torch.pipeline.outputs import output_folder, publish, required
@@ -12,7 +13,11 @@ from ivector_torch.pipeline.outputs import output_folder, publish, required
 
 @option_set
 class KeyData:
-    trials: str | None = None
+    trials: str | None = None  # the key; None: the labels in the score file
+
+    @property
+    def key_path(self) -> Path | None:
+        return Path(self.trials).expanduser() if self.trials else None
 
 
 @option_set
@@ -25,12 +30,9 @@ class EvaluateConfig:
 
 def evaluate(config: EvaluateConfig) -> None:
     scores_path = required(config.scores, "scores", "a file of lines 'enroll test score'")
-    trials_path = required(config.data.trials, "data.trials", "the key")
     out, console = output_folder(config.out), Console()
     with console.stage("reading"):
-        trials = read_trials(trials_path)
-        require_both_kinds(trials)
-        scores = read_scores(scores_path, trials)
+        trials, scores = read_key_and_scores(config.data.key_path, scores_path)
     with console.stage("metrics"):
         result = Result("result", scores, summarize(scores, trials, config.metrics))
     publish(out, console, trials, [result], [], with_scores=False)

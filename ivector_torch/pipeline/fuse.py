@@ -10,11 +10,11 @@ from ivector_torch.backend import fit_calibration
 from ivector_torch.errors import InputError
 from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds, summarize
-from ivector_torch.io.trials import read_scored_trials, read_scores, read_trials
+from ivector_torch.io.trials import read_key_and_scores, read_scored_trials, read_scores
 from ivector_torch.options import Probability, option_set
 from ivector_torch.pipeline.console import Console
 from ivector_torch.pipeline.evaluate import KeyData
-from ivector_torch.pipeline.outputs import RESULT_FILES, as_tuple, output_folder, publish, required
+from ivector_torch.pipeline.outputs import RESULT_FILES, as_tuple, output_folder, publish
 from ivector_torch.trials import Label, Trials
 
 
@@ -35,18 +35,19 @@ def fuse(config: FuseConfig) -> None:
     out, console = output_folder(config.out), Console()
     if inside := [p for p in paths + others if p.resolve() in {(out / name).resolve() for name in RESULT_FILES}]:
         raise InputError(f"out={out}: would overwrite {inside[0]}; choose another folder")
-    trials = read_trials(required(config.data.trials, "data.trials", "the key of the trials in `scores`"))
 
-    def columns(files: list[Path], listed: Trials) -> torch.Tensor:
-        return torch.from_numpy(np.stack([read_scores(path, listed) for path in files], 1))
+    def all_systems(trials: Trials, first: np.ndarray, rest: list[Path]) -> torch.Tensor:
+        return torch.from_numpy(np.stack([first, *(read_scores(path, trials) for path in rest)], 1))
 
-    is_target, scores = torch.from_numpy(require_both_kinds(trials) == Label.TARGET), columns(paths, trials)
-    fusion = fit_calibration(scores, is_target, config.prior)
+    trials, first = read_key_and_scores(config.data.key_path, paths[0])
+    is_target = torch.from_numpy(require_both_kinds(trials) == Label.TARGET)
+    scores = all_systems(trials, first, paths[1:])
+    fusion = fit_calibration(scores[trials.bona_fide], is_target, config.prior)
     terms = " ".join(f"{weight:+.4g} × {path}" for weight, path in zip(fusion.weights.tolist(), paths, strict=True))
     notes = [f"fused = {terms} {float(fusion.offset):+.4g}"]
     if others:
-        trials = read_scored_trials(others[0])
-        scores = columns(others, trials)
+        trials, first = read_scored_trials(others[0])
+        scores = all_systems(trials, first, others[1:])
     else:
         notes.append("The weights were fitted on these very trials, so the figures are optimistic.")
     console.say("\n".join(notes))

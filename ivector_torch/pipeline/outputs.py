@@ -99,6 +99,9 @@ def results_table(results: list[Result]) -> list[list[str]]:
         rows.append(["  95% interval", *map(interval, columns)])
     for preset in ("sre08", "sre12", "voxceleb"):
         rows.append([f"minDCF {preset}", *(f"{metrics['min_dcf'][preset]:.4f}" for metrics in columns)])
+    if "spoofs" in first:
+        spoofs = f"EER % against {first['spoofs']['trials']:,} spoofs"
+        rows.append([spoofs, *(f"{100 * metrics['spoofs']['eer']:.2f}" for metrics in columns)])
     for name in [name for name, found in first["conditions"].items() if found["eer"] is not None][:_CONDITIONS_PRINTED]:
         rows.append([f"EER % for {name}", *(f"{100 * metrics['conditions'][name]['eer']:.2f}" for metrics in columns)])
     return rows
