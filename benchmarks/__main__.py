@@ -4,6 +4,7 @@
     python -m benchmarks job --train SRC --eval EVAL
     python -m benchmarks interfaces [--data DIR]
     python -m benchmarks scale [--utterances 20000 200000]
+    python -m benchmarks recordings [--minutes 10 100 360] [--model DIR]
 
 Without a suite, it runs `stages`. Kaldi is used if its programs are on PATH, and SIDEKIT if it can be imported.
 The tables are Markdown. The exit status is 1 if a peer's output disagrees with ours.
@@ -23,7 +24,7 @@ from ivector_torch.errors import InputError
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("benchmarks", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("suite", nargs="?", default="stages", choices=["stages", "job", "interfaces", "scale"])
+    add("suite", nargs="?", default="stages", choices=["stages", "job", "interfaces", "scale", "recordings"])
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--threads", nargs="+", type=int, default=[1], help="cores to use; 0 means all")
     add("--data", type=Path, help="a data directory or folder of speech (default: synthetic audio)")
@@ -35,6 +36,8 @@ def parse() -> argparse.Namespace:
     add("--train", type=Path, help="job: a Kaldi directory of labelled 16 kHz WAV files")
     add("--eval", type=Path, help="job: the same, with a file `trials`")
     add("--utterances", nargs="+", type=int, default=[20_000, 200_000], help="scale: corpus sizes")
+    add("--minutes", nargs="+", type=int, default=[10, 100, 360], help="recordings: their lengths")
+    add("--model", type=Path, help="recordings: a model (default: one of the default size, trained on --data)")
     arguments = parser.parse_args()
     arguments.threads = sorted({min(count, len(CORES)) or len(CORES) for count in arguments.threads})
     if arguments.suite == "job" and not (arguments.train and arguments.eval):

@@ -48,7 +48,7 @@ _FACTS = Memo(4096)  # lengths and channels that took a pass over a recording to
 
 class Header(NamedTuple):
     rate: int
-    seconds: float  # of the clip; for compressed audio it may include the encoder's padding
+    seconds: float  # of the clip; for compressed audio it may be off by the encoder's padding
     stamp: tuple[int, ...]  # changes with the content
 
 

@@ -11,6 +11,7 @@ BLOCK_SAMPLES = 2**18
 _SAME_CHANNELS = 0.99  # correlation
 _DITHER_RANGES = (0, 1, 2)  # from the lowest to the highest value, in steps of 16-bit audio
 _FAINT = 0.01  # of the loudest channel's power: 20 dB below it
+_INAUDIBLE = 1e-9  # of that power, 90 dB below it: what a codec's rounding leaves in a silent channel
 _STEADY = 2.5  # times its mean power is more than steady noise reaches in a frame, and less than speech does
 _FRAME_SAMPLES = 512
 _CLICK_FRAMES = 2  # so many loud frames are a click, not a word
@@ -59,7 +60,7 @@ def choose_channel(blocks: Blocks, channels: int, channel: int | None, name: str
     energies = np.diagonal(products)
     loudest = int(energies.argmax())
     differs = np.abs(products[loudest]) < _SAME_CHANNELS * np.sqrt(energies * energies[loudest])
-    for other in np.flatnonzero(differs):
+    for other in np.flatnonzero(differs & (energies > _INAUDIBLE * energies[loudest])):
         if not _is_unused((block[other] for block in blocks()), is_faint=energies[other] < _FAINT * energies[loudest]):
             raise ChannelsDiffer(
                 f"{name}: its {channels} channels differ and may hold different speakers. Choose one, counted from 0: "

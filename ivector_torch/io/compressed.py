@@ -9,7 +9,7 @@ import numpy as np
 
 from ivector_torch.io import containers
 from ivector_torch.io.audio_formats import HEADERLESS_SUFFIXES, starts_like_audio
-from ivector_torch.io.encoded import MISSING_SECONDS, Encoded, ExtentReader
+from ivector_torch.io.encoded import MISSING_SECONDS, Encoded, Extent, ExtentReader
 
 # Only formats that hold their own samples are opened, and no protocol is allowed, so nothing else is ever read.
 _BARE_FORMATS = {"mp3", "aac", "loas", "ac3", "eac3", "amr"}  # frames in a row, with tags between joined files
@@ -22,6 +22,8 @@ _MIN_PAUSE = 0.2  # seconds; less may be the encoder's delay
 _MAX_PAUSE = 600  # seconds; more is a jump of the recorder's clock
 _FRAMING_BYTES = 512  # a container puts fewer than this between two packets
 _MAX_TRAILING_BYTES = 4096  # that are neither audio nor a known tag
+_MAX_SKIPPED_BYTES = 2**20
+_AMR_PAUSE_BYTES = 7  # frames this small stand for a pause in a call, and FFmpeg does not decode them
 _MAX_INDEX_SHARE = 0.05  # of a file's bytes, for the index after its last packet
 
 
@@ -33,7 +35,9 @@ class _Packet(NamedTuple):
 
 
 def measure(encoded: Encoded, enough_seconds: float) -> tuple[int, float]:
-    """The sample rate and about the length in seconds, from the packets alone. Counting stops at `enough_seconds`."""
+    """The sample rate and about the length in seconds, without decoding. Counting stops at `enough_seconds`."""
+    if (declared := containers.read_mp3_length(encoded.extent)) and declared.is_whole_file:
+        return declared.rate, declared.seconds
     rate, seconds = 0, 0.0
     with _refusing(encoded):
         for found in _packets(encoded):
@@ -55,6 +59,9 @@ def decode(encoded: Encoded, rate: int) -> Iterator[np.ndarray]:
             try:
                 frames = packet.decode()
             except av.FFmpegError:
+                if packet.size <= _AMR_PAUSE_BYTES and packet.stream.codec_context.name.startswith("amr"):
+                    yield from converter.add_silence(seconds)
+                    continue
                 # Where the frames cannot be told apart, all that is damaged comes as one large packet.
                 by_size = 0 if is_timed or not decoded_bytes else packet.size * converter.seconds / decoded_bytes
                 newly_lost, failures = newly_lost + max(seconds, by_size), failures + 1
@@ -84,46 +91,53 @@ def _require_little_lost(encoded: Encoded, lost: float, position: float) -> None
 def _refusing(encoded: Encoded) -> Iterator[None]:
     try:
         yield
-    except av.FFmpegError as error:
+    except av.FFmpegError:
         if encoded.name.lower().endswith(HEADERLESS_SUFFIXES):
             raise encoded.unusable("raw audio has no header to give its sample rate") from None
-        raise encoded.unusable(f"cannot be decoded: truncated, damaged or not audio ({error.strerror})") from None
+        raise encoded.unusable("cannot be decoded: it is truncated, damaged or not audio") from None
 
 
-def _open(reader: ExtentReader, options: dict[str, str]) -> Any:
+def _open(reader: ExtentReader, ignores_length: bool = False) -> Any:
+    options = _OPTIONS | {"ignore_length": "1"} if ignores_length else _OPTIONS
     return av.open(reader, "r", container_options=options, metadata_errors="ignore")
 
 
 def _packets(encoded: Encoded) -> Iterator[_Packet]:
     """The audio packets of a file, or of several that were joined end to end. Raises if some are missing."""
-    clock = 0.0
-    rest = encoded.extent
+    clock, rest = 0.0, encoded.extent
     while rest.size:
-        head, remainder = rest.read(0, 1024), encoded._replace(extent=rest)
+        head = rest.read(0, 1024)
         if length := containers.tag_length(head) or containers.padding_length(head):
             rest = rest.part(length)
             continue
         if clock and rest.size < _MAX_TRAILING_BYTES and not starts_like_audio(head):
             return
-        part, declares_length, following, options = rest, not encoded.is_piped, None, _OPTIONS
-        if head.startswith(b"OggS"):
-            following = containers.first_ogg_length(remainder)
-            part = rest.part(0, following)
-        elif containers.is_wav(head):
-            wav = containers.read_wav(remainder, head)
-            part = rest if wav.is_open_ended else rest.part(0, wav.start + wav.size)
-            following, options = wav.next_wav or rest.size, _OPTIONS | {"ignore_length": "1"}
-        elif head.startswith(b"fLaC"):
-            declares_length &= containers.flac_declares_length(head, rest.size)
-        elif head.startswith(b"caff"):
-            containers.require_whole_caf(remainder)
-        with _open(ExtentReader(part), options) as container:
+        part, length = _first_file(encoded._replace(extent=rest), head)
+        is_streamed = head.startswith(b"fLaC") and not containers.flac_declares_length(head, rest.size)
+        with _open(ExtentReader(part), ignores_length=containers.is_wav(head)) as container:
             track = _Track(container, encoded._replace(extent=part), clock)
             yield from track.bare_packets() if track.kind in _BARE_FORMATS else track.contained_packets()
             yield track.closing_packet()
-            if declares_length and track.is_cut():
+            if not (is_streamed or encoded.is_piped) and track.is_cut():
                 raise encoded.truncated()
-        clock, rest = track.clock, rest.part(following or track.end_byte)
+        clock, rest = track.clock, rest.part(track.end_byte or length)
+
+
+def _first_file(encoded: Encoded, head: bytes) -> tuple[Extent, int]:
+    """The bytes to decode of the file that starts with `head`, and the byte at which the next file starts."""
+    extent, length = encoded.extent, encoded.extent.size
+    if containers.is_wav(head):
+        wav = containers.read_wav(encoded, head)
+        return extent if wav.is_open_ended else extent.part(0, wav.start + wav.size), wav.next_wav or length
+    if head.startswith(b"OggS"):
+        length = containers.first_ogg_length(encoded)
+    elif head.startswith(containers.MATROSKA_SIGNATURE):
+        length = containers.first_matroska_length(extent)
+    elif head[4:8] == b"ftyp":
+        length = containers.first_mp4_length(extent)
+    elif head.startswith(b"caff"):
+        containers.require_whole_caf(encoded)
+    return extent.part(0, length), length
 
 
 class _Track:
@@ -139,41 +153,50 @@ class _Track:
             )
         self.kind: str = container.format.name.partition(",")[0]
         self.clock = clock  # seconds into the recording at which the last packet ended
-        self.end_byte = encoded.extent.size
+        self.end_byte: int | None = None  # where the packets showed that another file begins
         self._container, self._stream, self._encoded = container, tracks[0], encoded
         self._tick = float(self._stream.time_base)  # seconds
-        self._first_clock, self._frames = clock, 0
+        self._first_clock = clock
         self._last_time = 0.0  # by the file's own times, when the last packet of any track ended
 
     def bare_packets(self) -> Iterator[_Packet]:
-        """Frames in a row, up to the first tag. FFmpeg passes over bytes that start no frame, so they are counted."""
-        extent, tick = self._encoded.extent, self._tick
-        last_byte, frames, frame_bytes, skipped_bytes = 0, 0, 0, 0
+        """Frames in a row, up to where another file begins. Bytes that FFmpeg skips as no frame count as lost."""
+        extent, is_mp3, tick = self._encoded.extent, self.kind == "mp3", self._tick
+        position, frame_bytes, skipped_bytes, first_frame = 0, 0, 0, b""
         for packet in self._container.demux(self._stream):
-            if not packet.size:
+            data = bytes(packet)
+            frame = data.lstrip(b"\0") if is_mp3 else data
+            if not first_frame:
+                position, first_frame = packet.pos or 0, frame
+            if is_mp3:  # Its packets hold every byte of the file, in order.
+                skipped, following = len(data) - len(frame), frame
+            else:
+                following = extent.read(position, len(frame))
+                skipped = 0 if following == frame else extent.read(position, _MAX_SKIPPED_BYTES).find(frame)
+            if not frame:
+                position += skipped
                 continue
-            data, position = bytes(packet).lstrip(b"\0"), packet.pos or last_byte
-            start = position + packet.size - len(data)
-            if frames and position > last_byte and containers.tag_length(extent.read(last_byte, 16)):
-                self.end_byte = last_byte
-                break
-            if frames and containers.tag_length(data):
-                self.end_byte = start
-                break
-            if frames and data and start > last_byte:
-                skipped_bytes += start - last_byte
-                lost = skipped_bytes / max(frame_bytes, 1) * (self.clock - self._first_clock)
+            if frame_bytes and (containers.tag_length(following) or self._changes_setup(first_frame, frame)):
+                self.end_byte = position + (skipped if is_mp3 else 0)
+                return
+            if frame_bytes and skipped:
+                skipped_bytes += skipped if skipped > 0 else _MAX_SKIPPED_BYTES
+                lost = skipped_bytes / frame_bytes * (self.clock - self._first_clock)
                 _require_little_lost(self._encoded, lost, self.clock)
-            last_byte, frames, frame_bytes = position + packet.size, frames + 1, frame_bytes + len(data)
+            position, frame_bytes = position + max(skipped, 0) + len(frame), frame_bytes + len(frame)
             seconds = (packet.duration or 0) * tick
             yield _Packet(packet, self.clock, seconds, is_timed=False)
             self.clock += seconds
-        self._frames = frames
+
+    def _changes_setup(self, first_frame: bytes, frame: bytes) -> bool:
+        """FFmpeg times every AAC frame by the rate of the first. The third byte of a frame holds its own."""
+        return self.kind == "aac" and frame[2:3] != first_frame[2:3]
 
     def contained_packets(self) -> Iterator[_Packet]:
         """The packets of all tracks are followed, to tell a pause in the audio from bytes that could not be read."""
         kind, track, tick, is_timed = self.kind, self._stream.index, self._tick, self.kind in _TIMED_FORMATS
         expected: float | None = None  # by the file's own times, when the last audio packet ended
+        first_pts = min(self._stream.start_time or 0, 0)
         last_byte, has_skipped_bytes = 0, False
         for packet in self._container.demux():
             size, position, pts = packet.size, packet.pos, packet.pts
@@ -192,7 +215,7 @@ class _Track:
             seconds = seconds if seconds < _MAX_PAUSE else 0.0
             if is_timed and pts is not None:
                 # Packets before the track's start only prime the decoder, which drops their samples.
-                gap = min(pts - (self._stream.start_time or 0), 0) * tick if expected is None else pts * tick - expected
+                gap = min(pts - first_pts, 0) * tick if expected is None else pts * tick - expected
                 if gap > MISSING_SECONDS and seconds and (has_skipped_bytes or kind == "flac"):
                     _require_little_lost(self._encoded, gap, self.clock)
                 if gap < _MAX_PAUSE and (gap > -_MIN_PAUSE or expected is None):  # or else the times start again
@@ -218,14 +241,14 @@ class _Track:
         """Whether the file declares more than its packets held. A length that FFmpeg only guessed does not count."""
         held, extent = self.clock - self._first_clock, self._encoded.extent
         if self.kind == "mp3":
-            missing = containers.declared_mp3_frames(extent.read(0, 2**12)) - self._frames
-            return missing * held > MISSING_SECONDS * self._frames
+            mp3 = containers.read_mp3_length(extent)
+            return mp3 is not None and mp3.seconds > held + MISSING_SECONDS
         if self.kind in ("mov", "flac", "aiff", "wv", "ape"):
             return (self._stream.duration or 0) * self._tick > held + _MIN_PAUSE
         if self.kind == "avi":  # It counts its length in ticks.
             return self._stream.frames * self._tick > held + _MIN_PAUSE
         if self.kind == "asf":  # FFmpeg drops the declared length if it can see that the file is too small for it.
-            with _open(ExtentReader(extent, can_seek=False), _OPTIONS) as unsized:
+            with _open(ExtentReader(extent, can_seek=False)) as unsized:
                 return (unsized.duration or 0) / av.time_base > self._last_time + _MIN_PAUSE
         declared = (self._container.duration or 0) / av.time_base
         return self.kind in ("matroska", "flv") and declared > self._last_time + _MIN_PAUSE

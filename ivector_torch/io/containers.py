@@ -1,19 +1,21 @@
-"""The framing of WAV, FLAC, CAF, Ogg and MP3 files, as far as it tells whether a decoder would stop early."""
+"""The framing of audio files, as far as it tells whether a decoder would stop early."""
 
 import re
 import struct
+import zlib
 from typing import NamedTuple
 
-from ivector_torch.io.encoded import STREAMED_LENGTH, Encoded, Extent
+from ivector_torch.io.encoded import MISSING_SECONDS, STREAMED_LENGTH, Encoded, Extent
 
+MATROSKA_SIGNATURE = b"\x1a\x45\xdf\xa3"
 _EXTENSIBLE = 0xFFFE
 _MAX_CHUNKS = 1000
+_ID3V1_BYTES = 128
 _CHUNK_NAME = re.compile(rb"[A-Za-z_][\w ]{3}")
-# An odd value of the flags says that the count is there.
-_MP3_FRAME_COUNT = re.compile(
-    rb".{13,38}?(?:(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f]|VBRI.{10})(....)", re.DOTALL
-)
-_OGG_PAGE = struct.Struct("<4sxB8xII4xB")  # signature, flags, stream, page number, count of segments
+_MP3_RATES = (44100, 48000, 32000)  # of MPEG-1; version 2 has half of each, and version 2.5 a quarter
+_MP3_FIRST_FRAME = re.compile(rb"\xff([\xe2\xe3\xf2\xf3\xfa\xfb])(.).{10,35}?(Xing|Info|VBRI)", re.DOTALL)
+_OGG_PAGE = struct.Struct("<4sxB8xIIIB")  # signature, flags, stream, page number, checksum, count of segments
+_BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _OGG_FIRST_PAGE, _OGG_LAST_PAGE = 2, 4
 
 
@@ -27,6 +29,12 @@ class Wav(NamedTuple):
     size: int
     is_open_ended: bool  # the samples go on to the end of the file, past the length that the header gives
     next_wav: int | None  # where another WAV file was appended
+
+
+class Mp3Length(NamedTuple):
+    rate: int
+    seconds: float
+    is_whole_file: bool  # the count of bytes that comes with it is the file's, so nothing was cut or added
 
 
 def is_wav(head: bytes) -> bool:
@@ -48,43 +56,43 @@ def read_wav(encoded: Encoded, head: bytes) -> Wav:
         elif name == b"ds64":  # RF64 keeps its sizes here
             long_size = int.from_bytes(chunk[16:24], "little")
         elif name == b"data" and format_chunk:
-            codec, channels, frame_bytes, bits, valid_bits, inner = struct.unpack_from(
-                f"{order}HH8xHH2xH4xH", format_chunk
-            )
+            fields = struct.unpack_from(f"{order}HH4xIHH2xH4xH", format_chunk)
+            codec, channels, second_bytes, frame_bytes, bits, valid_bits, inner = fields
             if codec != _EXTENSIBLE:
                 inner, valid_bits = codec, bits
             size = size if long_size is None else long_size
             if position + size > extent.size + 1 and not (encoded.is_piped or _is_placeholder(size)):
                 raise encoded.truncated()
-            following = _after_samples(extent, position + size, order)
-            return Wav(inner, channels, frame_bytes, bits, valid_bits, position, size, *following)
+            rest = _skip_chunks(extent, position + size, order)
+            next_wav = rest if rest < extent.size and is_wav(extent.read(rest, 12)) else None
+            # A few stray bytes after a finished recording are not taken for samples.
+            is_open_ended = not next_wav and extent.size - rest > (MISSING_SECONDS * second_bytes if size else 0)
+            return Wav(inner, channels, frame_bytes, bits, valid_bits, position, size, is_open_ended, next_wav)
         position += size + size % 2
     raise encoded.unusable("cannot be decoded: a WAV file without a format and samples")
 
 
 def _is_placeholder(size: int) -> bool:
-    """Whether a length is one that writers give when they cannot know it: about the largest of 31, 32 or 64 bits."""
-    return STREAMED_LENGTH <= size <= 2**31 + 2**16 or 2**32 - 2**16 <= size < 2**32 or size >= 2**62
+    """Whether a length is one that writers give when they cannot know it: huge, and close to a round number."""
+    return size >= 2**62 or (STREAMED_LENGTH <= size < 2**32 and (size + 2**16) % 2**24 <= 2**16 + 2**8)
 
 
-def _after_samples(extent: Extent, position: int, order: str) -> tuple[bool, int | None]:
-    """Whether more samples follow the declared ones, and where another WAV starts. Chunks and tags are neither."""
+def _skip_chunks(extent: Extent, position: int, order: str) -> int:
+    """The first byte from `position` on that belongs to no chunk of metadata and no tag."""
     for _ in range(_MAX_CHUNKS):
-        if extent.size - position < 16:
-            break
         chunk = extent.read(position, 33)
-        if position % 2 and chunk[0] == 0:  # padding to an even length, which some writers omit
+        if position % 2 and chunk.startswith(b"\0"):  # padding to an even length, which some writers omit
             position, chunk = position + 1, chunk[1:]
+        if len(chunk) < 8 or is_wav(chunk):
+            break
         name, size = struct.unpack_from(f"{order}4sI", chunk)
-        if is_wav(chunk):
-            return False, position
         if length := tag_length(chunk):
             position += length
-        elif _CHUNK_NAME.fullmatch(name) and (position + 8 + size <= extent.size + 1 or name == b"LIST"):
+        elif name != b"data" and _CHUNK_NAME.fullmatch(name) and position + 8 + size <= extent.size + 1:
             position += 8 + size
-        else:  # Some writers fill the last disk block with zeros.
-            return extent.size - position > 4096 or any(extent.read(position, 4096)), None
-    return False, None
+        else:
+            break
+    return position
 
 
 def flac_declares_length(head: bytes, size: int) -> bool:
@@ -105,28 +113,78 @@ def require_whole_caf(encoded: Encoded) -> None:
             raise encoded.truncated()
 
 
+def first_mp4_length(extent: Extent) -> int:
+    """The bytes of the first of the MP4 files that may be joined here. Each starts with the box `ftyp`."""
+    position = 0
+    while len(box := extent.read(position, 16)) == 16:
+        if position and box[4:8] == b"ftyp":
+            return position
+        size = int.from_bytes(box[:4], "big")
+        size = int.from_bytes(box[8:], "big") if size == 1 else size
+        if size < 8:  # The box takes the rest of the file.
+            break
+        position += size
+    return extent.size
+
+
+def first_matroska_length(extent: Extent) -> int:
+    """The bytes of the first of the Matroska or WebM files that may be joined here: a header and one segment."""
+    position = 0
+    for _ in range(2):
+        size_field = extent.read(position + 4, 8).ljust(8, b"\0")  # after the element's name
+        width = 9 - size_field[0].bit_length()  # The first set bit marks how many bytes the size takes.
+        position += 4 + width + int.from_bytes(size_field[:width], "big") % 2 ** (7 * width)
+    return position if extent.read(position, 4) == MATROSKA_SIGNATURE else extent.size
+
+
 def first_ogg_length(encoded: Encoded) -> int:
-    """The bytes of the first of the Ogg files that may be chained here. Raises if one of its pages is missing."""
+    """The bytes of the first of the Ogg files that may be chained here. Raises if a page is missing or damaged."""
     extent, position = encoded.extent, 0
     next_page: dict[int, int] = {}  # of each stream that has begun and not ended
     while position + _OGG_PAGE.size <= extent.size:
         page = extent.read(position, _OGG_PAGE.size + 255)
-        signature, flags, stream, number, segments = _OGG_PAGE.unpack_from(page)
-        if signature != b"OggS" or not (flags & _OGG_FIRST_PAGE or next_page.get(stream) == number):
-            raise encoded.unusable("damaged: a page is missing")
-        position += _OGG_PAGE.size + segments + sum(page[_OGG_PAGE.size : _OGG_PAGE.size + segments])
-        next_page[stream] = number + 1
+        signature, flags, stream, number, checksum, segments = _OGG_PAGE.unpack_from(page)
+        size = _OGG_PAGE.size + segments + sum(page[_OGG_PAGE.size : _OGG_PAGE.size + segments])
+        if signature == b"OggS" and position + size > extent.size:
+            break
+        is_in_order = flags & _OGG_FIRST_PAGE or next_page.get(stream) == number
+        if not is_in_order or _ogg_checksum(extent.read(position, size)) != checksum:  # decoders skip such a page
+            raise encoded.unusable("damaged: a page of its audio is missing or has the wrong checksum")
+        position, next_page[stream] = position + size, number + 1
         if flags & _OGG_LAST_PAGE:
             del next_page[stream]
-        if not next_page and position <= extent.size:
+        if not next_page:
             return position
     raise encoded.truncated()
 
 
-def declared_mp3_frames(head: bytes) -> int:
-    """The count of frames that a Xing, Info or VBRI header gives in the first frame, or else 0."""
-    found = _MP3_FRAME_COUNT.match(head, max(0, head.find(b"\xff")))
-    return int.from_bytes(found[1], "big") if found else 0
+def _ogg_checksum(page: bytes) -> int:
+    """Ogg's CRC is zlib's with the bits in the other order and none inverted. Its own field counts as zeros."""
+    mirrored = (page[:22] + bytes(4) + page[26:]).translate(_BITS_REVERSED)
+    checksum = zlib.crc32(mirrored, 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return int.from_bytes(checksum.to_bytes(4, "little").translate(_BITS_REVERSED), "big")
+
+
+def read_mp3_length(extent: Extent) -> Mp3Length | None:
+    """What a Xing, Info or VBRI header in the first frame declares, if there is one."""
+    while length := tag_length(head := extent.read(0, 1024)) or padding_length(head):
+        extent = extent.part(length)
+    found = _MP3_FIRST_FRAME.match(head)
+    if not found or found[2][0] >> 2 & 3 == 3:
+        return None
+    divisor = {3: 1, 2: 2, 0: 4}[found[1][0] >> 3 & 3]
+    rate, frame_samples = _MP3_RATES[found[2][0] >> 2 & 3] // divisor, 1152 if divisor == 1 else 576
+    fields = head[found.end() :].ljust(140, b"\0")
+    if found[3] == b"VBRI":
+        (size, frames), padding = struct.unpack_from(">II", fields, 6), 0
+    else:
+        flags, frames, size = struct.unpack_from(">III", fields)
+        frames, size = frames if flags & 1 else 0, size if flags & 3 == 3 else 0
+        # LAME's extension follows all four optional fields, and gives the samples added before and after.
+        has_extension = flags == 15 and fields[116:120] in (b"LAME", b"Lavf", b"Lavc")
+        padding = sum(divmod(int.from_bytes(fields[137:140], "big"), 2**12)) if has_extension else 0
+    is_whole_file = frames > 0 and extent.size - size in (0, _ID3V1_BYTES)
+    return Mp3Length(rate, max(0, frames * frame_samples - padding) / rate, is_whole_file)
 
 
 def padding_length(head: bytes) -> int:
@@ -138,7 +196,7 @@ def padding_length(head: bytes) -> int:
 def tag_length(head: bytes) -> int:
     """The bytes taken by the ID3 or APE tag that starts here, or 0 if none does."""
     if head.startswith(b"TAG"):
-        return 128
+        return _ID3V1_BYTES
     if head.startswith((b"ID3\2", b"ID3\3", b"ID3\4")) and len(head) >= 10:
         footer = 10 if head[5] & 0x10 else 0
         return 10 + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(reversed(head[6:10]))) + footer

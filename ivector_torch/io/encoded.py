@@ -47,7 +47,7 @@ class ExtentReader(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         position = offset + (0, self._position, self._extent.size)[whence]
-        if position >= 0:  # A damaged header may ask for less. Raising would not get through the decoder's C code.
+        if 0 <= position < 2**62:  # A damaged header may ask for anything, and the decoder's C code takes no exception.
             self._position = position
         return self._position
 
