@@ -9,7 +9,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${sweep_folder:${oc.select:out,null},${now:%Y-%m-%d_%H-%M-%S}}
+    dir: ${sweep_folder:${oc.select:out,null}}
   job:
     chdir: false
   help:

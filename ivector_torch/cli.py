@@ -1,9 +1,14 @@
 """What the commands share: Hydra composes the keys, the options validate them, and mistakes end in a short message."""
 
+import contextlib
 import dataclasses
+import functools
+import itertools
+import shlex
 import sys
+import typing
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,23 +17,29 @@ import pydantic
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ivector_torch.errors import InputError, printable
+from ivector_torch.io.atomic import require_writable
+from ivector_torch.io.folders import new_run_folder, require_outside_models
 
 _PACKAGE = Path(__file__).parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
-_TEXT_KEYS = ("out", "model", "cache", "scores", "apply", "speakers", "name", "remove", "enroll", "test", "kaldi")
+_COMBINABLE_GROUPS = ("adapt",)  # the others take one choice
+_SETTING_KEYS = ("out", "cache", "device", "memory", "overwrite")  # they do not decide a result
 
 
 def run_command(name: str, about: str | None, schema: Any, job: Callable[[Any], None]) -> None:
     """Run `job` on the command line's keys, as an instance of the option set `schema`."""
     register_defaults(name, schema, about or "")
-    _check_quoting(sys.argv[1:])
-    _check_choices(sys.argv[1:])
+    try:
+        check_arguments(schema, sys.argv[1:])
+    except InputError as error:
+        _fail(str(error))
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
 
     def main(keys: DictConfig) -> None:
@@ -44,7 +55,8 @@ def run_command(name: str, about: str | None, schema: Any, job: Callable[[Any], 
 
 def register_defaults(name: str, schema: Any, about: str = "") -> None:
     """The options hold the defaults, so the YAML files hold only differences."""
-    OmegaConf.register_new_resolver("sweep_folder", lambda out, now: str(out or f"runs/{now}"), replace=True)
+    sweep_folder = functools.cache(lambda out: str(Path(str(out)).expanduser() if out else new_run_folder()))
+    OmegaConf.register_new_resolver("sweep_folder", lambda out: sweep_folder(out), replace=True)
     node = dataclasses.asdict(schema()) | {"hydra": {"help": {"header": about}, "job": {"name": name}}}
     ConfigStore.instance().store(f"{name}_defaults", node)
 
@@ -82,38 +94,119 @@ def _for_this_job(keys: DictConfig) -> Any:
     return values
 
 
-def _check_quoting(arguments: list[str]) -> None:
-    """Hydra's grammar refuses many paths, and reads others as numbers or as a sweep."""
-    parser, sweeping = OverridesParser.create(), bool({"-m", "--multirun"} & set(arguments))
+def check_arguments(schema: Any, arguments: list[str]) -> None:
+    """Refuse, in a few words, what Hydra would misread or answer with a page."""
+    parser, overrides = OverridesParser.create(), []
+    sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
     for argument in arguments:
         key, equals, value = argument.partition("=")
         if argument.startswith("-") or not equals:
             continue
         try:
             override = parser.parse_overrides([argument])[0]
-            if override.is_sweep_override():
-                understood = sweeping or "hydra.mode=MULTIRUN" in arguments
-            else:
-                is_path = key in _TEXT_KEYS or key.startswith("data.")
-                understood = not (
-                    is_path and isinstance(override.value(), int | float) and str(override.value()) != value
-                )
         except HydraException:
-            understood = False
-        if not understood:
-            _fail(
-                f"Hydra cannot read {argument!r} as it is. A value with =, #, commas, brackets or non-ASCII letters "
-                f"needs inner quotes: \"{key}='{value}'\". A sweep needs -m"
-            )
+            raise _unreadable(schema, key, value) from None
+        if override.is_sweep_override() and not sweeping:
+            raise _unreadable(schema, key, value)
+        if not override.is_sweep_override() and _takes_text(schema, key) and _is_changed_text(override.value(), value):
+            raise _unreadable(schema, key, value)
+        if _is_group(key):
+            for chosen in override.sweep_iterator() if override.is_discrete_sweep() else [override.value()]:
+                _check_choices(key, chosen if isinstance(chosen, list) else [chosen])
+        overrides.append(override)
+    if sweeping:
+        _check_sweep_folder(overrides)
 
 
-def _check_choices(arguments: list[str]) -> None:
-    """Hydra answers a wrong choice with a page of search paths."""
-    for group in (folder for folder in CONF.iterdir() if folder.is_dir()):
-        choices = sorted(path.stem for path in group.glob("*.yaml"))
-        for key, _, value in (argument.partition("=") for argument in arguments):
-            if key.lstrip("+") == group.name and value.isidentifier() and value not in (*choices, "null"):
-                _fail(f"{key}={value}: choose from {', '.join(choices)}")
+def _annotation(schema: Any, key: str) -> Any:
+    for name in key.lstrip("+").split("."):
+        schema = typing.get_type_hints(schema).get(name) if dataclasses.is_dataclass(schema) else None
+    return schema
+
+
+def _takes_text(schema: Any, key: str) -> bool:
+    return str in (annotation := _annotation(schema, key), *typing.get_args(annotation))
+
+
+def _takes_list(schema: Any, key: str) -> bool:
+    annotation = _annotation(schema, key)
+    return any(typing.get_origin(kind) is tuple for kind in (annotation, *typing.get_args(annotation)))
+
+
+def _is_group(key: str) -> bool:
+    return key.lstrip("+").isidentifier() and (CONF / key.lstrip("+")).is_dir()
+
+
+def _is_changed_text(value: Any, text: str) -> bool:
+    """Whether Hydra took a name such as 007, 1e5 or true for another one."""
+    if isinstance(value, list):
+        return any(item is None or _is_changed_text(item, text) for item in value)
+    words = [word.strip() for word in text.strip("[]").split(",")]
+    return isinstance(value, bool) or (isinstance(value, int | float) and str(value) not in words)
+
+
+def _unreadable(schema: Any, key: str, value: str) -> InputError:
+    """With the argument as it must be typed in a shell."""
+
+    def quoted(text: str) -> str:
+        return QuotedString(text, Quote.single).with_quotes()
+
+    items = [item.strip() for item in value.strip("[]").split(",")]
+    if _is_group(key) and key.lstrip("+") not in _COMBINABLE_GROUPS:
+        return InputError(f"{key}={value}: takes one choice. A sweep needs -m")
+    if _is_group(key):
+        remedy = f"{key}=[{','.join(items)}]"
+    elif _takes_list(schema, key) and (value.startswith("[") or not _takes_text(schema, key)):
+        remedy = f"{key}=[{','.join(map(quoted, items))}]"
+    elif _takes_text(schema, key):
+        remedy = f"{key}={quoted(value)}"
+    else:
+        return InputError(f"Hydra cannot read {f'{key}={value}'!r}. --help lists the keys, and a sweep needs -m")
+    typed = shlex.quote(remedy) if set(remedy) & set('"$`\\!') else f'"{remedy}"'
+    return InputError(
+        f"Hydra cannot read {f'{key}={value}'!r} as it is. A list needs brackets, and a value with =, #, commas, "
+        f"brackets or non-ASCII letters needs inner quotes: {typed}. A sweep needs -m"
+    )
+
+
+def _check_choices(key: str, chosen: list[Any]) -> None:
+    """Hydra would merge any list of choices, and let a later one replace a part of an earlier one."""
+    group, chosen = key.lstrip("+"), list(dict.fromkeys(str(getattr(c, "text", c)) for c in chosen if c is not None))
+    files = {path.stem: path for path in sorted((CONF / group).glob("*.yaml"))}
+    if {"--config-dir", "-cd"} & {argument.partition("=")[0] for argument in sys.argv}:
+        chosen = [choice for choice in chosen if choice in files]  # the others may be the user's own
+    shown = f"{key}={chosen[0]}" if len(chosen) == 1 else f"{key}=[{','.join(chosen)}]"
+    if any(choice.removesuffix(".yaml") not in files for choice in chosen):
+        raise InputError(f"{shown}: choose from {', '.join(files)}")
+    if len(chosen) > 1 and group not in _COMBINABLE_GROUPS:
+        raise InputError(f"{shown}: {group} takes one choice")
+    settings: dict[str, Any] = {name: OmegaConf.load(files[name.removesuffix(".yaml")]) for name in chosen}
+    for (first, one), (second, other) in itertools.combinations(settings.items(), 2):
+        if clashes := [name for name in one if name in other and one[name] != other[name]]:
+            raise InputError(f"{shown}: {first} and {second} both set {group}.{clashes[0]}, so choose one of them")
+
+
+def _check_sweep_folder(overrides: list[Override]) -> None:
+    """Hydra writes multirun.yaml, which says what each numbered folder holds, before any job can refuse the folder."""
+    values = {override.key_or_group: override.value() for override in overrides}
+    out = getattr(values.get("out"), "text", values.get("out"))
+    if not isinstance(out, str | int):
+        return
+    record = Path(str(out), "multirun.yaml").expanduser()
+    require_outside_models(record, f"out={out}")
+    require_writable(record)
+    if not record.exists() or values.get("overwrite") is True:
+        return
+
+    def deciding(lines: Iterable[str | None]) -> set[str | None]:
+        return {line for line in lines if str(line).partition("=")[0] not in _SETTING_KEYS}
+
+    with contextlib.suppress(Exception):  # whatever cannot be read as this sweep's is someone else's
+        earlier = OmegaConf.to_container(OmegaConf.select(OmegaConf.load(record), "hydra.overrides.task"))
+        asked = (override.input_line for override in overrides if not override.is_hydra_override())
+        if deciding(typing.cast(list[str], earlier)) == deciding(asked):
+            return
+    raise InputError(f"out={out}: holds another sweep's multirun.yaml. Choose another out=, or add overwrite=true")
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

@@ -135,7 +135,7 @@ class Speakers:
         metadata = {
             "format": FORMAT,
             "format_version": str(FORMAT_VERSION),
-            "extractor": _extractor_digest(self.system),
+            "extractor": extractor_digest(self.system),
         }
         with replacing(Path(path)) as partial:
             write_durably(partial, save(tensors, metadata))
@@ -153,7 +153,7 @@ class Speakers:
                 raise UnknownToThisRelease(f"format version {metadata['format_version']}")
             if (metadata["format"], metadata["format_version"]) != (FORMAT, str(FORMAT_VERSION)):
                 raise ValueError(f"it is {metadata['format']}, version {metadata['format_version']}")
-            if metadata["extractor"] == _extractor_digest(system):
+            if metadata["extractor"] == extractor_digest(system):
                 lists = json.loads(tensors["lists"].numpy().tobytes())
                 speakers._owners, speakers._sources = lists["owners"], lists["sources"]
                 if speakers._owners:
@@ -212,7 +212,7 @@ def _items(tensors: dict[str, Tensor], index: int, system: IVectorSystem) -> Any
     return fields["vectors"] if "vectors" in fields else Frames(fields["values"], fields["lengths"])
 
 
-def _extractor_digest(system: IVectorSystem) -> str:
+def extractor_digest(system: IVectorSystem) -> str:
     """Of the tensors alone, so that it stays the same in later releases."""
     prints = ["embeddings"] if system.reads_embeddings else [extractor.fingerprint() for extractor in system.extractors]
     return hashlib.sha256(" ".join(prints).encode()).hexdigest()[:16]

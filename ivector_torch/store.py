@@ -25,7 +25,15 @@ from ivector_torch.errors import InputError, UnknownToThisRelease, needs_newer_r
 from ivector_torch.frontend import Frontend, FrontendOptions
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions
 from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
-from ivector_torch.io.atomic import appearing, followed, locked, replacing, require_writable, write_durably
+from ivector_torch.io.atomic import (
+    appearing,
+    followed,
+    locked,
+    remove_partial_files,
+    replacing,
+    require_writable,
+    write_durably,
+)
 from ivector_torch.io.folders import MODEL_DESCRIPTION as DESCRIPTION
 from ivector_torch.io.folders import MODEL_TENSOR_FILES as TENSOR_FILES
 from ivector_torch.io.folders import require_outside_models
@@ -120,6 +128,7 @@ def save_model(folder: Path, subsystems: list[Subsystem], info: dict[str, Any]) 
 
 
 def _write_files(folder: Path, description: dict[str, Any], content: bytes) -> None:
+    remove_partial_files(folder)
     name, other = TENSOR_FILES
     with contextlib.suppress(InputError):
         old = read_description(folder)

@@ -91,5 +91,5 @@ def test_score_files_are_fused_and_applied_to_other_trials(tmp_path):
     )
     fuse(compose("fuse", FuseConfig, *keys))
     assert metrics_of(tmp_path / "out")["eer"] == pytest.approx(0.079, abs=0.01)  # Φ(−√2); each alone has Φ(−1)
-    fuse(compose("fuse", FuseConfig, *keys, f"apply=[{tmp_path}/a.new,{tmp_path}/b.new]"))
+    fuse(compose("fuse", FuseConfig, *keys, "overwrite=true", f"apply=[{tmp_path}/a.new,{tmp_path}/b.new]"))
     assert scores_of(tmp_path / "out") == pytest.approx({("x", "y"): 3, ("z", "y"): -1}, abs=0.2)

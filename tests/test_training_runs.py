@@ -177,7 +177,8 @@ def test_enrolment_lists_keyless_trials_and_unknown_ids(trained, corpus, recordi
     data = shutil.copytree(corpus / "eval", tmp_path / "data")
     (data / "enroll").write_text(f"alice {ids[0]} {ids[1]} {ids[2]}\n")
     (data / "trials").write_text(f"alice {ids[3]}\n{ids[0]} {ids[5]}\n")
-    config = compose("score", ScoreConfig, f"model={trained}/model", f"data.eval={data}", f"out={tmp_path}")
+    keys = f"model={trained}/model", f"data.eval={data}", f"out={tmp_path}", "overwrite=true"
+    config = compose("score", ScoreConfig, *keys)
     (tmp_path / "metrics.json").write_text("of an earlier run")
     score(config)
     expected = (

@@ -102,9 +102,9 @@ def locked(path: Path, busy: str, patience: float = 0) -> Iterator[None]:
         lock.release()
 
 
-def remove_partial_files(*folders: Path) -> None:
+def remove_partial_files(*folders: Path, name: str = "*") -> None:
     """What killed runs left behind. Call it only while nothing else writes into the folders."""
-    for path in [path for folder in folders for path in folder.glob(".*.????????.partial")]:
+    for path in [path for folder in folders for path in folder.glob(f".{name}.????????.partial")]:
         _remove(path)
 
 

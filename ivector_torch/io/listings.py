@@ -18,6 +18,7 @@ from ivector_torch.io.sides import read_channels
 from ivector_torch.io.sources import Embedding, StoredFeatures, Utterance
 from ivector_torch.io.table import Table, read_table
 from ivector_torch.io.times import read_spans, require_start_and_end
+from ivector_torch.io.vectors import extractor_of, own_archive
 
 MAX_NPZ_BYTES = 2**34
 _COLUMN_NAMES = {*COLUMN_NAMES, "recording", "recordingid", "segment", "segmentid"}
@@ -99,7 +100,7 @@ def _locations(path: Path) -> dict[str, tuple[Location, str]]:
             raise InputError(f"{table.place(row)}: {entry!r} is a shell command; only wav.scp may hold those")
         location = Location.parse(entry)
         if location.path not in files:
-            files[location.path] = locate(location.path, path.parent, table.place(row))
+            files[location.path] = locate(own_archive(location.path, path.parent), path.parent, table.place(row))
         locations[name] = location._replace(path=files[location.path]), table.place(row)
     return locations
 
@@ -118,13 +119,14 @@ def from_feats_scp(folder: Path) -> list[Utterance]:
 def from_embeddings(path: Path) -> list[Utterance]:
     """An scp or ark of vectors, or an npz with `ids` and `vectors`."""
     if path.suffix.lower() == ".npz":
-        rows = [(name, values, str(path)) for name, values in _read_npz(path)]
+        rows = [(name, values, str(path), str(path)) for name, values in _read_npz(path)]
     elif path.suffix.lower() == ".ark":
-        rows = [(name, values, str(path)) for name, values in read_archive(path)]
+        rows = [(name, values, str(path), str(path)) for name, values in read_archive(path)]
     else:
-        rows = [(name, location.read(), place) for name, (location, place) in _locations(path).items()]
+        rows = [(name, location.read(), place, location.path) for name, (location, place) in _locations(path).items()]
     utterances: dict[str, Utterance] = {}
-    for name, values, place in rows:
+    extractors = {file: extractor_of(file) for file in {row[3] for row in rows}}
+    for name, values, place, file in rows:
         if values.size != rows[0][1].size or values.size not in values.shape or not values.size:
             raise InputError(f"{place}: {name} is {list(values.shape)}, not a vector of {rows[0][1].shape[-1]} values")
         with np.errstate(over="ignore"):
@@ -133,7 +135,7 @@ def from_embeddings(path: Path) -> list[Utterance]:
             raise InputError(f"{place}: {name} holds NaN or infinite values")
         if name in utterances:
             raise InputError(f"{place}: the id {name!r} occurs twice")
-        utterances[name] = Utterance(name, Embedding(vector), origin=place)
+        utterances[name] = Utterance(name, Embedding(vector, extractors[file]), origin=place)
     if not utterances:
         raise InputError(f"{path}: the file has no entries")
     return list(utterances.values())

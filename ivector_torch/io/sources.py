@@ -18,6 +18,7 @@ class StoredFeatures(NamedTuple):
 @dataclass(frozen=True, repr=False, eq=False)
 class Embedding:
     values: np.ndarray
+    extractor: str | None = None  # its digest, if `extract` wrote the vector
 
     def __repr__(self) -> str:
         return f"Embedding({zlib.crc32(self.values.tobytes())})"  # caches are keyed by repr

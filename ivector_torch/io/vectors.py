@@ -1,28 +1,68 @@
-"""Embeddings in Kaldi's and NumPy's formats."""
+"""Embeddings in Kaldi's and NumPy's formats, with a note of the extractor that made them."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+from zipfile import BadZipFile, ZipFile
 
 import kaldiio
 import numpy as np
 
-from ivector_torch.io.atomic import replacing
 from ivector_torch.io.table import listed
 
+VECTOR_FILES = ARK, SCP, NPZ = "ivectors.ark", "ivectors.scp", "ivectors.npz"
 
-def write_vectors(folder: Path, ids: Sequence[str], vectors: np.ndarray) -> None:
-    """ivectors.ark, ivectors.scp and ivectors.npz."""
-    ark = (folder / "ivectors.ark").absolute()
-    with (
-        replacing(folder / "ivectors.scp") as scp_path,
-        replacing(ark) as ark_path,
-        replacing(folder / "ivectors.npz") as npz_path,
-        open(scp_path, "w", encoding="utf-8") as scp,
-        open(ark_path, "wb") as archive,
-        open(npz_path, "wb") as npz,
-    ):
+
+class Provenance(NamedTuple):
+    """It is the comment of the npz file, so it travels with the vectors and adds no array."""
+
+    extractor: str  # its digest
+    archive: str  # the path that the scp file gives
+    archive_bytes: int
+
+
+def write_vectors(
+    folder: Path, stage: Callable[[str], Path], ids: Sequence[str], vectors: np.ndarray, extractor: str
+) -> None:
+    """`stage` says where to write the file that will have a name in `folder`."""
+    ark = (folder / ARK).absolute()
+    with open(stage(SCP), "w", encoding="utf-8") as scp, open(stage(ARK), "wb") as archive:
         for name, vector in zip(map(listed, ids), vectors, strict=True):
             archive.write(f"{name} ".encode())
             scp.write(f"{name} {ark}:{archive.tell()}\n")
             kaldiio.save_mat(archive, vector)
+        provenance = Provenance(extractor, str(ark), archive.tell())
+    with open(stage(NPZ), "w+b") as npz:
         np.savez(npz, ids=np.array(ids), vectors=vectors)
+        with ZipFile(npz, "a") as arrays:
+            arrays.comment = json.dumps(provenance._asdict()).encode()
+
+
+def extractor_of(path: str | Path) -> str | None:
+    """The digest of the extractor whose vectors an npz or ark file holds, if `write_vectors` wrote it."""
+    path = Path(path) if Path(path).with_name(NPZ).exists() else Path(path).resolve()
+    is_archive = path.name == ARK
+    provenance = _provenance(path.with_name(NPZ) if is_archive else path)
+    if provenance is None or (is_archive and path.stat().st_size != provenance.archive_bytes):
+        return None
+    return provenance.extractor
+
+
+def own_archive(entry: str, folder: Path) -> str:
+    """The archive that an scp file in `folder` means by `entry`.
+
+    Kaldi needs full paths there, which lead nowhere, or to another run's vectors, once the folder is moved or copied.
+    """
+    if Path(entry).name != ARK or not (folder / ARK).is_file():
+        return entry
+    provenance = _provenance(folder / NPZ)
+    is_own = entry == provenance.archive if provenance else (folder / NPZ).exists() and not Path(entry).exists()
+    return str((folder / ARK).absolute()) if is_own else entry
+
+
+def _provenance(npz: Path) -> Provenance | None:
+    with suppress(OSError, BadZipFile, NotImplementedError, ValueError, TypeError), ZipFile(npz) as arrays:
+        return Provenance(**json.loads(arrays.comment))
+    return None

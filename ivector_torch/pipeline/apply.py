@@ -2,20 +2,22 @@
 
 import torch
 
+from ivector_torch import store
 from ivector_torch.backend import fit_calibration
 from ivector_torch.errors import InputError
 from ivector_torch.evaluation import DetectionCurve
 from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds
 from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.vectors import write_vectors
+from ivector_torch.io.vectors import VECTOR_FILES, write_vectors
 from ivector_torch.pipeline.build import UNCALIBRATED, UNLABELLED
-from ivector_torch.pipeline.cache import digest
-from ivector_torch.pipeline.claim import claim
+from ivector_torch.pipeline.claim import MODEL, Claim
 from ivector_torch.pipeline.config import CalibrateConfig, ExtractConfig, ScoreConfig
 from ivector_torch.pipeline.evaluation_set import EvaluationSet
 from ivector_torch.pipeline.evidence import dataset_for
-from ivector_torch.pipeline.outputs import list_skipped, publish, required
+from ivector_torch.pipeline.fingerprints import fingerprint, utterances_fingerprint
+from ivector_torch.pipeline.outputs import RESULT_FILES, SKIPPED, list_skipped, publish, required
 from ivector_torch.pipeline.run import open_run
+from ivector_torch.speakers import extractor_digest
 from ivector_torch.system import IVectorSystem
 from ivector_torch.trials import Label
 
@@ -28,6 +30,9 @@ def score(config: ScoreConfig) -> None:
     with open_run(config) as run:
         system = IVectorSystem.load(model, run.device)
         evaluation = EvaluationSet.read(config.data, system.gender_dependent)
+        stored = store.checksum(model)
+        inputs = fingerprint("score", stored, evaluation.fingerprint(), config.metrics)
+        run.claim(Claim("score", inputs, RESULT_FILES, [model, config.data.eval, config.data.trials], stored))
         notes = [str(note) for note in system.info.get("notes", [])]
         for note in notes:
             run.console.say(note)
@@ -45,6 +50,9 @@ def extract(config: ExtractConfig) -> None:
         system, corpus = IVectorSystem.load(model, run.device), read_corpus(data, config.data, labels=False)
         if corpus.kind == "embeddings":
             raise InputError(f"{data}: holds embeddings already")
+        stored, files = store.checksum(model), (*VECTOR_FILES, *[SKIPPED] * config.skip_unusable)
+        inputs = fingerprint("extract", stored, utterances_fingerprint(corpus.utterances))
+        run.claim(Claim("extract", inputs, files, [model], stored))
         dataset, remedy = dataset_for("data.eval", corpus, [system], run), "\nskip_unusable=true extracts the others"
         if not config.skip_unusable:
             dataset.require_all_usable(remedy)  # what the headers show, before the long part
@@ -52,9 +60,11 @@ def extract(config: ExtractConfig) -> None:
         if not (config.skip_unusable and dataset.usable):
             dataset.require_all_usable(remedy if dataset.usable else "")
         if run.world.leads:
-            write_vectors(run.out, [utterance.id for utterance in dataset.usable], vectors.float().cpu().numpy())
-            list_skipped(run.out, run.console, list(dataset.problems.values()))
-            run.console.say(f"Wrote {len(vectors):,} vectors of {vectors.shape[1]} dimensions to {run.out}/ivectors.*")
+            ids, out = [utterance.id for utterance in dataset.usable], run.out
+            write_vectors(out.path, out.stage, ids, vectors.float().cpu().numpy(), extractor_digest(system))
+            list_skipped(out, run.console, list(dataset.problems.values()))
+            out.commit()
+            run.console.say(f"Wrote {len(vectors):,} vectors of {vectors.shape[1]} dimensions to {out.path}/ivectors.*")
 
 
 def calibrate(config: CalibrateConfig) -> None:
@@ -64,6 +74,8 @@ def calibrate(config: CalibrateConfig) -> None:
         system = IVectorSystem.load(model, run.device)
         evaluation = EvaluationSet.read(config.data, system.gender_dependent)
         is_target = torch.from_numpy(require_both_kinds(evaluation.trials) == Label.TARGET)
+        inputs = fingerprint("calibrate", store.checksum(model), evaluation.fingerprint(), config.prior)
+        run.claim(Claim("calibrate", inputs, RESULT_FILES, [model, config.data.eval], inputs, stores_model=True))
         results = evaluation.score({"result": system}, MetricOptions(resamples=0), run)
         if not run.world.leads:
             return
@@ -71,12 +83,11 @@ def calibrate(config: CalibrateConfig) -> None:
         calibration = fit_calibration(scores, is_target, config.prior)
         new, scale, offset = system.recalibrated(calibration), float(calibration.weights), float(calibration.offset)
         new.info["notes"] = [note for note in system.info.get("notes", []) if note not in (UNCALIBRATED, UNLABELLED)]
-        new.info["fingerprint"] = digest(system.info.get("fingerprint"), f"{scale:.4g} {offset:.4g}")
-        with claim(run.out, new.info["fingerprint"], config.overwrite):
-            new.save(run.out / "model", overwrite=True)
+        new.info["fingerprint"] = inputs
+        run.out.commit(new)
         before, after = DetectionCurve(scores, is_target), DetectionCurve(scale * scores + offset, is_target)
         run.console.say(f"Scores become {scale:.4g} × score {offset:+.4g}.")
         run.console.say(
             f"Cllr here: {before.cllr():.3f} before, {after.cllr():.3f} after, {after.min_cllr():.3f} at best."
         )
-        run.console.say(f"Stored the model in {run.out / 'model'}")
+        run.console.say(f"Stored the model in {run.out.path / MODEL}")

@@ -42,12 +42,14 @@ class RunConfig:
 class ExtractConfig(RunConfig):
     data: EvalData = field(default_factory=EvalData)
     skip_unusable: bool = False  # list recordings without speech in skipped.txt instead of stopping
+    overwrite: bool = False  # replace other vectors in `out`
 
 
 @option_set
 class ScoreConfig(RunConfig):
     data: EvalData = field(default_factory=EvalData)
     metrics: MetricOptions = field(default_factory=MetricOptions)
+    overwrite: bool = False  # replace other results in `out`
 
 
 @option_set
@@ -71,7 +73,7 @@ class Recipe:
 class TrainConfig(Recipe, RunConfig):
     data: TrainData = field(default_factory=TrainData)
     metrics: MetricOptions = field(default_factory=MetricOptions)
-    overwrite: bool = False  # replace a different model in `out`
+    overwrite: bool = False  # replace another model or other results in `out`
 
 
 @option_set

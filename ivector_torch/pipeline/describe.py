@@ -13,11 +13,11 @@ from ivector_torch.io.sources import Embedding
 from ivector_torch.kaldi_import import import_kaldi
 from ivector_torch.pipeline.build import UNCALIBRATED
 from ivector_torch.pipeline.cache import digest
-from ivector_torch.pipeline.claim import claim
+from ivector_torch.pipeline.claim import MODEL, Claim, OutputFolder
 from ivector_torch.pipeline.config import ImportConfig, InspectConfig, RunConfig, TrainData
 from ivector_torch.pipeline.console import Console
 from ivector_torch.pipeline.dataset import Dataset
-from ivector_torch.pipeline.outputs import as_tuple, output_folder
+from ivector_torch.pipeline.outputs import RESULT_FILES, as_tuple
 from ivector_torch.pipeline.run import open_run
 from ivector_torch.pipeline.survey import Survey
 from ivector_torch.system import IVectorSystem
@@ -26,15 +26,14 @@ from ivector_torch.system import IVectorSystem
 def import_model(config: ImportConfig) -> None:
     if not config.kaldi:
         raise InputError("kaldi is missing: it names the folder with final.ie, final.ubm and mfcc.conf")
-    out, system = (
-        output_folder(config.out),
-        import_kaldi(*(Path(folder).expanduser() for folder in as_tuple(config.kaldi))),
-    )
-    system.info["fingerprint"] = digest(system.subsystems[0].fingerprint(), system.frontend.options)
+    out = OutputFolder(config.out, config.overwrite)
+    system = import_kaldi(*(Path(folder).expanduser() for folder in as_tuple(config.kaldi)))
+    system.info["fingerprint"] = fingerprint = digest(system.subsystems[0].fingerprint(), system.frontend.options)
     system.info["notes"].append(UNCALIBRATED)
-    with claim(out, system.info["fingerprint"], config.overwrite):
-        system.save(out / "model", overwrite=True)
-    Console().say("\n".join([*_model_lines(system), f"Stored the model in {out / 'model'}"]))
+    with out:
+        out.claim(Claim("import_kaldi", fingerprint, RESULT_FILES, model=fingerprint, stores_model=True))
+        out.commit(system)
+    Console().say("\n".join([*_model_lines(system), f"Stored the model in {out.path / MODEL}"]))
 
 
 def inspect(config: InspectConfig) -> None:

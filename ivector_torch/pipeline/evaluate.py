@@ -5,10 +5,13 @@ from pathlib import Path
 
 from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, summarize
+from ivector_torch.io.atomic import followed
 from ivector_torch.io.trials import read_key_and_scores
 from ivector_torch.options import option_set
+from ivector_torch.pipeline.claim import Claim, OutputFolder
 from ivector_torch.pipeline.console import Console
-from ivector_torch.pipeline.outputs import output_folder, publish, required
+from ivector_torch.pipeline.fingerprints import fingerprint
+from ivector_torch.pipeline.outputs import METRIC_FILES, RESULT_FILES, publish, required
 
 
 @option_set
@@ -26,13 +29,18 @@ class EvaluateConfig:
     scores: str | None = None
     data: KeyData = field(default_factory=KeyData)
     metrics: MetricOptions = field(default_factory=MetricOptions)
+    overwrite: bool = False  # replace other results in `out`
 
 
 def evaluate(config: EvaluateConfig) -> None:
     scores_path = required(config.scores, "scores", "a file of lines 'enroll test score'")
-    out, console = output_folder(config.out), Console()
-    with console.stage("reading"):
-        trials, scores = read_key_and_scores(config.data.key_path, scores_path)
-    with console.stage("metrics"):
-        result = Result("result", scores, summarize(scores, trials, config.metrics))
-    publish(out, console, trials, [result], [], with_scores=False)
+    console = Console()
+    with OutputFolder(config.out, config.overwrite) as out:
+        with console.stage("reading"):
+            trials, scores = read_key_and_scores(config.data.key_path, scores_path)
+        # Other scores in the folder would pass for the ones that these metrics describe.
+        files = METRIC_FILES if followed(scores_path) == followed(out.path / "scores.txt") else RESULT_FILES
+        out.claim(Claim("evaluate", fingerprint(scores, trials, config.metrics), files, [scores_path]))
+        with console.stage("metrics"):
+            result = Result("result", scores, summarize(scores, trials, config.metrics))
+        publish(out, console, trials, [result], [], with_scores=False)

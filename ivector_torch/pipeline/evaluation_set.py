@@ -11,6 +11,7 @@ from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds, 
 from ivector_torch.io.protocol import Protocol, read_protocol
 from ivector_torch.pipeline.config import EvalData
 from ivector_torch.pipeline.evidence import dataset_for, gather_evidence
+from ivector_torch.pipeline.fingerprints import fingerprint, utterances_fingerprint
 from ivector_torch.pipeline.outputs import as_tuple
 from ivector_torch.pipeline.run import Run
 from ivector_torch.system import Evidence, IVectorSystem
@@ -26,6 +27,9 @@ class EvaluationSet(Protocol):
         if protocol.trials.labels is not None:
             require_both_kinds(protocol.trials)
         return EvaluationSet(*protocol)
+
+    def fingerprint(self) -> str:
+        return fingerprint(utterances_fingerprint(self.corpus.utterances), self.trials, self.models, self.tests)
 
     def score(self, systems: dict[str, IVectorSystem], options: MetricOptions, run: Run) -> list[Result]:
         """Each named system's scores, with metrics if the trials have a key. Only the leading process gets them."""

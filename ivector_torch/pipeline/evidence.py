@@ -8,6 +8,7 @@ from ivector_torch.backend.scorer import Items
 from ivector_torch.errors import InputError
 from ivector_torch.io.corpus import Corpus
 from ivector_torch.pipeline.dataset import Dataset
+from ivector_torch.pipeline.provenance import require_one_extractor
 from ivector_torch.pipeline.run import Run
 from ivector_torch.pipeline.shards import Shard
 from ivector_torch.pipeline.survey import Survey
@@ -25,6 +26,7 @@ def gather_evidence(dataset: Dataset, systems: Sequence[IVectorSystem]) -> list[
     if dataset.survey.kind == "embeddings":
         if systems[0].gender_dependent and not all(utterance.gender for utterance in dataset.usable):
             raise InputError(f"{dataset.name}: a gender-dependent model needs spk2gender beside the embeddings")
+        require_one_extractor(systems[-1], dataset.usable)
         found = [system.evidence_of_vectors(dataset.embeddings()) for system in systems]
     else:
         first = systems[0]

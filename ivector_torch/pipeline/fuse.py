@@ -10,11 +10,14 @@ from ivector_torch.backend import fit_calibration
 from ivector_torch.errors import InputError
 from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds, summarize
+from ivector_torch.io.atomic import followed
 from ivector_torch.io.trials import read_key_and_scores, read_scored_trials, read_scores
 from ivector_torch.options import Probability, option_set
+from ivector_torch.pipeline.claim import Claim, OutputFolder
 from ivector_torch.pipeline.console import Console
 from ivector_torch.pipeline.evaluate import KeyData
-from ivector_torch.pipeline.outputs import RESULT_FILES, as_tuple, output_folder, publish
+from ivector_torch.pipeline.fingerprints import fingerprint
+from ivector_torch.pipeline.outputs import RESULT_FILES, as_tuple, publish
 from ivector_torch.trials import Label, Trials
 
 
@@ -26,15 +29,14 @@ class FuseConfig:
     data: KeyData = field(default_factory=KeyData)
     prior: Probability = 0.1
     metrics: MetricOptions = field(default_factory=MetricOptions)
+    overwrite: bool = False  # replace other results in `out`
 
 
 def fuse(config: FuseConfig) -> None:
     paths, others = ([Path(path).expanduser() for path in as_tuple(key)] for key in (config.scores, config.apply))
     if not paths or len(others) not in (0, len(paths)):
         raise InputError("scores must name one file per system, and apply, if it is given, as many")
-    out, console = output_folder(config.out), Console()
-    if inside := [p for p in paths + others if p.resolve() in {(out / name).resolve() for name in RESULT_FILES}]:
-        raise InputError(f"out={out}: would overwrite {inside[0]}; choose another folder")
+    out, console = OutputFolder(config.out, config.overwrite), Console()
 
     def all_systems(trials: Trials, first: np.ndarray, rest: list[Path]) -> torch.Tensor:
         return torch.from_numpy(np.stack([first, *(read_scores(path, trials) for path in rest)], 1))
@@ -45,17 +47,17 @@ def fuse(config: FuseConfig) -> None:
     fusion = fit_calibration(scores[trials.bona_fide], is_target, config.prior)
     terms = " ".join(f"{weight:+.4g} × {path}" for weight, path in zip(fusion.weights.tolist(), paths, strict=True))
     notes = [f"fused = {terms} {float(fusion.offset):+.4g}"]
+    learnt_from = fingerprint(scores.numpy(), is_target.numpy(), config.prior)
     if others:
         trials, first = read_scored_trials(others[0])
         scores = all_systems(trials, first, others[1:])
     else:
         notes.append("The weights were fitted on these very trials, so the figures are optimistic.")
-    console.say("\n".join(notes))
     fused = fusion(scores).float().numpy()
-    publish(
-        out,
-        console,
-        trials,
-        [Result("fused", fused, {} if others else summarize(fused, trials, config.metrics))],
-        notes,
-    )
+    with out:
+        if inside := [p for p in paths + others if followed(p) in {followed(out.path / name) for name in RESULT_FILES}]:
+            raise InputError(f"out={out.path}: would overwrite {inside[0]}; choose another folder")
+        out.claim(Claim("fuse", fingerprint(learnt_from, scores.numpy(), trials, config.metrics), RESULT_FILES))
+        console.say("\n".join(notes))
+        metrics = {} if others else summarize(fused, trials, config.metrics)
+        publish(out, console, trials, [Result("fused", fused, metrics)], notes)

@@ -47,7 +47,7 @@ def inherited_recipe(config: TrainConfig, stored: IVectorSystem, chosen: Collect
     try:
         merged = dataclasses.asdict(Recipe(**stored.info.get("recipe", {}))) | {"adapt": wanted["adapt"]}
     except (pydantic.ValidationError, TypeError) as error:
-        raise InputError(f"{config.model}: its recipe is damaged: {error}") from None
+        raise InputError(f"{config.model}: its recipe is damaged, or needs a newer release: {error}") from None
     for section, value in wanted.items():
         for name, new in value.items() if isinstance(value, dict) else [("", value)]:
             key = f"{section}.{name}".rstrip(".")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -14,13 +14,14 @@ import torch.distributed as dist
 from ivector_torch import store
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.errors import InputError
+from ivector_torch.io.atomic import followed, remove_partial_files
+from ivector_torch.io.folders import require_outside_models
 from ivector_torch.memory import budget_bytes, choose_device, memory_budget
 from ivector_torch.model import Model
 from ivector_torch.pipeline.cache import Cache, Entry, digest
-from ivector_torch.pipeline.claim import claim
+from ivector_torch.pipeline.claim import MODEL, Claim, OutputFolder
 from ivector_torch.pipeline.config import RunConfig
 from ivector_torch.pipeline.console import Console
-from ivector_torch.pipeline.outputs import output_folder
 
 M = TypeVar("M", bound=Model)
 Observer = Callable[[float], None]
@@ -29,7 +30,7 @@ _PATIENCE = timedelta(hours=12)  # for a slower process to finish its share; a d
 
 @dataclass(frozen=True)
 class Run:
-    out: Path
+    out: OutputFolder  # only the leading process writes
     device: torch.device
     world: World
     cache: Cache
@@ -71,12 +72,16 @@ class Run:
                     self.cache.put(name, Entry(tensors, {"model": tree, "objective": objectives}))
         return model
 
-    @contextmanager
-    def claimed(self, fingerprint: object, overwrite: bool) -> Iterator[None]:
-        """Hold `out` against other runs, and make sure that no different model in it would be lost."""
-        with claim(self.out, fingerprint, overwrite, self.shares_cache) if self.world.leads else nullcontext():
-            self.world.gather(None)  # nobody writes until the leader has tidied up
-            yield
+    def claim(self, claim: Claim) -> None:
+        """Refuse, before the work, a folder in which something would be lost. Training holds it from then on."""
+        cache = self.cache.folder
+        if self.world.leads:
+            if cache and claim.stores_model and followed(cache).is_relative_to(followed(self.out.path / MODEL)):
+                raise InputError(f"cache={cache}: lies where the model will be stored")
+            self.out.claim(claim, hold=claim.command == "train")
+            if cache and not self.shares_cache:
+                remove_partial_files(cache, *cache.glob("*/"))
+        self.world.gather(None)  # nobody writes until the leader has tidied up
 
 
 @contextmanager
@@ -93,8 +98,12 @@ def open_run(config: RunConfig, needs_cache: bool = False) -> Iterator[Run]:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
             stack.callback(dist.destroy_process_group)
             world = World.current()
-        out = world.gather(output_folder(config.out))[0]
-        folder = Path(config.cache).expanduser() if config.cache else out / "cache" if needs_cache else None
+        out = stack.enter_context(OutputFolder(config.out, getattr(config, "overwrite", False)))
+        folder = Path(config.cache).expanduser() if config.cache else None
+        if folder:
+            require_outside_models(folder, f"cache={config.cache}")
+        elif needs_cache:
+            folder = world.gather(out.path / "cache" if world.leads else None)[0]
         console = Console(quiet=not world.leads)
         if device.type == "cuda":
             console.wait = torch.cuda.synchronize
@@ -102,4 +111,5 @@ def open_run(config: RunConfig, needs_cache: bool = False) -> Iterator[Run]:
         try:
             yield Run(out, device, world, cache, config.cache is not None, console)
         except torch.OutOfMemoryError as error:
-            raise InputError(f"{device} ran out of memory; lower memory=, ubm.components or tv.rank. {error}") from None
+            keys = "memory=, ubm.components or tv.rank" if needs_cache else "memory="
+            raise InputError(f"{device} ran out of memory; lower {keys}. {error}") from None

@@ -12,10 +12,12 @@ from ivector_torch.io.atomic import appearing
 from ivector_torch.io.corpus import Corpus, read_corpus
 from ivector_torch.pipeline.build import build_systems
 from ivector_torch.pipeline.cache import digest
+from ivector_torch.pipeline.claim import Claim
 from ivector_torch.pipeline.config import Recipe, TrainConfig, TrainData
 from ivector_torch.pipeline.dataset import Dataset
 from ivector_torch.pipeline.evaluation_set import EvaluationSet
-from ivector_torch.pipeline.outputs import publish
+from ivector_torch.pipeline.outputs import RESULT_FILES, SKIPPED, publish
+from ivector_torch.pipeline.provenance import require_one_extractor
 from ivector_torch.pipeline.recipe import (
     check_adaptable,
     check_feasible,
@@ -43,6 +45,7 @@ def train(config: TrainConfig, chosen: Collection[str] = ()) -> None:
         surveys = [survey for survey in (source, new) if survey]
         tests = Survey.of("data.eval", evaluation.corpus, run.world) if evaluation else None
         _check_kinds([*surveys, *filter(None, [tests])], stored)
+        extractor = require_one_extractor(stored, (u for s in (*surveys, tests) if s for u, _ in s.readable))
         if new:
             check_adaptable(recipe, source, new, stored)
         frontends = [] if stored is None or stored.reads_embeddings else stored.frontends
@@ -66,27 +69,23 @@ def train(config: TrainConfig, chosen: Collection[str] = ()) -> None:
             parent.get("fingerprint"),
             stored and stored.subsystems[0].fingerprint(),
         )
-        with run.claimed(fingerprint, config.overwrite):
-            systems = build_systems(run, recipe, frontends, source, new, stored, compare=evaluation is not None)
-            final = list(systems.values())[-1]
-            final.info |= {
-                "fingerprint": fingerprint,
-                "recipe": dataclasses.asdict(recipe),
-                "data": parent.get("data", {}) | {survey.name: _summary(survey) for survey in surveys},
-                "notes": notes + final.info["notes"],
-            }
-            results = evaluation.score(systems, config.metrics, run) if evaluation else []
-            if run.world.leads:
-                final.save(run.out / "model", overwrite=True)
-                run.console.say(f"Stored the model in {run.out / 'model'}")
-                publish(
-                    run.out,
-                    run.console,
-                    evaluation.trials if evaluation else None,
-                    results,
-                    final.info["notes"],
-                    new_model=config.overwrite,
-                )
+        inputs = digest(fingerprint, evaluation.fingerprint(), config.metrics) if evaluation else fingerprint
+        reads = data.train, data.adapt, data.eval, data.trials
+        run.claim(Claim("train", inputs, (*RESULT_FILES, SKIPPED), reads, fingerprint, stores_model=True))
+        systems = build_systems(run, recipe, frontends, source, new, stored, compare=evaluation is not None)
+        final = list(systems.values())[-1]
+        final.info |= {
+            "fingerprint": fingerprint,
+            "recipe": dataclasses.asdict(recipe),
+            "data": parent.get("data", {}) | {survey.name: _summary(survey) for survey in surveys},
+            "notes": notes + final.info["notes"],
+        }
+        if extractor and final.reads_embeddings:
+            final.info["embeddings_extractor"] = extractor
+        results = evaluation.score(systems, config.metrics, run) if evaluation else []
+        if run.world.leads:
+            trials = evaluation.trials if evaluation else None
+            publish(run.out, run.console, trials, results, final.info["notes"], system=final)
 
 
 def _summary(survey: Survey) -> dict[str, object]:
