@@ -18,9 +18,10 @@ SAMPLES = np.random.default_rng(0).integers(-9000, 9000, (48000, 2), np.int16)
 
 @pytest.fixture
 def read(tmp_path):
-    """Reads a list that lies beside a.wav and b.wav, three seconds at 16 kHz, and beside stereo.wav and narrow.wav."""
+    """Reads a list that lies beside a few recordings of 48,000 samples."""
     for name, samples, rate in (("a", SAMPLES[:, 0], 16000), ("b", SAMPLES[:, 1], 16000), ("stereo", SAMPLES, 16000)):
         soundfile.write(tmp_path / f"{name}.wav", samples, rate)
+    soundfile.write(tmp_path / "twice.wav", SAMPLES[:, [0, 0]], 16000)
     soundfile.write(tmp_path / "narrow.wav", SAMPLES[:, 0], 8000)
 
     def utterances(text, name="list.csv", **options):
@@ -42,7 +43,7 @@ def read(tmp_path):
         ("Start (s),Duration (ms)", "1,1500"),
         ("startMs,endMs", "1000,2500"),
         ("start_sample,end_sample", "16000,40000"),
-        ("start,end,duration,recording_time,weekend", "1,2.5,3,2026-01-02 10:00,1"),
+        ("start,end,duration,recording_time,weekend,age_range", "1,2.5,3,2026-01-02 10:00,1,20-29"),
     ],
 )
 def test_spans_by_any_of_their_names(columns, values, read):
@@ -113,6 +114,11 @@ def test_a_stray_quote_never_hides_rows(last, read):
         read(f'path,notes\na.wav,"open\n{last}\n')
 
 
+def test_speakers_that_are_spelled_nearly_alike_are_named(read):
+    with pytest.warns(UserWarning, match="line 3: 'BOB.' and 'bob' are taken as two speakers"):
+        assert [u.speaker for u in read("path,speaker\na.wav,bob\nb.wav,BOB.\n")] == ["bob", "BOB."]
+
+
 def test_a_fifth_field_of_segments_is_the_channel(read):
     read("r stereo.wav\n", "wav.scp")
     found = read("u r 0 1 1\nv r 1 2 0\nw r 2 3\n", "segments", channel=1)
@@ -145,6 +151,7 @@ def test_ranges_of_rows_and_columns_are_kaldis(tmp_path):
         ("/opt/sph2pipe -f wav -p -c 2 a.wav |", Clip("a.wav", channel=1)),
         ("sph2pipe -f wav -t 1.5:3 a.wav | sox -t wav - -r 16k -t wav - |", Clip("a.wav", 1.5, 3)),
         ("flac -c -d -s 'a.wav' |", Clip("a.wav")),
+        ("sox twice.wav -t wav -c 1 - |", Clip("twice.wav")),
         ("flac -cds a.wav|", Clip("a.wav")),
         ("sox narrow.wav -t wav -r 8000 -b 16 - remix 1 |", Clip("narrow.wav", channel=0)),
         ("sox -t flac a.wav -t wav -r 16k -b 16 - channels 1 |", Clip("a.wav")),

@@ -109,6 +109,7 @@ def test_nist_keys_keep_their_sides_apart(text, file):
 def test_columns_of_a_key_are_understood_or_refused(file):
     assert read_trials(file("key", "model test channel label\nm s tel 1\n")).conditions["channel"].names == ["tel"]
     assert pairs(read_trials(file("key", "enroll enroll_side test side\nc b d b\n"))) == ["c_b d_b"]
+    assert pairs(read_trials(file("key", "1 s a target\n0 s b nontarget\n"))) == ["1 s_a", "0 s_b"]
     only_a = read_trials(file("key", "m s a target\n"))
     assert read_scores(file("scores", "m s b 2.5\nm s a 4\n"), only_a).tolist() == [4]
     for text, message in (

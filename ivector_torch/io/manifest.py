@@ -2,6 +2,7 @@
 
 import json
 import os
+import unicodedata
 import warnings
 from collections import Counter
 from functools import cache
@@ -48,6 +49,7 @@ def from_manifest(path: Path, labels: bool) -> list[Utterance]:
     if labels and not is_json and table.find(*_SPEAKER[:-1]) is None and "label" in table.header:
         warnings.warn(f"{path}: the column 'label' is taken as the speaker", stacklevel=2)
     entries, ids, speakers, genders = cells(_PATH), cells(_ID), cells(_SPEAKER, labels), cells(_GENDER, labels)
+    _warn_of_like_speakers(table, speakers)
     files = _files(table, entries)
     spans, channels, repeats = _spans(table, files, is_json), _channels(table), Counter(entries)
     utterances: dict[str, Utterance] = {}
@@ -68,7 +70,7 @@ def _read_json_lines(path: Path) -> Table:
     for number, line in numbered_lines(path):
         try:
             record = json.loads(line, parse_int=str, parse_float=str)
-            cells = {key: "" if value is None else str(value) for key, value in record.items()}
+            cells = {key: "" if value is None else str(value).strip() for key, value in record.items()}
             "".join([*cells, *cells.values()]).encode()  # JSON can spell half a character
         except (ValueError, AttributeError, RecursionError) as error:
             raise InputError(f"{path}, line {number}: expected one JSON object on each line: {error}") from None
@@ -79,6 +81,17 @@ def _read_json_lines(path: Path) -> Table:
         lines.append(number)
     columns = [pa.chunked_array([[record.get(key, "") for record in records]]) for key in keys]
     return Table(path, None, list(keys), columns, np.full(len(lines), len(keys)), np.array(lines))
+
+
+def _warn_of_like_speakers(table: Table, speakers: list[str]) -> None:
+    """Labels are text, so `Bob` and `bob.` are two speakers. In a typed list that is rarely meant."""
+    spellings: dict[str, str] = {}
+    for speaker in dict.fromkeys(speakers):
+        other = spellings.setdefault(unicodedata.normalize("NFKC", speaker).casefold().rstrip("."), speaker)
+        if other != speaker:
+            place = table.place(speakers.index(speaker))
+            warnings.warn(f"{place}: {speaker!r} and {other!r} are taken as two speakers", stacklevel=2)
+            return
 
 
 def _files(table: Table, entries: list[str]) -> list[str]:

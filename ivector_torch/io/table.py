@@ -62,7 +62,8 @@ class Table:
         row, others = int(good.argmin()), int((~good).sum()) - 1
         found = " ".join(column[row].as_py() for column in self.columns).strip()
         notes = f" ({others:,} more lines are like it)" if others else ""
-        notes += ". If this line is a title, start it with '# '" if row == 0 and not others and len(self) > 1 else ""
+        if row == 0 and not others and len(self) > 1 and not self.titles:
+            notes = ". If this line is a title, start it with '# '"
         raise InputError(f"{self.place(row)}: expected {expected}, found {found[:200]!r}{notes}")
 
     def require_width(self, low: int, high: int, form: str) -> None:

@@ -24,7 +24,8 @@ _BOUNDARY = re.compile(
     r"(start|begin|onset|offset|finish).*|.*(start|begin|onset|offset|stop)|end(s|ing|pos|frame|point|idx|index)?|beg"
     r"|from|to|until|till|t[012se]|[tx]m(in|ax)|st|et"
 )
-_TIME = re.compile(r"time(s|stamps?|code)?|span|range|interval|position|seek|in|out")
+_TIME = re.compile(r"time(s|stamps?|code)?|span|interval|seek")
+_TIME_IF_ALONE = ("range", "position", "in", "out")  # but not in names such as `age_range`
 _LENGTH = re.compile(r"dur.*|len|length|frames|samples|seconds")
 
 
@@ -72,9 +73,10 @@ def _may_be(table: Table, column: int, *patterns: re.Pattern[str]) -> bool:
     """Whether a word of the column's name is one for a time, and its values could be times."""
     assert table.titles
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", table.titles[column])]
-    # Short words such as `in` and `to` are part of many other names, so they count only as a column's first or last.
+    # Short words such as `to` are part of many other names, so they count only as a column's first or last.
     words = [table.header[column], *words[:1], *words[-1:], *(word for word in words if len(word) > 2)]
-    return any(pattern.fullmatch(word) for pattern in patterns for word in words) and _has_times(table, column)
+    is_named = words[0] in _TIME_IF_ALONE or any(pattern.fullmatch(word) for pattern in patterns for word in words)
+    return is_named and _has_times(table, column)
 
 
 def _has_times(table: Table, column: int) -> bool:

@@ -107,14 +107,15 @@ def _positional(table: Table, scored: bool) -> TrialColumns:
         return sum(cell in words for cell in cells[column]) / len(head)
 
     later = range(2, len(cells))
-    side = 2 if share(2, SIDE_LETTERS) > 0.5 and share(0, _WORDS | _DIGITS) < 1 else None
     # Of equally good columns the first is the label: words after the ids, then VoxCeleb's first column, then digits.
     candidates = [(share(column, _WORDS), column) for column in later]
     candidates += [(share(column, _WORDS | _DIGITS), column) for column in (0, *later)]
     best, column = max(candidates, key=lambda candidate: candidate[0])
-    label = column if best >= 0.5 else None if scored or side else 2
-    if label == 3 and not scored and set(cells[2]) <= {"1", "2"}:
-        side = 2
+    label = column if best >= 0.5 else None
+    numbered_sides = label == 3 and not scored and set(cells[2]) <= {"1", "2"}
+    side = 2 if label != 0 and (numbered_sides or share(2, SIDE_LETTERS) > 0.5) else None
+    if label is None and side is None and not scored:
+        label = 2  # where Kaldi has it, so that the error says what was expected there
     enroll, test = (1, 2) if label == 0 else (0, 1)
     others = [column for column in range(len(cells)) if column not in (enroll, test, label, side)]
     numeric = [column for column in others if share(column, set(filter(_NUMBER.fullmatch, cells[column]))) > 0.5]
