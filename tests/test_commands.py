@@ -59,6 +59,7 @@ def test_evaluate_agrees_with_the_run_and_its_report_keeps_text_as_text(command,
     (tmp_path / "key").write_text("".join(" ".join(row) + "\n" for row in reversed(rows)))
     command("evaluate", f"scores={trained}/scores.txt", "data.trials=key", "out=out")
     found, expected = metrics_of(tmp_path / "out"), metrics_of(trained)
+    del found["min_dcf"]["sre16"], expected["min_dcf"]["sre16"]  # it equalises the conditions, which one key lacks
     assert found["eer"] == expected["eer"] and found["min_dcf"] == expected["min_dcf"]
     assert sum(found["conditions"][name]["targets"] for name in names) == expected["targets"]
     page = Page((tmp_path / "out/report.html").read_text())
