@@ -232,6 +232,13 @@ def test_a_file_cut_short_of_its_declared_length_is_unusable(kind, saved):
         read_audio(Clip(saved(data[: len(data) * 5 // 6])))
 
 
+def test_a_command_may_guess_the_length_of_a_wav_but_not_of_an_mp3(saved):
+    wav, mp3 = (saved(FILES[kind]()[:-4000], kind) for kind in ("wav", "mp3"))
+    assert np.array_equal(read_audio(Clip(f"cat '{wav}'", is_command=True))[0], VOICE[:-2000])
+    with pytest.raises(UnusableAudio, match="truncated"):
+        read_audio(Clip(f"cat '{mp3}'", is_command=True))
+
+
 @pytest.mark.parametrize("filling", [b"\0", b"\x55"])
 @pytest.mark.parametrize(
     "kind", ["flac", "vorbis", "opus", "mp3", "m4a", "webm", "fragmented mp4", *sorted(WITHOUT_LENGTH)]

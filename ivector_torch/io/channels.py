@@ -64,7 +64,7 @@ def choose_channel(blocks: Blocks, channels: int, channel: int | None, name: str
         if not _is_unused((block[other] for block in blocks()), is_faint=energies[other] < _FAINT * energies[loudest]):
             raise ChannelsDiffer(
                 f"{name}: its {channels} channels differ and may hold different speakers. Choose one, counted from 0: "
-                "data.channel=0 for a corpus, or channel=0 for verify, enroll, identify and Python"
+                "data.channel=0 for the commands that read a corpus, or channel=0 for verify, identify and Python"
             )
     return loudest
 

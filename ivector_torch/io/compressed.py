@@ -118,7 +118,9 @@ def _packets(encoded: Encoded) -> Iterator[_Packet]:
             track = _Track(container, encoded._replace(extent=part), clock)
             yield from track.bare_packets() if track.kind in _BARE_FORMATS else track.contained_packets()
             yield track.closing_packet()
-            if not (is_streamed or encoded.is_piped) and track.is_cut():
+            # A program that writes to a pipe may guess the length, but never that of an MP3 or MP4.
+            is_guessed = is_streamed or (encoded.is_piped and track.kind not in ("mp3", "mov"))
+            if not is_guessed and track.is_cut():
                 raise encoded.truncated()
         clock, rest = track.clock, rest.part(track.end_byte or length)
 
