@@ -103,7 +103,7 @@ def _training_rows(inputs: Path, work: Path, device: str) -> Rows:
 
 
 def _command_rows(inputs: Path, work: Path, device: str) -> Rows:
-    model, on, out = work / f"train{LARGE}/model", f"device={device}", work / "out"
+    model, on = work / f"train{LARGE}/model", f"device={device}"
     first, second = sorted((inputs / f"audio{SMALL}/s0").iterdir())[:2]
 
     def both(run: Callable[[int], Measurement], sizes: tuple[int, int] = (SMALL, LARGE)) -> list[Measurement]:
@@ -117,7 +117,9 @@ def _command_rows(inputs: Path, work: Path, device: str) -> Rows:
     yield f"inspect {corpora}", *both(lambda n: run_command("inspect", data_eval=inputs / f"audio{n}"))
     yield (
         f"extract {corpora}",
-        *both(lambda n: run_command("extract", on, model=model, data_eval=inputs / f"audio{n}", out=out)),
+        *both(
+            lambda n: run_command("extract", on, model=model, data_eval=inputs / f"audio{n}", out=work / f"vectors{n}")
+        ),
     )
     yield (
         f"calibrate on all pairs of {corpora}",
@@ -159,7 +161,7 @@ def _command_rows(inputs: Path, work: Path, device: str) -> Rows:
             f"{name} {trials}",
             *both(
                 lambda n, name=name: run_command(
-                    name, scores=work / f"scored{n}/scores.txt", data_trials=data[n] / "trials", out=out
+                    name, scores=work / f"scored{n}/scores.txt", data_trials=data[n] / "trials", out=work / f"{name}{n}"
                 ),
                 counts,
             ),

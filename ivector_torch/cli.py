@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import difflib
 import functools
 import itertools
 import shlex
@@ -30,6 +31,7 @@ from ivector_torch.io.folders import new_run_folder, require_outside_models
 _PACKAGE = Path(__file__).parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
 _COMBINABLE_GROUPS = ("adapt",)  # the others take one choice
+_CONFIG_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"}
 _SETTING_KEYS = ("out", "cache", "device", "memory", "overwrite")  # they do not decide a result
 
 
@@ -98,10 +100,13 @@ def check_arguments(schema: Any, arguments: list[str]) -> None:
     """Refuse, in a few words, what Hydra would misread or answer with a page."""
     parser, overrides = OverridesParser.create(), []
     sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
+    has_own_configs = bool(_CONFIG_FLAGS & {argument.partition("=")[0] for argument in arguments})
     for argument in arguments:
         key, equals, value = argument.partition("=")
         if argument.startswith("-") or not equals:
             continue
+        if not has_own_configs:
+            _check_key(schema, key)
         try:
             override = parser.parse_overrides([argument])[0]
         except HydraException:
@@ -110,7 +115,7 @@ def check_arguments(schema: Any, arguments: list[str]) -> None:
             raise _unreadable(schema, key, value)
         if not override.is_sweep_override() and _takes_text(schema, key) and _is_changed_text(override.value(), value):
             raise _unreadable(schema, key, value)
-        if _is_group(key):
+        if _is_group(key) and not has_own_configs:
             for chosen in override.sweep_iterator() if override.is_discrete_sweep() else [override.value()]:
                 _check_choices(key, chosen if isinstance(chosen, list) else [chosen])
         overrides.append(override)
@@ -118,10 +123,27 @@ def check_arguments(schema: Any, arguments: list[str]) -> None:
         _check_sweep_folder(overrides)
 
 
+@functools.cache
+def _annotations(schema: Any) -> dict[str, Any]:
+    """The type of each key and section, by its dotted name."""
+    found = typing.get_type_hints(schema)
+    sections = {name: _annotations(kind) for name, kind in found.items() if dataclasses.is_dataclass(kind)}
+    return found | {f"{name}.{key}": kind for name, section in sections.items() for key, kind in section.items()}
+
+
 def _annotation(schema: Any, key: str) -> Any:
-    for name in key.lstrip("+").split("."):
-        schema = typing.get_type_hints(schema).get(name) if dataclasses.is_dataclass(schema) else None
-    return schema
+    return _annotations(schema).get(key.lstrip("+"))
+
+
+def _check_key(schema: Any, key: str) -> None:
+    """Hydra's advice for an unknown key is to add it with a +, which the options would then refuse."""
+    known = list(_annotations(schema))
+    is_plain = all(name.isidentifier() for name in key.split(".")) and not key.startswith("hydra.")
+    if is_plain and key not in known and not (_is_group(key) and any(map(_is_group, known))):
+        same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+        close = same_ending or difflib.get_close_matches(key, known, 1, cutoff=0.8)
+        hint = f"did you mean {' or '.join(close)}?" if close else "--help lists them"
+        raise InputError(f"{key}: there is no such key; {hint}")
 
 
 def _takes_text(schema: Any, key: str) -> bool:
@@ -173,8 +195,6 @@ def _check_choices(key: str, chosen: list[Any]) -> None:
     """Hydra would merge any list of choices, and let a later one replace a part of an earlier one."""
     group, chosen = key.lstrip("+"), list(dict.fromkeys(str(getattr(c, "text", c)) for c in chosen if c is not None))
     files = {path.stem: path for path in sorted((CONF / group).glob("*.yaml"))}
-    if {"--config-dir", "-cd"} & {argument.partition("=")[0] for argument in sys.argv}:
-        chosen = [choice for choice in chosen if choice in files]  # the others may be the user's own
     shown = f"{key}={chosen[0]}" if len(chosen) == 1 else f"{key}=[{','.join(chosen)}]"
     if any(choice.removesuffix(".yaml") not in files for choice in chosen):
         raise InputError(f"{shown}: choose from {', '.join(files)}")

@@ -248,6 +248,19 @@ def test_the_hint_for_a_misread_value_works(argument, expected, shell):
 
 
 @pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("identify data.channel=0", "did you mean channel"),
+        ("score channel=0", "did you mean data.channel"),
+        ("train tv.rnak=5", "did you mean tv.rank"),
+        ("score norm=as", "--help lists them"),
+    ],
+)
+def test_an_unknown_key_gets_a_hint_that_works(line, hint, shell):
+    assert "+" not in shell(line, refused=f"no such key; {hint}")
+
+
+@pytest.mark.parametrize(
     ("keys", "message"),
     [
         ("+adapt=[map,iterative]", "map and iterative both set adapt.method"),

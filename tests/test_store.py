@@ -133,7 +133,8 @@ def test_a_model_from_a_newer_release_says_so(change, tmp_path):
 
 
 def test_enrolments_from_a_newer_release_say_so(tmp_path):
-    safetensors.torch.save_file({}, tmp_path / "new", {"format": "ivector_torch speakers", "format_version": "99"})
+    metadata = {"format": "ivector_torch speakers", "format_version": "99"}
+    safetensors.torch.save_file({"voices": torch.ones(1)}, tmp_path / "new", metadata)
     with pytest.raises(InputError, match="needs a newer release"):
         Speakers.load(tmp_path / "new", small_system()[0])
 
