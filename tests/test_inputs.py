@@ -25,7 +25,13 @@ def extracted(trained, tmp_path):
     def run(data, *keys):
         extract(
             compose(
-                "extract", ExtractConfig, f"model={trained}/model", f"data.eval={data}", f"out={tmp_path}/out", *keys
+                "extract",
+                ExtractConfig,
+                f"model={trained}/model",
+                f"data.eval={data}",
+                f"out={tmp_path}/out",
+                "overwrite=true",
+                *keys,
             )
         )
         return np.load(tmp_path / "out/ivectors.npz")["vectors"]
@@ -245,7 +251,7 @@ def test_inspect_describes_a_model_and_lists_what_is_wrong_with_data(call, train
     inspect(compose("inspect", InspectConfig, f"model={trained}/model", f"data.eval={tmp_path}"))
     printed = capsys.readouterr().out
     for fact in (
-        "format version 1",
+        "format version 2",
         "16 Gaussians, 72 features, rank 20",
         "sample_rate=8000",
         "utterances 150, speakers 30",
