@@ -25,6 +25,9 @@ from ivector_torch.tv import Subspace
 _LARGEST = 1e15  # far beyond any trained value, and its square still fits single precision
 _MOST_FRAMES = 10_000  # in any window of a front end
 _MOST_BANDS = 4096
+# T's variance of a typical mean, over the UBM's own variance. Training gives about 1 or less; far above this limit,
+# the identity in the i-vector's precision is lost to single precision.
+_MOST_SPREAD = 10_000
 
 
 def checked_tensor(name: str, tensor: Tensor) -> Tensor:
@@ -147,6 +150,8 @@ def _subspace(subspace: Subspace) -> None:
     _shapes(subspace, matrix="CDR", variances="CD", ubm_variances="CD")
     _shapes(subspace, _mixture_sizes(subspace.variances), counts="C")
     _positive(subspace, "variances", "ubm_variances")
+    spread = (subspace.matrix.norm(dim=2).square() / subspace.ubm_variances).median()
+    _require(spread < _MOST_SPREAD, "T is too large for the UBM's variances")
 
 
 def _extractor(extractor: Extractor) -> None:
