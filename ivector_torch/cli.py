@@ -123,7 +123,6 @@ def check_arguments(schema: Any, arguments: list[str]) -> None:
         _check_sweep_folder(overrides)
 
 
-@functools.cache
 def _annotations(schema: Any) -> dict[str, Any]:
     """The type of each key and section, by its dotted name."""
     found = typing.get_type_hints(schema)
