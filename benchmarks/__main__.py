@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks.measure import CORES, describe_machine
 from benchmarks.workload import PEERS, SIZES, STAGES
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
 
 
 def parse() -> argparse.Namespace:

@@ -14,7 +14,7 @@ import soundfile
 
 from benchmarks.measure import Measurement, duration, isolated, on_cores, run_command, run_program, timed
 from benchmarks.workload import RATE
-from ivector_torch.pipeline.console import format_table
+from ivector_torch.runs.console import format_table
 
 SMALL, LARGE = 300, 3000  # utterances of 3 s
 SIZES = ("ubm.components=256", "tv.rank=100")
@@ -172,7 +172,7 @@ def python_rows(inputs: Path, work: Path, device: str) -> list[Any]:
     import torch
 
     from ivector_torch import IVectorSystem, Speakers
-    from ivector_torch.memory import choose_device
+    from ivector_torch.core.memory import choose_device
 
     def time_only(function: Callable[[], object]) -> Measurement:
         return Measurement(timed(function).seconds)
@@ -188,8 +188,8 @@ def python_rows(inputs: Path, work: Path, device: str) -> list[Any]:
     rows.append(("verify two files", time_only(lambda: system.verify(*files[:2])), None))
     vector, cells = system.embed(files[0]), []
     for count in (1000, 100_000):
-        speakers, test = Speakers(system), system.evidence_of_vectors(vector)
-        speakers.add([str(i) for i in range(count)], system.evidence_of_vectors(torch.randn(count, vector.shape[1])))
-        speakers.identify_evidence(test)  # the first call prepares the models
-        cells.append(time_only(lambda speakers=speakers, test=test: speakers.identify_evidence(test)))
+        speakers, test = Speakers(system), system.embeddings(vector)
+        speakers.add([str(i) for i in range(count)], system.embeddings(torch.randn(count, vector.shape[1])))
+        speakers.identify_embedded(test)  # the first call prepares the models
+        cells.append(time_only(lambda speakers=speakers, test=test: speakers.identify_embedded(test)))
     return [*rows, ("identify among 1,000 or 100,000, after extraction", *cells)]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.measure import duration, on_cores, run_command, run_kaldi
 from benchmarks.stages import installed
-from ivector_torch.pipeline.console import format_table
+from ivector_torch.runs.console import format_table
 
 GAUSSIANS, RANK = 512, 200
 OURS = {"+recipe=fast": ["+recipe=fast"], "the default": []}

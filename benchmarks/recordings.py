@@ -9,7 +9,7 @@ import numpy as np
 import soundfile
 
 from benchmarks.measure import duration, isolated, on_cores, run_command
-from ivector_torch.pipeline.console import format_table
+from ivector_torch.runs.console import format_table
 
 _RATE = 48000
 _SEGMENT_SECONDS = 3

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.measure import Measurement, duration, isolated
 from benchmarks.workload import SIZES
-from ivector_torch.pipeline.console import format_table
+from ivector_torch.runs.console import format_table
 
 _SHARD = 250
 _FRAMES = 1000
@@ -36,7 +36,7 @@ def write_statistics(folder: Path, size: str, utterances: int) -> float:
     """Returns the gigabytes per utterance. Every shard is a file of its own, with the same values."""
     import torch
 
-    from ivector_torch.pipeline.cache import Cache, Entry
+    from ivector_torch.runs.cache import Cache, Entry
 
     components, dimension, _ = SIZES[size]
     counts = _FRAMES * (2 * torch.randn(_SHARD, components)).softmax(1)
@@ -50,15 +50,15 @@ def write_statistics(folder: Path, size: str, utterances: int) -> float:
 def iterate(folder: Path, size: str, utterances: int, device: str) -> Measurement:
     import torch
 
+    from ivector_torch.core.memory import choose_device
     from ivector_torch.gmm import Statistics
-    from ivector_torch.memory import choose_device
-    from ivector_torch.pipeline.cache import Cache
-    from ivector_torch.pipeline.dataset import Stream
+    from ivector_torch.runs.cache import Cache
+    from ivector_torch.systems.analysis import Rereadable
     from ivector_torch.tv import Subspace, SubspaceOptions, refine_subspace
 
     subspace = Subspace(0.01 * torch.randn(SIZES[size]), torch.ones(SIZES[size][:2])).to(choose_device(device))
     shards = range(-(-utterances // _SHARD))
-    statistics = Stream(lambda: (Statistics(**Cache(folder).get(str(shard)).tensors) for shard in shards))
+    statistics = Rereadable(lambda: (Statistics(**Cache(folder).get(str(shard)).tensors) for shard in shards))
     start = time.perf_counter()
     if not refine_subspace(subspace, statistics, SubspaceOptions(iterations=1)).matrix.isfinite().all():
         raise RuntimeError("the update is not finite")

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.measure import Measurement, duration, isolated
 from benchmarks.workload import SIZES, STAGES, Workload
-from ivector_torch.pipeline.console import format_table
+from ivector_torch.runs.console import format_table
 
 
 def installed(peers: list[str]) -> list[str]:

@@ -12,9 +12,3 @@ hydra:
     dir: ${sweep_folder:${oc.select:out,null}}
   job:
     chdir: false
-  help:
-    template: |-
-      ${hydra.help.header}
-      == Keys (key=value) ==
-
-      $CONFIG

@@ -3,23 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
 
 if TYPE_CHECKING:
-    from ivector_torch.frames import Frames
+    from ivector_torch.core.frames import Frames
+    from ivector_torch.core.memory import memory_budget
     from ivector_torch.io.audio import Clip
-    from ivector_torch.memory import memory_budget
-    from ivector_torch.speakers import Speakers
     from ivector_torch.system import IVectorSystem
+    from ivector_torch.systems.speakers import Speakers
 
 __all__ = ["Clip", "Frames", "IVectorSystem", "InputError", "Speakers", "memory_budget"]
 
 _HOMES = {
     "Clip": "io.audio",
-    "Speakers": "speakers",
-    "Frames": "frames",
+    "Speakers": "systems.speakers",
+    "Frames": "core.frames",
     "IVectorSystem": "system",
-    "memory_budget": "memory",
+    "memory_budget": "core.memory",
 }
 
 

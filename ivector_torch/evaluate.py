@@ -1,13 +1,6 @@
-"""Compute EER, detection costs and a report from a score file and its key.
+"""`python -m ivector_torch.evaluate`, which is `ivector-torch evaluate`."""
 
-python -m ivector_torch.evaluate scores=FILE data.trials=FILE out=DIR
-"""
-
-from ivector_torch.cli import run_command
-from ivector_torch.process import starting
+from ivector_torch.commands import launch
 
 if __name__ == "__main__":
-    with starting():
-        from ivector_torch.pipeline.evaluate import EvaluateConfig, evaluate
-
-    run_command("evaluate", __doc__, EvaluateConfig, evaluate)
+    launch("evaluate")

@@ -1,14 +1,6 @@
-"""Say which enrolled speaker a recording is of, if any.
+"""`python -m ivector_torch.identify`, which is `ivector-torch identify`."""
 
-python -m ivector_torch.identify model=RUN/model speakers=FILE test=B.wav
-"""
-
-from ivector_torch.cli import run_command
-from ivector_torch.process import starting
+from ivector_torch.commands import launch
 
 if __name__ == "__main__":
-    with starting():
-        from ivector_torch.pipeline.config import IdentifyConfig
-        from ivector_torch.pipeline.listening import identify
-
-    run_command("identify", __doc__, IdentifyConfig, identify)
+    launch("identify")

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ivector_torch.pipeline.console import format_table
+from ivector_torch.runs.console import format_table
 
 Metrics = dict[str, Any]
 

@@ -1,3 +1,4 @@
+import importlib
 import json
 from pathlib import Path
 
@@ -6,24 +7,32 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 
-from ivector_torch import cli
+from ivector_torch.commands import cli
 from ivector_torch.gmm import DiagonalGMM, Statistics
-from ivector_torch.pipeline.config import TrainConfig
-from ivector_torch.pipeline.train import train
 
 ROOT = Path(__file__).parents[1]
 SMALL = ("ubm.components=16", "tv.rank=20", "metrics.resamples=50")
 
 
-def compose(name, schema, *keys):
+def command_module(name):
+    return importlib.import_module(f"ivector_torch.commands.{name}")
+
+
+def compose(name, *keys):
     """A command's options, as Hydra composes them."""
+    schema = command_module(name).Config
     cli.register_defaults(name, schema)
     with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
         return cli.validate(schema, OmegaConf.to_container(hydra.compose(name, list(keys))))
 
 
+def run_with(name, *keys):
+    """Run a command in this process."""
+    command_module(name).run(compose(name, *keys))
+
+
 def train_with(*keys):
-    train(compose("train", TrainConfig, *keys), {key.partition("=")[0].lstrip("+") for key in keys})
+    command_module("train").run(compose("train", *keys), {key.partition("=")[0].lstrip("+") for key in keys})
 
 
 def metrics_of(out):

@@ -9,31 +9,86 @@ from pathlib import Path
 
 import torch
 
-from ivector_torch import IVectorSystem, Speakers, store
+from ivector_torch import IVectorSystem, Speakers
 from ivector_torch.backend import NormOptions, fit_norm
-from ivector_torch.linalg import seeded_normal
+from ivector_torch.core.linalg import seeded_normal
+from ivector_torch.frontend import EnergyDetector
+from ivector_torch.frontend.custom import ModuleFrontend
+from ivector_torch.systems import store
+from ivector_torch.systems.combiners import GenderRouter, WeightedSum
+from ivector_torch.systems.embedders import ModuleEmbedder, PrecomputedEmbedder
+from ivector_torch.systems.subsystem import Subsystem
 
 STORED = Path(__file__).parent / "stored"
 AUDIO = STORED / "a.wav", STORED / "b.wav"
 
 
-def subsystems_of_every_type():
-    """Those of version 1, as they are migrated, and one for each type that has been added since."""
-    parts = [part for folder in sorted(STORED.glob("version1*")) for part in IVectorSystem.load(folder / "model").parts]
-    plda = parts[0].scorer
-    cohort = plda.projection.mean + seeded_normal(0, plda.mean, 8, len(plda.projection.mean))
-    parts.append(parts[0].replace(norm=fit_norm(plda, cohort.float(), torch.arange(8) // 2, NormOptions(method="zt"))))
-    return parts
+class Framer(torch.nn.Module):
+    """Stands for a user's own front end."""
+
+    def __init__(self, features):
+        super().__init__()
+        self.register_buffer("weights", seeded_normal(0, torch.zeros(1), 80, features))
+
+    def forward(self, waveforms):
+        return (waveforms.unfold(1, 80, 80) @ self.weights).abs().sqrt()
+
+
+class Pooler(Framer):
+    """Stands for a user's own embedder."""
+
+    def forward(self, waveforms):
+        return super().forward(waveforms).mean(1)
+
+
+def own_modules():
+    first = IVectorSystem.load(STORED / "version1/model")
+    return {"frontend": Framer(first.frontend.dimension), "embedder": Pooler(first.subspace.rank)}
+
+
+def load_fixture(folder, device="cpu"):
+    return IVectorSystem.load(folder / "model", device, **({} if "version1" in folder.name else own_modules()))
+
+
+def scores_of_parts(system):
+    """Each part of the outer sum, with its weight and its share of the offset. Kaldi's part had no offset."""
+    combiner, parts = system.combiner, list(system.subsystems)
+    if len(combiner.parts):
+        pairs = zip(combiner.ranges, combiner.parts, strict=True)
+        return [IVectorSystem(parts[own], part, system.detector).verify(*AUDIO) for own, part in pairs]
+    weights = combiner.weights.tolist()
+    offset = float(combiner.offset) / max(1, sum(weight != 1 for weight in weights))
+    return [
+        w * IVectorSystem([part]).verify(*AUDIO) + offset * (w != 1) for w, part in zip(weights, parts, strict=True)
+    ]
+
+
+def system_of_every_type():
+    """The subsystems of version 1, as they are migrated, and one for each type that has been added since."""
+    parts = [part for folder in sorted(STORED.glob("version1*")) for part in load_fixture(folder).subsystems]
+    first, modules = parts[0], own_modules()
+    plda, rank = first.scorer, first.embedder.dimension
+    cohort = plda.projection.mean + seeded_normal(0, plda.mean, 8, rank)
+    frontend = ModuleFrontend(modules["frontend"], 8000, first.embedder.frontend.dimension)
+    parts += [
+        first.replace(norm=fit_norm(plda, cohort.float(), torch.arange(8) // 2, NormOptions(method="zt"))),
+        first.replace(embedder=first.embedder.replace(frontend=frontend)),
+        first.replace(embedder=ModuleEmbedder(modules["embedder"], 8000, rank)),
+    ]
+    combiners = [WeightedSum.of([1.0]) for _ in parts]
+    parts, combiners = [*parts, *parts[:2]], [*combiners, GenderRouter([WeightedSum.of([1.0]), WeightedSum.of([2.0])])]
+    return IVectorSystem(parts, WeightedSum.of([1.0] * len(combiners), parts=combiners), EnergyDetector())
 
 
 def write_fixture(folder):
-    system = IVectorSystem(subsystems_of_every_type(), {"calibrated": False})
+    system = system_of_every_type()
     shutil.rmtree(folder, ignore_errors=True)
     system.save(folder / "model")
+    IVectorSystem([Subsystem(PrecomputedEmbedder(system.subspace.rank), system.scorer)]).save(folder / "embeddings")
     speakers = Speakers(system)
     speakers.enroll("a", AUDIO[0])
     speakers.save(folder / "speakers")
-    (folder / "scores.json").write_text(json.dumps([IVectorSystem([part]).verify(*AUDIO) for part in system.parts]))
+    (folder / "scores.json").write_text(json.dumps(scores_of_parts(system)))
 
 
 if __name__ == "__main__":

@@ -19,9 +19,9 @@ from ivector_torch.adaptation import (
     measure_shift,
     simulate,
 )
-from ivector_torch.adaptation.auto import judge_for
 from ivector_torch.adaptation.backend import cluster, coral_plus, interpolate, widen
 from ivector_torch.adaptation.channel import BANDS, OFF
+from ivector_torch.adaptation.shift import judge_for
 from ivector_torch.backend import PLDA, BackendOptions, Projection, fit_backend
 from ivector_torch.evaluation import eer
 from ivector_torch.io.audio import Clip, read_audio

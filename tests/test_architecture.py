@@ -7,33 +7,32 @@ from helpers import ROOT
 
 COMMANDS = "train score extract evaluate verify enroll identify calibrate fuse import_kaldi inspect"
 LAYERS = [  # a module may import its own package, and the layers before its own
-    "errors spans options process distributed trials",
-    "memory parallel linalg thin model",
-    "frames synthetic",
+    "core distributed",
+    "kernels",
     "io frontend gmm evaluation",
-    "tv backend recordings",
+    "tv backend",
     "adaptation",
-    "baselines",
-    "subsystem",
-    "store_checks migration",
-    "store",
+    "systems",
+    "runs",
+    "training",
     "system",
-    "speakers kaldi_import",
-    "pipeline cli",
-    f"{COMMANDS} __init__",
+    "commands",
+    f"{COMMANDS} __init__ __main__",
 ]
 LEVELS = {name: level for level, layer in enumerate(LAYERS) for name in layer.split()}
 HOMES = {
-    "hydra": {"cli"},
-    "omegaconf": {"cli"},
-    "soundfile": {"io", "synthetic"},
+    "hydra": {"commands"},
+    "omegaconf": {"commands"},
+    "soundfile": {"io", "training"},
     "av": {"io"},
     "kaldiio": {"io"},
     "pyarrow": {"io"},
-    "safetensors": {"store", "speakers", "pipeline"},
+    "safetensors": {"systems", "runs", "frontend"},
+    "matplotlib": {"evaluation"},
+    "torchaudio": {"frontend"},
     "pickle": set(),
 }
-WITHOUT_FILES = {"frontend", "gmm", "tv", "backend", "adaptation", "baselines"}
+WITHOUT_FILES = {"frontend", "gmm", "tv", "backend", "adaptation", "kernels"}
 
 
 @pytest.mark.parametrize(

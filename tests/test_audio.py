@@ -16,7 +16,7 @@ import pytest
 import soundfile
 import torch
 
-from ivector_torch.errors import ChannelsDiffer, InputError, UnusableAudio
+from ivector_torch.core.errors import ChannelsDiffer, InputError, UnusableAudio
 from ivector_torch.io import audio, compressed, spool
 from ivector_torch.io.audio import Clip, is_audio, read_audio, read_blocks, read_encoded, read_header, to_mono
 

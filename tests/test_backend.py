@@ -9,8 +9,8 @@ from sklearn.svm import SVC
 from ivector_torch import InputError
 from ivector_torch.backend import PLDA, BackendOptions, NormOptions, Projection, fit_backend, fit_norm
 from ivector_torch.backend.factor_plda import fit_factors
+from ivector_torch.backend.labels import Scatter, balanced_order
 from ivector_torch.backend.plda import fit_two_covariance, log_likelihood
-from ivector_torch.backend.speakers import Scatter, balanced_order
 from ivector_torch.evaluation import eer
 
 KINDS = {

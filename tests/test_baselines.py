@@ -7,9 +7,9 @@ from scipy.linalg import subspace_angles
 
 from ivector_torch import Frames
 from ivector_torch.backend import BackendOptions
-from ivector_torch.baselines import GMMUBM, SystemOptions, fit_jfa, fit_supervector_svm
 from ivector_torch.evaluation import eer
 from ivector_torch.gmm import Statistics
+from ivector_torch.systems.baselines import GMMUBM, SystemOptions, fit_jfa, fit_supervector_svm
 from ivector_torch.tv import SubspaceOptions
 
 

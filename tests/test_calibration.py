@@ -1,14 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from helpers import close, compose, metrics_of, scores_of
+from helpers import close, metrics_of, run_with, scores_of
 
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.backend import fit_calibration
 from ivector_torch.backend.held_out import folds, sessions_of
-from ivector_torch.pipeline.apply import calibrate, score
-from ivector_torch.pipeline.config import CalibrateConfig, ScoreConfig
-from ivector_torch.pipeline.fuse import FuseConfig, fuse
 
 
 def true_ratios(is_target):
@@ -61,13 +58,13 @@ def test_a_trained_model_is_calibrated_for_new_speakers(trained, recordings):
 
 def test_labelled_trials_recalibrate_a_model(trained, corpus, recordings, tmp_path):
     system = IVectorSystem.load(trained / "model")
-    skewed = IVectorSystem([part.replace(scale=3 * part.scale, offset=9) for part in system.subsystems])
+    skewed = system.recalibrated(3, 9).marked_calibrated(False)
     skewed.save(tmp_path / "skewed")
     with pytest.raises(InputError, match="not calibrated"):
         skewed.decide(*recordings[:2])
     data = f"data.eval={corpus}/eval"
-    calibrate(compose("calibrate", CalibrateConfig, f"model={tmp_path}/skewed", data, f"out={tmp_path}"))
-    score(compose("score", ScoreConfig, f"model={tmp_path}/model", data, f"out={tmp_path}"))
+    run_with("calibrate", f"model={tmp_path}/skewed", data, f"out={tmp_path}")
+    run_with("score", f"model={tmp_path}/model", data, f"out={tmp_path}")
     metrics = metrics_of(tmp_path)
     assert metrics["eer"] == pytest.approx(metrics_of(trained)["eer"], abs=0.005)
     assert metrics["cllr"] < metrics["min_cllr"] + 0.1 and IVectorSystem.load(tmp_path / "model").calibrated
@@ -89,7 +86,7 @@ def test_score_files_are_fused_and_applied_to_other_trials(tmp_path):
         f"out={tmp_path}/out",
         "metrics.resamples=0",
     )
-    fuse(compose("fuse", FuseConfig, *keys))
+    run_with("fuse", *keys)
     assert metrics_of(tmp_path / "out")["eer"] == pytest.approx(0.079, abs=0.01)  # Φ(−√2); each alone has Φ(−1)
-    fuse(compose("fuse", FuseConfig, *keys, "overwrite=true", f"apply=[{tmp_path}/a.new,{tmp_path}/b.new]"))
+    run_with("fuse", *keys, "overwrite=true", f"apply=[{tmp_path}/a.new,{tmp_path}/b.new]")
     assert scores_of(tmp_path / "out") == pytest.approx({("x", "y"): 3, ("z", "y"): -1}, abs=0.2)

@@ -3,14 +3,14 @@ import pytest
 import torch
 from helpers import array, close
 
-from ivector_torch import thin
-from ivector_torch.tv.cholesky import Cholesky, system_blocks
-from ivector_torch.tv.triangles import Triangles, strip_rows
+from ivector_torch.kernels import narrow
+from ivector_torch.kernels.strips import StripBatch, system_blocks
+from ivector_torch.kernels.symmetric import DenseBatch
 
 
 @pytest.fixture(autouse=True, params=["tensors", "arrays"])
 def operands(request, monkeypatch):
-    monkeypatch.setattr(thin, "_numpy_has_small_kernels", lambda: request.param == "arrays")
+    monkeypatch.setattr(narrow, "_numpy_has_small_kernels", lambda: request.param == "arrays")
     with torch.no_grad():
         yield
 
@@ -21,44 +21,70 @@ def systems(device, rank, sides, condition=100.0):
     return matrices, torch.randn(3, rank, sides, device=device)
 
 
-def packed(matrices):
-    return Triangles([matrices[:, rows, rows.start :].clone() for rows in strip_rows(matrices.shape[1])])
+@pytest.fixture(params=[StripBatch, DenseBatch])
+def packed(request):
+    def pack(matrices):
+        batch = request.param.zeros(*matrices.shape[:2], matrices)
+        if request.param is DenseBatch:
+            batch.storage += matrices
+        for index in getattr(batch, "indices", ()):
+            batch.strip(index).copy_(matrices[:, 16 * index : 16 * index + 16, 16 * index :])
+        return batch
+
+    return pack
+
+
+def solved(batch, right, lower=None):
+    return batch.solve_rows(right.mT, lower, torch.empty_like(right.mT, memory_format=torch.contiguous_format))
 
 
 # The last rank is large enough for products to be cut into pieces.
 @pytest.mark.parametrize("rank", [1, 15, 16, 17, 50, 300])
 @pytest.mark.parametrize("sides", [1, 5, 16, 39])
-def test_every_result_matches_float64(rank, sides, device):
+def test_every_result_matches_float64(rank, sides, packed, device):
     matrices, right = systems(device, rank, sides)
-    inverse = np.linalg.inv(array(matrices))
+    inverse, lower = np.linalg.inv(array(matrices)), torch.randn(rank, rank, device=device).tril()
     solution = inverse @ array(right)
-    factors, moments = Cholesky(packed(matrices), right), packed(matrices)
-    assert factors.definite.all()
-    close(factors.solve(), solution)
-    close(factors.quadratic_forms, (solution * array(right)).sum(1))
-    assert np.allclose(array(factors.half_log_determinants), np.linalg.slogdet(array(matrices))[1] / 2, atol=1e-3)
-    close(factors.second_moments(moments), solution)
-    close(moments.dense(), inverse + solution @ solution.swapaxes(1, 2))
+    found, batch = solved(packed(matrices), right), packed(matrices)
+    assert found.definite.all()
+    close(found.values.mT, solution)
+    close(found.quadratic_forms, (solution * array(right)).sum(1))
+    assert np.allclose(array(found.half_log_determinants), np.linalg.slogdet(array(matrices))[1] / 2, atol=1e-3)
+    close(solved(batch, right, lower).values, solution.swapaxes(1, 2) @ array(lower))
+    close(batch.solve(right[..., 0], into_second_moments=True).values, solution[..., 0])
+    close(batch.dense(), inverse + solution[..., :1] @ solution[..., :1].swapaxes(1, 2))
 
 
-def test_a_bad_condition_costs_no_more_than_with_lapack(device):
+@pytest.mark.parametrize("form", [StripBatch, DenseBatch])
+@pytest.mark.parametrize("transient", [False, True])
+def test_gram_matrices_and_their_sums_match_float64(form, transient, device):
+    matrix, variances, weights = (torch.rand(shape, device=device) + 0.5 for shape in ((5, 3, 37), (5, 3), (4, 5)))
+    expected = np.einsum("bc,cdr,cd,cds->brs", *map(array, (weights, matrix, 1 / variances, matrix))) + np.eye(37)
+    sums, total = form.gram(matrix, variances, transient).weighted_sums(weights), form.zeros(5, 37, matrix)
+    sums.add_identity(1)
+    total.add_weighted_sums(weights, sums)
+    close(sums.dense(), expected)
+    close(total[1:].dense(), np.einsum("bc,brs->crs", array(weights), expected)[1:])
+
+
+def test_a_bad_condition_costs_no_more_than_with_lapack(packed, device):
     matrices, right = systems(device, 100, 4, condition=1e5)
     exact = torch.linalg.solve(matrices.double(), right.double())
     lapack = torch.cholesky_solve(right, torch.linalg.cholesky(matrices))
-    assert (Cholesky(packed(matrices), right).solve() - exact).norm() < 3 * (lapack - exact).norm()
+    assert (solved(packed(matrices), right).values.mT - exact).norm() < 3 * (lapack - exact).norm()
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("fault", [-1e3, float("nan"), -float("inf")])
 @pytest.mark.parametrize("row", [0, 20, 39])
-def test_a_matrix_that_is_not_definite_is_marked_and_spoils_no_other(fault, row, device):
+def test_a_matrix_that_is_not_definite_is_marked_and_spoils_no_other(fault, row, packed, device):
     matrices, right = systems(device, 40, 2)
     expected = torch.linalg.solve(matrices.double(), right.double())
     matrices[1, row, row] = fault
-    factors = Cholesky(packed(matrices), right)
-    assert factors.definite.tolist() == [True, False, True]
-    close(factors.solve()[::2], expected[::2])
-    close(factors.second_moments(packed(matrices))[::2], expected[::2])
+    found = solved(packed(matrices), right)
+    assert found.definite.tolist() == [True, False, True]
+    close(found.values.mT[::2], expected[::2])
+    close(packed(matrices).solve(right[..., 0], into_second_moments=True).values[::2], expected[::2, :, 0])
 
 
 @pytest.mark.parametrize("sizes", [(16, 600, 640), (72, 600, 64), (16, 2000, 100), (400, 16, 16), (16, 0, 32)])
@@ -67,7 +93,7 @@ def test_numpy_only_sees_products_that_openblas_keeps_on_one_thread(sizes, monke
     left, right = (np.random.default_rng(0).random(shape) for shape in ((2, rows, inner), (inner, columns)))
     expected, matmul, seen = left @ right, np.matmul, []
     monkeypatch.setattr(np, "matmul", lambda a, b, out: seen.append(out[0].size * inner) or matmul(a, b, out=out))
-    thin.products(left, right, out := np.full_like(expected, np.nan))
+    narrow.products(left, right, out := np.full_like(expected, np.nan))
     assert np.allclose(out, expected) and max(seen) <= 100**3
 
 

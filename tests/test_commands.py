@@ -1,5 +1,6 @@
 """The commands as separate processes."""
 
+import dataclasses
 import subprocess
 import sys
 import zipfile
@@ -8,9 +9,11 @@ from html.parser import HTMLParser
 import kaldiio
 import numpy as np
 import pytest
-from helpers import ROOT, SMALL, close, metrics_of, scores_of
+from helpers import ROOT, SMALL, close, command_module, metrics_of, scores_of
 
-from ivector_torch import IVectorSystem
+from ivector_torch import IVectorSystem, commands
+from ivector_torch.commands.help import explained_keys, help_text
+from ivector_torch.training.recipe import flattened
 
 
 def test_the_main_job_runs_from_a_wheel_and_adapting_helps(command, tmp_path, tmp_path_factory, monkeypatch):
@@ -63,7 +66,7 @@ def test_evaluate_agrees_with_the_run_and_its_report_keeps_text_as_text(command,
     assert found["eer"] == expected["eer"] and found["min_dcf"] == expected["min_dcf"]
     assert sum(found["conditions"][name]["targets"] for name in names) == expected["targets"]
     page = Page((tmp_path / "out/report.html").read_text())
-    assert all(name in page.text for name in names) and "polyline" in page.tags
+    assert all(name in page.text for name in names) and "svg" in page.tags
     assert "script" not in page.tags and not {"src", "href", "onload"} & page.attributes
 
 
@@ -96,3 +99,21 @@ def test_a_mistake_gets_a_few_lines_and_leaves_nothing(line, message, command, t
 def test_help_opens_with_the_purpose_and_an_example(command):
     printed = command("train", "--help").stdout
     assert printed.startswith("Train a speaker") and "adapt: auto, center" in printed
+
+
+@pytest.mark.parametrize("name", commands.COMMANDS)
+def test_help_explains_every_key(name):
+    module = command_module(name)
+    explained = {key: meaning for key, _, meaning in explained_keys(module.Config())}
+    assert list(explained) == list(flattened(dataclasses.asdict(module.Config())))
+    assert [key for key, meaning in explained.items() if not meaning] == []
+    assert f"ivector-torch {name} " in help_text(module.__doc__, module.Config)
+
+
+def test_one_program_lists_the_commands_and_runs_them(tmp_path):
+    def run(*words):
+        return subprocess.run([sys.executable, "-m", "ivector_torch", *words], cwd=ROOT, capture_output=True, text=True)
+
+    assert [line.split()[0] for line in run().stdout.splitlines() if line[:2] == "  "] == list(commands.COMMANDS)
+    assert "absent: no such file" in run("evaluate", "scores=absent", f"out={tmp_path}").stderr
+    assert "there is no command 'scor'" in run("scor").stderr

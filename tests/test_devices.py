@@ -4,18 +4,19 @@ import pytest
 import torch
 from helpers import close, planted_statistics, random_gmm
 
-from ivector_torch import Frames, memory
+from ivector_torch import Frames
+from ivector_torch.core import memory
+from ivector_torch.core.model import Model
 from ivector_torch.frontend import Frontend, FrontendOptions, resample
 from ivector_torch.gmm import GMMAccumulator, collect_statistics
-from ivector_torch.model import Model
-from ivector_torch.tv import Subspace, SubspaceAccumulator, SubspaceOptions, refine_subspace, triangles
+from ivector_torch.tv import Subspace, SubspaceAccumulator, SubspaceOptions, refine_subspace
 
 
 def test_the_batch_kernels_stay_on_the_device_and_never_wait_for_it(monkeypatch):
     monkeypatch.setattr(Model, "fingerprint", lambda self: "")  # read once per model, not per batch
     options = FrontendOptions(drop_quietest=0.2, normalize=("mean", "sliding_mean", "warp", "mva", "heq"))
     waveforms = [torch.zeros(9000, dtype=torch.int16), resample(torch.zeros(4000, device="meta"), 8000, 16000)]
-    values, lengths = Frontend(options).to("meta").padded(waveforms)
+    values, lengths, _ = Frontend(options).to("meta").padded(waveforms)
     assert values.is_meta and lengths.is_meta and values.shape[::2] == (2, options.dimension)
 
     gmm, frames = random_gmm(8, 3).to("meta"), Frames.pack([torch.zeros(n, 3) for n in (90, 80, 5)])
@@ -29,9 +30,10 @@ def test_the_batch_kernels_stay_on_the_device_and_never_wait_for_it(monkeypatch)
 def test_batches_shrink_when_memory_runs_out_and_nothing_is_counted_twice(monkeypatch, device):
     gmm, matrix = random_gmm(6, 4), torch.randn(6, 4, 3)
     statistics, subspace = planted_statistics(gmm, matrix, 5000)[0], Subspace(matrix, gmm.variances).to(device)
+    form = type(SubspaceAccumulator(subspace).moments)
     expected, accumulate = (
         refine_subspace(subspace, statistics, SubspaceOptions(iterations=2)),
-        triangles.Triangles.accumulate,
+        form.add_weighted_sums,
     )
     room = 40
 
@@ -41,13 +43,13 @@ def test_batches_shrink_when_memory_runs_out_and_nothing_is_counted_twice(monkey
             raise torch.OutOfMemoryError
 
     monkeypatch.setattr(memory, "_halvings", 0)
-    monkeypatch.setattr(triangles.Triangles, "accumulate", cramped)
+    monkeypatch.setattr(form, "add_weighted_sums", cramped)
     close(refine_subspace(subspace, statistics, SubspaceOptions(iterations=2)).matrix, expected.matrix)
-    assert 20 < subspace.batch_size <= 40
+    assert 20 < torch.no_grad()(lambda: subspace.batch_size)() <= 40
     room = 0
     with pytest.raises(torch.OutOfMemoryError):
         refine_subspace(subspace, statistics)
-    assert 20 < subspace.batch_size <= 40
+    assert 20 < torch.no_grad()(lambda: subspace.batch_size)() <= 40
 
 
 def test_the_thread_pool_gives_one_threads_result_and_leaves_new_threads_alone():

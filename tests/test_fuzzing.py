@@ -20,9 +20,9 @@ from ivector_torch.io.corpus import read_corpus
 from ivector_torch.io.enrollment import read_enrollment
 from ivector_torch.io.kaldi import read_archive
 from ivector_torch.io.pipes import plain_conversion
-from ivector_torch.io.trials import read_scored_trials, read_scores, read_trials
-from ivector_torch.kaldi_import import import_kaldi
-from ivector_torch.recordings import load
+from ivector_torch.io.trial_files import read_scored_trials, read_scores, read_trials
+from ivector_torch.systems.kaldi_import import import_kaldi
+from ivector_torch.systems.recordings import load
 
 CASES = int(os.environ.get("IVECTOR_TORCH_TEST_FUZZ", "150"))  # per sample; raise it for a longer soak
 TOKENS = [
@@ -119,12 +119,12 @@ def test_stored_models_and_enrolments(trained, recordings, tmp_path):
     speakers = Speakers(system := IVectorSystem.load(path.parent))
     speakers.enroll("a", recordings[:2])
     speakers.save(tmp_path / "speakers")
-    test = system.evidence(recordings[2])
+    test = system.embeddings(recordings[2])
     fuzz(path, path.read_bytes(), lambda path: IVectorSystem.load(path.parent))
     fuzz(
         tmp_path / "speakers",
         (tmp_path / "speakers").read_bytes(),
-        lambda path: Speakers.load(path, system).identify_evidence(test),
+        lambda path: Speakers.load(path, system).identify_embedded(test),
     )
 
 
@@ -133,7 +133,7 @@ import resource, sys, psutil
 from pathlib import Path
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.trials import all_pairs, read_trials
+from ivector_torch.io.trial_files import all_pairs, read_trials
 
 folder, system = Path(sys.argv[1]), IVectorSystem.load(sys.argv[2])
 system.embed(sys.argv[3]), read_trials(folder / "small")

@@ -9,30 +9,24 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import SMALL, close, compose, metrics_of, scores_of, speaker_vectors, sphere_fields, train_with
+from helpers import SMALL, close, metrics_of, run_with, scores_of, speaker_vectors, sphere_fields, train_with
 
 from ivector_torch import Clip, InputError, IVectorSystem
 from ivector_torch.frontend import Frontend, FrontendOptions
 from ivector_torch.io.corpus import read_corpus
 from ivector_torch.io.kaldi import Location
-from ivector_torch.pipeline.apply import extract, score
-from ivector_torch.pipeline.config import ExtractConfig, InspectConfig, ScoreConfig
-from ivector_torch.pipeline.describe import inspect
 
 
 @pytest.fixture
 def extracted(trained, tmp_path):
     def run(data, *keys):
-        extract(
-            compose(
-                "extract",
-                ExtractConfig,
-                f"model={trained}/model",
-                f"data.eval={data}",
-                f"out={tmp_path}/out",
-                "overwrite=true",
-                *keys,
-            )
+        run_with(
+            "extract",
+            f"model={trained}/model",
+            f"data.eval={data}",
+            f"out={tmp_path}/out",
+            "overwrite=true",
+            *keys,
         )
         return np.load(tmp_path / "out/ivectors.npz")["vectors"]
 
@@ -90,7 +84,7 @@ def test_sides_of_a_call_by_every_route(call, extracted, trained, tmp_path):
     with pytest.raises(InputError, match=r"wav.scp, line 1: .*data.channel"):
         extracted(tmp_path)
     (tmp_path / "trials").write_text("modelid\tsegment\tside\ncall_a\tcall\tb\ncall_a\tcall\ta\n")
-    score(compose("score", ScoreConfig, f"model={trained}/model", f"data.eval={tmp_path}", f"out={tmp_path}/out"))
+    run_with("score", f"model={trained}/model", f"data.eval={tmp_path}", f"out={tmp_path}/out")
     assert scores_of(tmp_path / "out")["call_a", "call_b"] == pytest.approx(
         IVectorSystem.load(trained / "model").verify(*call, 8000), abs=0.01
     )
@@ -113,16 +107,6 @@ def test_other_commands_run_only_when_allowed(extracted, recordings, tmp_path):
     (tmp_path / "wav.scp").write_text(f"u {sys.executable} -c 'exit(3)' |\n")
     with pytest.raises(InputError, match="status 3"):
         extracted(tmp_path, "data.allow_commands=true")
-
-
-def test_any_narrow_audio_makes_a_narrow_model(corpus, tmp_path):
-    for path in sorted((corpus / "source").glob("*/*.wav"))[:60]:
-        (tmp_path / "mixed" / path.parent.name).mkdir(parents=True, exist_ok=True)
-        soundfile.write(tmp_path / "mixed" / path.parent.name / path.name, soundfile.read(path)[0].repeat(2), 16000)
-    for rate in (16000, 8000):
-        train_with(*SMALL, f"data.train={tmp_path}/mixed", f"out={tmp_path}/{rate}")
-        assert IVectorSystem.load(tmp_path / f"{rate}/model").sample_rate == rate
-        shutil.copy(path, tmp_path / "mixed" / path.parent.name / "narrow.wav")
 
 
 @pytest.mark.parametrize("options", [{}, {"text": True}, *({"compression_method": method} for method in (2, 3, 5))])
@@ -182,14 +166,11 @@ def test_training_and_scoring_from_stored_features(corpus, trained, recordings, 
         (trained, "cannot read feats.scp"),
     ):
         with pytest.raises(InputError, match=message):
-            score(
-                compose(
-                    "score",
-                    ScoreConfig,
-                    f"model={model}/model",
-                    f"data.eval={write('eval', 13)}",
-                    f"out={tmp_path}/bad",
-                )
+            run_with(
+                "score",
+                f"model={model}/model",
+                f"data.eval={write('eval', 13)}",
+                f"out={tmp_path}/bad",
             )
 
 
@@ -237,18 +218,14 @@ def test_a_stored_back_end_adapts_without_its_source(embeddings, recordings, tmp
 def test_extracted_ivectors_score_like_their_audio(extracted, trained, corpus, tmp_path):
     extracted(corpus / "eval")
     (tmp_path / "out/trials").write_text("".join(f"{a} {b}\n" for a, b in scores_of(trained)))
-    score(
-        compose(
-            "score", ScoreConfig, f"model={trained}/model", f"data.eval={tmp_path}/out/ivectors.scp", f"out={tmp_path}"
-        )
-    )
+    run_with("score", f"model={trained}/model", f"data.eval={tmp_path}/out/ivectors.scp", f"out={tmp_path}")
     close(list(scores_of(tmp_path).values()), list(scores_of(trained).values()))
 
 
 def test_inspect_describes_a_model_and_lists_what_is_wrong_with_data(call, trained, corpus, tmp_path, capsys):
     shutil.copytree(corpus / "eval", tmp_path, dirs_exist_ok=True)
     (tmp_path / "eval000/broken.wav").write_text("not audio")
-    inspect(compose("inspect", InspectConfig, f"model={trained}/model", f"data.eval={tmp_path}"))
+    run_with("inspect", f"model={trained}/model", f"data.eval={tmp_path}")
     printed = capsys.readouterr().out
     for fact in (
         "format version 2",

@@ -8,17 +8,14 @@ import pytest
 import reference
 import soundfile
 import torch
-from helpers import array, close, compose, metrics_of, scores_of, train_with
+from helpers import array, close, metrics_of, run_with, scores_of, train_with
 from scipy import special, stats
 
 from benchmarks import job
 from ivector_torch import Frames, InputError, IVectorSystem
 from ivector_torch.evaluation import eer
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions
-from ivector_torch.kaldi_import import import_kaldi
-from ivector_torch.pipeline.apply import extract, score
-from ivector_torch.pipeline.config import ExtractConfig, ImportConfig, ScoreConfig
-from ivector_torch.pipeline.describe import import_model
+from ivector_torch.systems.kaldi_import import import_kaldi
 
 needs_kaldi = pytest.mark.skipif(not shutil.which("ivector-extract"), reason="Kaldi's programs are not on PATH")
 
@@ -69,7 +66,7 @@ def handmade(tmp_path):
 
 
 def test_extraction_and_scoring_follow_kaldis_equations(handmade, tmp_path, device):
-    import_kaldi(tmp_path).save(tmp_path / "model")
+    IVectorSystem.of(import_kaldi(tmp_path)).save(tmp_path / "model")
     system, frames = IVectorSystem.load(tmp_path / "model", device), torch.randn(80, 6)
     x, covariances = array(frames), np.linalg.inv(handmade["ubm"])
     rough = reference.log_joint(x, handmade["weights"], handmade["means"], np.diagonal(covariances, 0, 1, 2))
@@ -85,7 +82,7 @@ def test_extraction_and_scoring_follow_kaldis_equations(handmade, tmp_path, devi
     weighted, prior = handmade["m"].swapaxes(1, 2) @ handmade["ie"], np.array([5, 0, 0, 0])
     precision = np.eye(4) + np.tensordot(posteriors.sum(0), weighted @ handmade["m"], 1)
     expected = np.linalg.solve(precision, prior + np.einsum("crd,cd->r", weighted, posteriors.T @ x)) - prior
-    close(system.extractors[0](Frames.pack([frames[:9], frames]))[1], expected, 1e-3)
+    close(system.embedders[0](Frames.pack([frames[:9], frames]))[1], expected, 1e-3)
 
     vectors, (centre, transform, psi) = torch.randn(3, 4), handmade["plda"]
     reduced = np.c_[array(vectors) - handmade["mean"], np.ones(3)] @ handmade["lda"].T
@@ -114,12 +111,12 @@ def test_what_cannot_be_imported_is_refused_by_name(name, old, new, message, han
 
 
 def test_an_imported_model_can_be_adapted(handmade, corpus, tmp_path):
-    import_model(compose("import_kaldi", ImportConfig, f"kaldi={tmp_path}", f"out={tmp_path}/imported"))
+    run_with("import_kaldi", f"kaldi={tmp_path}", f"out={tmp_path}/imported")
     keys = f"model={tmp_path}/imported/model", f"data.adapt={corpus}/adapt", f"data.eval={corpus}/eval"
     train_with(*keys, "+adapt=[map,kaldi]", f"out={tmp_path}/a")
     train_with(*keys, "+adapt=concat", f"data.train={corpus}/source", f"out={tmp_path}/b")
     assert IVectorSystem.load(tmp_path / "b/model").subspace.rank == 8
-    assert metrics_of(tmp_path / "a")["eer"] != metrics_of(tmp_path / "a")["unadapted"]["eer"]
+    assert metrics_of(tmp_path / "a")["cllr"] != metrics_of(tmp_path / "a")["unadapted"]["cllr"]
 
 
 @needs_kaldi
@@ -171,10 +168,10 @@ def test_a_model_that_kaldi_trained_gives_kaldis_ivectors_and_scores(corpus, tmp
     scores = np.loadtxt(kaldi.folder / "scores", usecols=2)
 
     for form in ("binary", "text"):
-        import_model(compose("import_kaldi", ImportConfig, f"kaldi={kaldi.folder}", f"out={tmp_path}/{form}"))
+        run_with("import_kaldi", f"kaldi={kaldi.folder}", f"out={tmp_path}/{form}")
         keys = f"model={tmp_path}/{form}/model", f"data.eval={tmp_path}/eval", f"out={tmp_path}/{form}"
-        extract(compose("extract", ExtractConfig, *keys))
-        score(compose("score", ScoreConfig, *keys))
+        run_with("extract", *keys)
+        run_with("score", *keys)
         kaldi.call(f"copy-vector scp:{tmp_path}/{form}/ivectors.scp ark:ours")  # Kaldi reads what we write
         found = np.stack([vector for _, vector in kaldiio.load_ark(str(kaldi.folder / "ours"))])
         assert torch.cosine_similarity(torch.tensor(found), torch.tensor(expected)).min() > 0.999

@@ -5,7 +5,7 @@ from ivector_torch import InputError
 from ivector_torch.io import lines
 from ivector_torch.io.corpus import read_corpus
 from ivector_torch.io.enrollment import read_enrollment
-from ivector_torch.io.trials import all_pairs, read_scores, read_trials, write_scores
+from ivector_torch.io.trial_files import all_pairs, read_scores, read_trials, write_scores
 
 CLEAN = "007 NA target\n007 1e5 nontarget\nNA 1e5 nontarget\n"
 SAVED_AS = {

@@ -8,7 +8,7 @@ from pytest import approx
 
 from ivector_torch import InputError
 from ivector_torch.evaluation import PRESETS, DetectionCurve, eer, min_dcf, summarize
-from ivector_torch.io.trials import all_pairs, read_scored_trials
+from ivector_torch.io.trial_files import all_pairs, read_scored_trials
 
 
 def curve(targets, nontargets, known=()):

@@ -12,7 +12,8 @@ import safetensors.torch
 import torch
 from make_stored_fixture import AUDIO, STORED
 
-from ivector_torch import InputError, IVectorSystem, store
+from ivector_torch import InputError, IVectorSystem
+from ivector_torch.systems import store
 
 CASES = int(os.environ.get("IVECTOR_TORCH_TEST_FUZZ", "150")) // 6  # per subsystem
 VALUES = [None, True, False, 0, 1, -1, 3, 0.5, 1e-300, 1e300, 10**6, 10**12, 10**400, math.nan, "", "llr", [], [1], {}]
@@ -43,6 +44,8 @@ def nodes(tree):
         yield tree, key
         if isinstance(value, dict):
             yield from nodes(value)
+        for item in value if isinstance(value, list) else ():
+            yield from nodes(item) if isinstance(item, dict) else ()
 
 
 def mutate(tree, tensors, generator):
@@ -51,7 +54,7 @@ def mutate(tree, tensors, generator):
     (node, key), kind = generator.choice(places), generator.randrange(10)
     if kind < 4:
         name, change = generator.choice(names), generator.randrange(len(TENSOR_CHANGES))
-        tensors[name] = TENSOR_CHANGES[change](tensors[name]).contiguous()
+        tensors[name] = TENSOR_CHANGES[change](torch.atleast_1d(tensors[name])).contiguous()
         return f"change {change} to {name}"
     if kind < 8:
         node[key] = generator.choice(list(store.TYPES) if key == "type" else VALUES)
@@ -64,18 +67,26 @@ def mutate(tree, tensors, generator):
 
 
 def write(folder, description, tree, tensors):
-    content = safetensors.torch.save(tensors)
-    checksums = {"crc32": zlib.crc32(content), "subsystems_crc32": store._checksum([tree])}
+    content, key = safetensors.torch.save(tensors), "subsystems" if description["format_version"] == 1 else "system"
+    tree = [tree] if key == "subsystems" else tree
+    checksums = {"crc32": zlib.crc32(content), f"{key}_crc32": store._checksum(tree)}
     (folder / description["tensors"]).write_bytes(content)
-    (folder / "model.json").write_text(json.dumps(description | checksums | {"subsystems": [tree]}))
+    (folder / "model.json").write_text(json.dumps(description | checksums | {key: tree}))
 
 
 def samples():
-    """Every subsystem of the newest format, and the one that is migrated from version 1."""
-    for version, chosen in ((store.FORMAT_VERSION, slice(None)), (1, slice(1))):
-        folder = STORED / f"version{version}/model"
-        for index, tree in enumerate(store.read_description(folder)["subsystems"][chosen]):
-            yield pytest.param(folder, tree, id=f"version{version}-{index}-{tree['scorer']['type']}")
+    """Every part of the newest format as a system of its own, and the one that is migrated from version 1."""
+    folder = STORED / f"version{store.FORMAT_VERSION}/model"
+    whole = store.read_description(folder)["system"]
+    subsystems = iter(whole["subsystems"])
+    for index, combiner in enumerate(whole["combiner"]["parts"]):
+        own = [next(subsystems) for _ in combiner.get("parts") or combiner["weights"].values()]
+        if "user_module" not in json.dumps(own):
+            tree = whole | {"subsystems": own, "combiner": combiner}
+            yield pytest.param(folder, tree, id=f"{index}-{own[0]['scorer']['type']}")
+    yield pytest.param(
+        STORED / "version1/model", store.read_description(STORED / "version1/model")["system"][0], id="1"
+    )
 
 
 @pytest.mark.parametrize(("folder", "tree"), list(samples()))

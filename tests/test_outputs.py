@@ -14,14 +14,16 @@ import sys
 import time
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import ROOT, close, metrics_of, scores_of
 
-from ivector_torch import IVectorSystem, Speakers, cli, process
+from ivector_torch import IVectorSystem, Speakers
+from ivector_torch.commands import cli, process
+from ivector_torch.commands.claim import OutputFolder
 from ivector_torch.io.corpus import read_corpus
-from ivector_torch.pipeline.claim import OutputFolder
 
 QUICK = "ubm.components=4", "tv.rank=5", "tv.iterations=1", "calibration_folds=0", "metrics.resamples=0"
 
@@ -286,9 +288,9 @@ def test_every_key_and_value_in_the_manual_or_a_message_is_accepted(shell, monke
     mentioned |= {found for text in texts for found in re.findall(r"\+(?:adapt|recipe)=[a-z]\w+", text)}
     received, schemas, run_command = [], {}, cli.run_command
 
-    def without_the_job(name, about, schema, job):
-        schemas[name] = schema
-        run_command(name, about, schema, received.append)
+    def without_the_job(name, module):
+        schemas[name] = module.Config
+        run_command(name, SimpleNamespace(Config=module.Config, run=lambda config, *_: received.append(config)))
 
     monkeypatch.setattr(cli, "run_command", without_the_job)
     commands = sorted(path.stem for path in cli.CONF.glob("*.yaml") if path.stem != "common")

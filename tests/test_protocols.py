@@ -4,15 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from helpers import compose, metrics_of, scores_of
+from helpers import metrics_of, run_with, scores_of
 
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.io.corpus import ReadingOptions
 from ivector_torch.io.protocol import read_protocol
-from ivector_torch.io.trials import read_key_and_scores, read_scores, read_trials
-from ivector_torch.pipeline.apply import calibrate
-from ivector_torch.pipeline.config import CalibrateConfig
-from ivector_torch.pipeline.fuse import FuseConfig, fuse
+from ivector_torch.io.trial_files import read_key_and_scores, read_scores, read_trials
 
 
 @pytest.fixture
@@ -177,8 +174,8 @@ def test_asvspoof_is_scored_with_its_spoofs_apart(command, file, trained, record
     results = []
     for name in ("with", "without"):
         key, out = f"data.trials={tmp_path}/{name}.trl", tmp_path / name
-        calibrate(compose("calibrate", CalibrateConfig, *keys, key, f"out={out}"))
-        fuse(compose("fuse", FuseConfig, f"scores={tmp_path}/out/scores.txt", key, f"out={out}-fused"))
+        run_with("calibrate", *keys, key, f"out={out}")
+        run_with("fuse", f"scores={tmp_path}/out/scores.txt", key, f"out={out}-fused")
         calibrated = IVectorSystem.load(out / "model").verify(*recordings[:2])
         results.append([calibrated, json.loads((tmp_path / f"{name}-fused/metrics.json").read_text())["cllr"]])
     np.testing.assert_allclose(*results, rtol=1e-3)

@@ -10,7 +10,7 @@ import soundfile
 from helpers import ROOT, SMALL
 
 from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.trials import read_trials
+from ivector_torch.io.trial_files import read_trials
 
 
 def python(*words, status=0):

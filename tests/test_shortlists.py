@@ -5,7 +5,8 @@ import torch
 from helpers import array, close, random_gmm
 from scipy import special
 
-from ivector_torch import Frames, InputError, memory_budget, thin
+from ivector_torch import Frames, InputError, memory_budget
+from ivector_torch.core.model import Model
 from ivector_torch.gmm import (
     DiagonalGMM,
     ShortlistGMM,
@@ -15,7 +16,7 @@ from ivector_torch.gmm import (
     train_ubm,
     with_shortlists,
 )
-from ivector_torch.model import Model
+from ivector_torch.kernels import narrow
 
 
 def parameters(gmm):
@@ -46,7 +47,7 @@ def clustered_frames(count):
 @pytest.mark.parametrize("way", ["tensors", "arrays", "in pieces", "masked"])
 @pytest.mark.parametrize("dimension", [2, 9])
 def test_statistics_match_the_reference(way, dimension, device, monkeypatch):
-    monkeypatch.setattr(thin, "_numpy_has_small_kernels", lambda: way == "arrays")
+    monkeypatch.setattr(narrow, "_numpy_has_small_kernels", lambda: way == "arrays")
     if way == "in pieces":
         monkeypatch.setattr(ShortlistGMM, "block_frames", 48)
     gmm, utterances = listed_gmm(dimension).to(device), [torch.randn(n, dimension) for n in (50, 1, 0, 3000, 700, 640)]

@@ -7,18 +7,21 @@ import resource
 import stat
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
 import torch
 from helpers import ROOT, close, speaker_vectors
-from make_stored_fixture import AUDIO, STORED
+from make_stored_fixture import AUDIO, STORED, load_fixture, scores_of_parts
 
-from ivector_torch import InputError, IVectorSystem, Speakers, store
+from ivector_torch import InputError, IVectorSystem, Speakers
 from ivector_torch.backend import BackendOptions, NormOptions, ScoreNorm, fit_backend, fit_norm
-from ivector_torch.pipeline.cache import Cache, Entry
-from ivector_torch.subsystem import Subsystem
+from ivector_torch.runs.cache import Cache, Entry
+from ivector_torch.systems import store
+from ivector_torch.systems.embedders import PrecomputedEmbedder
+from ivector_torch.systems.subsystem import Subsystem
 
 BACK_ENDS = {  # with 12 speakers in 20 dimensions, PLDA has repeated eigenvalues, or zero ones
     "smoothed": (BackendOptions(), {}),
@@ -37,11 +40,11 @@ def small_system(kind="smoothed", method="as"):
     (options, changes), (vectors, labels) = BACK_ENDS[kind], speaker_vectors(12, 4, 20)
     scorer = fit_backend(vectors, labels, options).replace(**changes)
     norm = fit_norm(scorer, vectors, labels, NormOptions(method=method, top=10))
-    return IVectorSystem([Subsystem(None, scorer, norm)]), vectors, labels
+    return IVectorSystem([Subsystem(PrecomputedEmbedder(20), scorer, norm)]), vectors, labels
 
 
 def scores(system, vectors):
-    evidence = system.evidence(vectors[:8] + 0.3)
+    evidence = system.embeddings(vectors[:8] + 0.3)
     return system.score(system.enroll(evidence, torch.tensor([0, 0, 0, 1, 2, 3, 3, 4])), evidence)
 
 
@@ -70,7 +73,7 @@ def test_scores_do_not_depend_on_the_eigenvectors(kind, method, tmp_path, monkey
 def test_no_stored_type_depends_on_the_eigenvectors(monkeypatch):
     use_another_lapack(monkeypatch)
     folder = STORED / f"version{store.FORMAT_VERSION}"
-    found = [IVectorSystem([part]).verify(*AUDIO) for part in IVectorSystem.load(folder / "model").subsystems]
+    found = scores_of_parts(load_fixture(folder))
     assert found == pytest.approx(json.loads((folder / "scores.json").read_text()), rel=5e-3, abs=1e-3)
 
 
@@ -80,9 +83,13 @@ def test_a_version_1_cohort_scores_as_it_did_and_then_keeps_its_scores(kind, met
     system, vectors, _ = small_system(kind, method)
     expected, (part,) = scores(system, vectors), system.subsystems
     models, probes, moments = part.norm.cohort(part.scorer)
-    with monkeypatch.context() as patched:
-        patched.setattr(store, "FORMAT_VERSION", 1)
-        IVectorSystem([part.replace(norm=ScoreNorm(part.norm.options, models, probes, None, moments))]).save(tmp_path)
+    (scorer, norm), tensors = store.take_apart(
+        [part.scorer, ScoreNorm(part.norm.options, models, probes, None, moments)]
+    )
+    tree, content = [{"extractor": None, "scorer": scorer, "norm": norm}], safetensors.torch.save(tensors)
+    description = {"format": store.FORMAT, "format_version": 1, "tensors": "model.safetensors", "info": {}}
+    description |= {"crc32": zlib.crc32(content), "subsystems": tree, "subsystems_crc32": store._checksum(tree)}
+    (tmp_path / "model.json").write_text(json.dumps(description)), (tmp_path / "model.safetensors").write_bytes(content)
     loaded = IVectorSystem.load(tmp_path)
     use_another_lapack(monkeypatch)
     close(scores(loaded.to(device), vectors), expected, 1e-6)
@@ -95,7 +102,10 @@ def test_the_cohort_follows_a_changed_back_end():
     before, (part,) = scores(system, vectors), system.subsystems
     changed = part.scorer.replace(within=part.scorer.within + torch.rand(20).diag())
     expected = scores(
-        IVectorSystem([Subsystem(None, changed, fit_norm(changed, vectors, labels, part.norm.options))]), vectors
+        IVectorSystem(
+            [Subsystem(PrecomputedEmbedder(20), changed, fit_norm(changed, vectors, labels, part.norm.options))]
+        ),
+        vectors,
     )
     close(scores(IVectorSystem([part.replace(scorer=changed)]), vectors), expected, 1e-9)
     assert (expected - before).abs().max() > 0.05
@@ -125,8 +135,8 @@ def test_prepared_speakers_follow_a_new_eigenbasis(monkeypatch):
 def test_a_model_from_a_newer_release_says_so(change, tmp_path):
     small_system()[0].save(tmp_path)
     description = store.read_description(tmp_path)
-    change(description["subsystems"][0])
-    description["subsystems_crc32"] = store._checksum(description["subsystems"])
+    change(description["system"]["subsystems"][0])
+    description["system_crc32"] = store._checksum(description["system"])
     (tmp_path / "model.json").write_text(json.dumps(description))
     with pytest.raises(InputError, match="needs a newer release"):
         IVectorSystem.load(tmp_path)

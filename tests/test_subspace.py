@@ -10,6 +10,7 @@ from scipy.linalg import subspace_angles
 from ivector_torch import Frames, InputError, memory_budget
 from ivector_torch.adaptation import AdaptOptions, adapt_subspace
 from ivector_torch.gmm import Statistics, collect_statistics
+from ivector_torch.kernels.symmetric import DenseBatch
 from ivector_torch.tv import (
     Subspace,
     SubspaceAccumulator,
@@ -35,7 +36,10 @@ def expected_ivectors(subspace, statistics):
 # The last size is large enough for several blocks and for the oneDNN path.
 @pytest.mark.parametrize("sizes", [(3, 2, 1, 20), (12, 5, 16, 40), (12, 5, 37, 60), (48, 12, 130, 70)])
 @pytest.mark.parametrize("minimum_divergence", [False, True])
-def test_extraction_and_em_match_the_reference(sizes, minimum_divergence, device):
+@pytest.mark.parametrize("plain", [False, True])
+def test_extraction_and_em_match_the_reference(sizes, minimum_divergence, plain, device, monkeypatch):
+    if plain:  # the form that CUDA and gradients use
+        monkeypatch.setattr(Subspace, "matrix_form", DenseBatch)
     _, subspace, statistics = problem(device, *sizes)
     close(subspace(statistics), expected_ivectors(subspace, statistics))
     accumulator = SubspaceAccumulator(subspace)
@@ -74,9 +78,9 @@ def test_batches_and_the_memory_budget_do_not_change_the_result(device):
 def test_training_gives_the_same_without_keeping_the_gram_matrices(device, monkeypatch):
     _, subspace, statistics = problem(device, rank=37)
     kept = refine_subspace(subspace, statistics)
-    monkeypatch.setattr("ivector_torch.tv.subspace._SMALL_GRAM", 0)
+    monkeypatch.setattr("ivector_torch.tv.subspace._LARGE_GRAM", 0)
     SubspaceAccumulator(subspace).add(statistics)
-    assert "gram" not in subspace._derived
+    assert "StripBatch" not in subspace._derived
     assert torch.equal(refine_subspace(subspace, statistics).matrix, kept.matrix)
 
 

@@ -14,8 +14,9 @@ import torch
 from helpers import ROOT, SMALL, close, scores_of, train_with
 from scipy import signal
 
-from ivector_torch import InputError, IVectorSystem, store
+from ivector_torch import InputError, IVectorSystem
 from ivector_torch.io.audio import Clip
+from ivector_torch.systems import store
 
 
 @pytest.fixture
@@ -219,9 +220,7 @@ def test_a_damaged_model_is_refused_by_name(name, damage, message, trained, tmp_
 def test_a_description_can_name_only_the_packages_models(name, trained, tmp_path):
     path = shutil.copytree(trained / "model", tmp_path / "model") / "model.json"
     tree = [{"type": name, "command": f"touch {tmp_path}/ran"}]
-    path.write_text(
-        json.dumps(json.loads(path.read_text()) | {"subsystems": tree, "subsystems_crc32": store._checksum(tree)})
-    )
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"system": tree, "system_crc32": store._checksum(tree)}))
     with pytest.raises(InputError, match=f"the type '{name}'"):
         IVectorSystem.load(path.parent)
 

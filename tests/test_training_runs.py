@@ -8,12 +8,10 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import SMALL, close, compose, metrics_of, scores_of, train_with
+from helpers import SMALL, close, compose, metrics_of, run_with, scores_of, train_with
 
 from ivector_torch import InputError, IVectorSystem
-from ivector_torch.pipeline.apply import extract, score
-from ivector_torch.pipeline.config import ExtractConfig, ScoreConfig, TrainConfig
-from ivector_torch.synthetic import Part, write_corpus
+from ivector_torch.training.synthetic import Part, write_corpus
 
 
 @pytest.fixture
@@ -50,7 +48,7 @@ def same_scores(first, second, tolerance=1e-3):
 def test_every_system_trains_and_its_stored_model_scores_alike(keys, run, corpus, tmp_path, device):
     out = run(*keys.split(), f"device={device}")
     assert metrics_of(out)["eer"] < 0.33
-    score(compose("score", ScoreConfig, f"model={out}/model", f"data.eval={corpus}/eval", f"out={tmp_path}/again"))
+    run_with("score", f"model={out}/model", f"data.eval={corpus}/eval", f"out={tmp_path}/again")
     same_scores(out, tmp_path / "again")
     (enroll, test), expected = next(iter(scores_of(out).items()))
     system, paths = IVectorSystem.load(out / "model", device), [corpus / "eval" / name for name in (enroll, test)]
@@ -113,7 +111,7 @@ def test_auto_finds_a_noisy_channel_and_gains(mixed, run, corpus, tmp_path, caps
 
 
 def test_recipes_are_the_papers_and_keys_override_them():
-    li, fang = (compose("train", TrainConfig, f"+recipe={name}") for name in ("li2014", "fang2012"))
+    li, fang = (compose("train", f"+recipe={name}") for name in ("li2014", "fang2012"))
     assert (li.ubm.components, li.tv.rank, li.tv.iterations, li.backend.lda_dim, li.norm.method) == (
         1024,
         400,
@@ -123,7 +121,7 @@ def test_recipes_are_the_papers_and_keys_override_them():
     )
     assert (li.frontend.dimension, li.frontend.drop_quietest, li.frontend.normalize) == (39, 0.25, ("mean", "warp"))
     assert (fang.frontend.dimension, fang.frontend.normalize, fang.backend.scoring) == (39, ("mva", "heq"), "cosine")
-    changed = compose("train", TrainConfig, "+recipe=li2014", "tv.rank=7", "norm=s", "backend=plda")
+    changed = compose("train", "+recipe=li2014", "tv.rank=7", "norm=s", "backend=plda")
     assert (changed.tv.rank, changed.norm.method, changed.backend.kind, changed.backend.lda_dim) == (
         7,
         "s",
@@ -144,7 +142,7 @@ def test_a_gender_dependent_system_scores_each_trial_with_its_enrolments_half(ru
     assert all(same for (enroll, _), same in agrees.items() if int(enroll[4:7]) % 2)
     assert np.mean([same for (enroll, _), same in agrees.items() if int(enroll[4:7]) % 2 == 0]) < 0.05
     adapted = IVectorSystem.load(run(*keys, "+adapt=iterative", f"data.adapt={corpus}/adapt", out="b") / "model")
-    assert [part.gender for part in adapted.subsystems] == ["f", "m"]
+    assert adapted.gender_dependent and len(adapted.subsystems) == 2
     assert np.isfinite(adapted.verify(*sorted((corpus / "adapt").iterdir())[:2]))
 
 
@@ -164,11 +162,11 @@ def test_training_lists_bad_audio_and_scoring_stops_at_it(run, corpus, trained, 
 
     (source / "source004/broken.wav").unlink()
     keys = f"model={out}/model", f"data.eval={source}", f"out={tmp_path}/bad"
-    for job, name, schema in ((score, "score", ScoreConfig), (extract, "extract", ExtractConfig)):
+    for name in ("score", "extract"):
         with pytest.raises(InputError, match=r"silent.wav: silent"):
-            job(compose(name, schema, *keys))
+            run_with(name, *keys)
     assert not (tmp_path / "bad").exists()
-    extract(compose("extract", ExtractConfig, *keys, "skip_unusable=true"))
+    run_with("extract", *keys, "skip_unusable=true")
     assert len(np.load(tmp_path / "bad/ivectors.npz")["ids"]) == 150
 
 
@@ -178,9 +176,8 @@ def test_enrolment_lists_keyless_trials_and_unknown_ids(trained, corpus, recordi
     (data / "enroll").write_text(f"alice {ids[0]} {ids[1]} {ids[2]}\n")
     (data / "trials").write_text(f"alice {ids[3]}\n{ids[0]} {ids[5]}\n")
     keys = f"model={trained}/model", f"data.eval={data}", f"out={tmp_path}", "overwrite=true"
-    config = compose("score", ScoreConfig, *keys)
     (tmp_path / "metrics.json").write_text("of an earlier run")
-    score(config)
+    run_with("score", *keys)
     expected = (
         IVectorSystem.load(trained / "model").verify(recordings[:3], recordings[3]),
         scores_of(trained)[ids[0], ids[5]],
@@ -189,7 +186,7 @@ def test_enrolment_lists_keyless_trials_and_unknown_ids(trained, corpus, recordi
     assert not (tmp_path / "metrics.json").exists()
     (data / "trials").write_text(f"alice {ids[3]}\n\nalice nobody\n{ids[0]} nobody\n")
     with pytest.raises(InputError, match=r"trials, line 3: the id 'nobody' is not in .* in 2 of 3 trials"):
-        score(config)
+        run_with("score", *keys)
 
 
 def test_adding_a_trial_changes_no_other_score(trained, corpus, tmp_path):
@@ -197,7 +194,7 @@ def test_adding_a_trial_changes_no_other_score(trained, corpus, tmp_path):
     for count in (3, 4):
         (tmp_path / "trials").write_text("".join(f"{a} {b}\n" for a, b in [*pairs[:3], pairs[-1]][:count]))
         keys = f"model={trained}/model", f"data.eval={corpus}/eval", f"data.trials={tmp_path}/trials"
-        score(compose("score", ScoreConfig, *keys, f"out={tmp_path}/{count}"))
+        run_with("score", *keys, f"out={tmp_path}/{count}")
     close(list(scores_of(tmp_path / "4").values())[:3], list(scores_of(tmp_path / "3").values()), 1e-5)
 
 

@@ -1,11 +1,11 @@
 """Adapting a system to a new domain, without labels."""
 
-from ivector_torch.adaptation.auto import Shift, adapt_by_evidence, measure_shift
 from ivector_torch.adaptation.backend import adapt_backends, coral
 from ivector_torch.adaptation.channel import Channel, simulate
 from ivector_torch.adaptation.matching import ChannelMatch, match_channel
 from ivector_torch.adaptation.options import AdaptOptions
-from ivector_torch.adaptation.subspace import adapt_subspace, concatenate_subspaces
+from ivector_torch.adaptation.shift import Shift, adapt_by_evidence, measure_shift
+from ivector_torch.adaptation.total_variability import adapt_subspace, concatenate_subspaces
 
 __all__ = [
     "AdaptOptions",

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ivector_torch.adaptation.options import AdaptOptions
 from ivector_torch.backend import PLDA, SVM, Cosine, Scorer
+from ivector_torch.backend.labels import Scatter
 from ivector_torch.backend.projection import shrunk
-from ivector_torch.backend.speakers import Scatter
-from ivector_torch.errors import InputError
-from ivector_torch.linalg import diagonalize, fitting, seeded_permutation, symmetric
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import diagonalize, fitting, seeded_permutation, symmetric
 
 S = TypeVar("S", bound=PLDA | Cosine | SVM)
 

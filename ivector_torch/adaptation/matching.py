@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ivector_torch.adaptation.channel import BANDS, OFF, Channel, band_position, simulate
 from ivector_torch.adaptation.profile import Profile, profile
-from ivector_torch.linalg import diagonalize, fitting
-from ivector_torch.parallel import map_blocks
+from ivector_torch.core.linalg import diagonalize, fitting
+from ivector_torch.core.parallel import map_blocks
 
 SAMPLE = 600  # recordings of each domain that are enough
 SECONDS = 6.0  # of each
@@ -49,7 +49,7 @@ class ChannelMatch:
 
     def fingerprint(self) -> str:
         values = torch.cat([torch.cat([torch.tensor(c[:5]), c.response, c.noise_spectrum]) for c in self.channels])
-        return hashlib.sha256(values.numpy().data).hexdigest()[:16]
+        return hashlib.sha256(torch.cat([values, self.talkers[::101]]).numpy().data).hexdigest()[:16]
 
     def describe(self) -> str:
         found = [f"{name} in {share:.0%} of the recordings" for name, share in self.effects.items()]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
-from ivector_torch.errors import InputError
-from ivector_torch.linalg import fitting, identity
-from ivector_torch.model import Model
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import fitting, identity
+from ivector_torch.core.model import Model
 
 _NEWTON_STEPS = 50
 

@@ -3,7 +3,7 @@ from torch.nn.functional import normalize
 
 from ivector_torch.backend.projection import Projection
 from ivector_torch.backend.scorer import Scorer, group_means
-from ivector_torch.linalg import kernel
+from ivector_torch.core.linalg import kernel
 
 
 class Cosine(Scorer):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ivector_torch.backend.labels import Scatter
 from ivector_torch.backend.plda import log_likelihood
 from ivector_torch.backend.projection import shrunk
-from ivector_torch.backend.speakers import Scatter
-from ivector_torch.linalg import identity, symmetric
+from ivector_torch.core.linalg import identity, symmetric
 
 
 class Factors(NamedTuple):

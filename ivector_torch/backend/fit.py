@@ -8,30 +8,31 @@ from torch.nn.functional import normalize
 
 from ivector_torch.backend.cosine import Cosine
 from ivector_torch.backend.factor_plda import fit_factors
+from ivector_torch.backend.labels import Labels, Scatter, balanced_order, number_speakers, require_trainable
 from ivector_torch.backend.plda import PLDA, fit_two_covariance
 from ivector_torch.backend.projection import Projection, lda_wccn, radial_map, standardize, whitening
 from ivector_torch.backend.scorer import Scorer
-from ivector_torch.backend.speakers import Labels, Scatter, balanced_order, number_speakers, require_trainable
 from ivector_torch.backend.svm import SVM
-from ivector_torch.errors import InputError
-from ivector_torch.linalg import fitting, identity
-from ivector_torch.options import Count, Natural, NonNegative, Positive, option_set
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import fitting, identity
+from ivector_torch.core.options import Count, Natural, NonNegative, Positive, option_set
 
 
 @option_set
 class BackendOptions:
+    # plda, factor_plda, cosine or svm; the group backend= also sets the keys that go with it
     kind: Literal["plda", "factor_plda", "cosine", "svm"] = "plda"
-    whiten: bool = True
-    length: Literal["none", "unit", "radial"] = "unit"
+    whiten: bool = True  # whiten the embeddings first
+    length: Literal["none", "unit", "radial"] = "unit"  # length normalisation: none, unit, or radial Gaussianisation
     lda_dim: Count | None = None  # then LDA and WCCN, to at most this many dimensions and fewer than the speakers
     shrinkage: NonNegative = 6.0  # spherical samples per dimension, added to each covariance estimate
-    iterations: Natural = 10
+    iterations: Natural = 10  # of EM, for both PLDAs
     smoothing: NonNegative = 0.5  # plda: this share of the within-speaker covariance is added to the between
-    scoring: Literal["llr", "cosine"] = "llr"  # for both PLDAs
+    scoring: Literal["llr", "cosine"] = "llr"  # for both PLDAs: llr, or the cosine of the speaker factors
     speaker_rank: Count | None = None  # factor_plda; None: half the dimension, and fewer than the speakers
     channel_rank: Natural | None = None  # factor_plda; None: a quarter of the dimension
     background: Count = 1000  # svm: training utterances that stand for the impostors
-    cost: Positive = 1.0  # svm
+    cost: Positive = 1.0  # svm: the weight of a margin error
 
 
 @fitting

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ivector_torch.backend.speakers import balanced_order, number_speakers
-from ivector_torch.linalg import seeded_permutation
+from ivector_torch.backend.labels import balanced_order, number_speakers
+from ivector_torch.core.linalg import seeded_permutation
 
 MIN_SPEAKERS = 6  # with several utterances each
 _TESTED_SPEAKERS, _TESTED_UTTERANCES = 50, 500  # per fold

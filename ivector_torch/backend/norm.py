@@ -8,21 +8,22 @@ from pydantic import Field
 from torch import Tensor
 
 from ivector_torch.backend.cosine import Cosine
+from ivector_torch.backend.labels import Labels, balanced_order, number_speakers
 from ivector_torch.backend.plda import PLDA
 from ivector_torch.backend.scorer import Items, Scorer
-from ivector_torch.backend.speakers import Labels, balanced_order, number_speakers
-from ivector_torch.errors import InputError
-from ivector_torch.frames import Frames
-from ivector_torch.linalg import fitting, kernel
-from ivector_torch.model import Model
-from ivector_torch.options import option_set
-from ivector_torch.spans import spans
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.frames import Frames
+from ivector_torch.core.linalg import fitting, kernel
+from ivector_torch.core.model import Model
+from ivector_torch.core.options import option_set
+from ivector_torch.core.spans import spans
 
 _BLOCK_CELLS = 2**22
 
 
 @option_set
 class NormOptions:
+    # of normalising scores against a cohort: none, z, t, zt, s or as
     method: Literal["none", "z", "t", "zt", "s", "as"] = "none"
     cohort: Annotated[int, Field(ge=2)] = 1000  # training utterances, spread evenly over the speakers
     top: Annotated[int, Field(ge=2)] = 200  # as: the closest cohort members of each side

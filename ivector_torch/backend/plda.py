@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from ivector_torch.backend.labels import Scatter
 from ivector_torch.backend.projection import Projection, shrunk
 from ivector_torch.backend.scorer import Scorer, group_means
-from ivector_torch.backend.speakers import Scatter
-from ivector_torch.errors import InputError
-from ivector_torch.linalg import diagonalize, kernel, symmetric
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import diagonalize, kernel, symmetric
 
 
 class PLDA(Scorer):
@@ -24,6 +24,7 @@ class PLDA(Scorer):
     They serve only while this model keeps its derived tensors: store embeddings, never rows.
     """
 
+    trainable = ("mean",)
     projection: Projection
     mean: Tensor
     between: Tensor

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ivector_torch.backend.scorer import group_means
-from ivector_torch.errors import InputError
-from ivector_torch.linalg import diagonalize, identity, kernel, whitener
-from ivector_torch.model import Model
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import diagonalize, identity, kernel, whitener
+from ivector_torch.core.model import Model
 
 _RADIAL_KNOTS = 200
 
@@ -14,6 +14,7 @@ _RADIAL_KNOTS = 200
 class Projection(Model):
     """x ↦ (x − mean) @ matrix; optionally a new length, √K or a function of the old one; optionally @ reduction."""
 
+    trainable = ("mean", "matrix", "reduction")
     mean: Tensor  # [R]
     matrix: Tensor  # [R, K]
     fixed_length: bool

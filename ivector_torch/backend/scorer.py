@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ivector_torch.frames import Frames
+from ivector_torch.core.frames import Frames
+from ivector_torch.core.linalg import kernel, sum_by
+from ivector_torch.core.memory import block_size
+from ivector_torch.core.model import Model
+from ivector_torch.core.spans import spans
 from ivector_torch.gmm import Statistics
-from ivector_torch.linalg import kernel, matmul, sum_by
-from ivector_torch.memory import block_size
-from ivector_torch.model import Model
-from ivector_torch.spans import spans
+from ivector_torch.kernels.products import matmul
 
 # What a scorer reads: embeddings [N, R], or for the compared systems statistics or frames.
 Items = Tensor | Statistics | Frames

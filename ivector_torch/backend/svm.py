@@ -7,7 +7,8 @@ from torch.nn.functional import normalize, pad
 
 from ivector_torch.backend.projection import Projection
 from ivector_torch.backend.scorer import Scorer
-from ivector_torch.linalg import fitting, kernel, matmul, sum_by
+from ivector_torch.core.linalg import fitting, kernel, sum_by
+from ivector_torch.kernels.products import matmul
 
 _SAME = 1 - 1e-5  # similarity of two vectors that differ only by rounding
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ivector_torch.core.spans import spans
+from ivector_torch.core.trials import Label, Trials
 from ivector_torch.evaluation.metrics import CLASSES, PRESETS, DetectionCurve, ErrorRates, edges_around
-from ivector_torch.spans import spans
-from ivector_torch.trials import Label, Trials
 
 _CORNERS = 500  # target scores that serve as thresholds: the EER is interpolated between them
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ivector_torch.errors import InputError
-from ivector_torch.trials import Label
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.trials import Label
 
 Values = Any  # a tensor on any device, an array or a list; torch is not imported, so that `evaluate` starts quickly
 
@@ -129,6 +129,18 @@ class DetectionCurve:
         thresholds = [math.log(alarm / miss) for miss, alarm in chosen.weights(normalized)]
         rates = self._rates(self._rejected(thresholds), chosen)
         return float(np.mean([cost[1 + index] for index, cost in enumerate(rates.costs(chosen, normalized))]))
+
+    def errors_at(self, threshold: float) -> tuple[float, float]:
+        """The rates of misses and of false accepts."""
+        rates = ErrorRates(self._rejected([threshold]))
+        return float(rates.miss[1]), float(rates.false_alarm[1])
+
+    def threshold_for(self, false_accepts: float) -> float:
+        """The lowest threshold that accepts at most this share of the non-targets."""
+        impostors = np.concatenate([self.classes[Label.NONTARGET], self.classes[Label.KNOWN]])
+        rank = len(impostors) - 1 - math.floor(false_accepts * len(impostors) + 1e-9)  # the highest to be rejected
+        # Scores are written in single precision, and the threshold must also lie above that form of this one.
+        return float(np.nextafter(np.float32(np.partition(impostors, rank)[rank]), np.float32(np.inf)))
 
     def cllr(self) -> float:
         """The logarithmic cost in bits, reading the scores as natural log-likelihood ratios."""

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.options import Natural, option_set
+from ivector_torch.core.trials import Label, Trials
 from ivector_torch.evaluation.bootstrap import confidence_intervals, linked_speakers
 from ivector_torch.evaluation.metrics import PRESETS, DetectionCurve, partition_weights
-from ivector_torch.options import Natural, option_set
-from ivector_torch.trials import Label, Trials
+
+_FALSE_ACCEPT_RATES = (0.01, 0.001)
 
 
 @option_set
@@ -102,6 +104,16 @@ def _metrics(curve: DetectionCurve) -> dict[str, Any]:
         "actual_dcf_unnormalized": {name: curve.actual_dcf(name, normalized=False) for name in PRESETS},
         "cllr": curve.cllr(),
         "min_cllr": curve.min_cllr(),
+        "at_even_odds": dict(zip(("misses", "false_accepts"), curve.errors_at(0), strict=True)),
+        "thresholds": {f"{rate:g}": _operating_point(curve, rate) for rate in _FALSE_ACCEPT_RATES},
         "targets": curve.targets,
         "nontargets": curve.nontargets,
     }
+
+
+def _operating_point(curve: DetectionCurve, false_accepts: float) -> dict[str, float] | None:
+    """None where the non-targets are too few to show so low a rate."""
+    if curve.nontargets * false_accepts < 1:
+        return None
+    threshold = curve.threshold_for(false_accepts)
+    return {"threshold": threshold, "misses": curve.errors_at(threshold)[0]}

@@ -1,8 +1,18 @@
 """Audio to feature frames."""
 
+from ivector_torch.frontend.detector import EnergyDetector, SpeechDetector
+from ivector_torch.frontend.filters import resample
 from ivector_torch.frontend.frontend import BaseFrontend, Frontend
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions
 from ivector_torch.frontend.options import FrontendOptions
-from ivector_torch.frontend.resample import resample
 
-__all__ = ["BaseFrontend", "Frontend", "FrontendOptions", "KaldiFrontend", "KaldiFrontendOptions", "resample"]
+__all__ = [
+    "BaseFrontend",
+    "EnergyDetector",
+    "Frontend",
+    "FrontendOptions",
+    "KaldiFrontend",
+    "KaldiFrontendOptions",
+    "SpeechDetector",
+    "resample",
+]

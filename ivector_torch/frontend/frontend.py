@@ -3,74 +3,115 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from ivector_torch.errors import InputError
-from ivector_torch.frames import Frames, similar_lengths
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.frames import Frames, similar_lengths
+from ivector_torch.core.linalg import kernel
+from ivector_torch.core.memory import block_size, send, shrinking
+from ivector_torch.core.model import Model
+from ivector_torch.core.parallel import map_blocks
 from ivector_torch.frontend import normalize
+from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, EnergyDetector, SpeechDetector
 from ivector_torch.frontend.mfcc import Analysis, Layout, band_powers, design_analysis, to_cepstra
 from ivector_torch.frontend.options import FrontendOptions
 from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, take_frames, widen
 from ivector_torch.frontend.speech import detect_speech, drop_quietest, subtract_noise
-from ivector_torch.linalg import kernel
-from ivector_torch.memory import block_size, send, shrinking
-from ivector_torch.model import Model
-from ivector_torch.parallel import map_blocks
 
 SILENCE_POWER = 1e-10  # relative to the squared peak: below what 16 bits can hold
+
+
+class PaddedFrames(NamedTuple):
+    values: Tensor  # [B, T, D]
+    lengths: Tensor  # [B]: how many frames of each row are real
+    times: Tensor  # [B, T], in seconds
 
 
 class BaseFrontend(Model):
     """Batching by length, around a subclass's `padded`."""
 
-    options: Any
     placement: Tensor
 
-    def __init__(self, options: Any) -> None:
-        super().__init__(options=options)
+    def __init__(self, **parts: Any) -> None:
+        super().__init__(**parts)
         self.register_buffer("placement", torch.empty(0), persistent=False)  # follows .to()
 
     @property
     def sample_rate(self) -> int:
         raise NotImplementedError
 
-    def padded(self, waveforms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Features [B, T, D] of one batch, and how many frames [B] of each row are real."""
+    @property
+    def dimension(self) -> int:
         raise NotImplementedError
+
+    @property
+    def hop_seconds(self) -> float:
+        return 0.01
+
+    @property
+    def highest_frequency(self) -> float:
+        """The top of the band that it reads, in hertz."""
+        return self.sample_rate / 2
+
+    @property
+    def own_detector(self) -> SpeechDetector | None:
+        """Decides as this front end does when it is given no decisions. None: it keeps every frame."""
+        return None
+
+    def padded(self, waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None = None) -> PaddedFrames:
+        raise NotImplementedError
+
+    def from_statics(self, statics: Sequence[Tensor], speech: Sequence[Tensor | None]) -> Frames:
+        """From stored features [frames, statics], with a speech decision for each frame where there are any."""
+        raise InputError("this model computes its own features from audio, so it cannot read feats.scp")
 
     @shrinking
     @kernel
-    def forward(self, waveforms: Sequence[Tensor] | Tensor) -> Frames:
-        """Features of mono waveforms at `sample_rate`. One without sound gives no frames."""
+    def forward(self, waveforms: Sequence[Tensor] | Tensor, speech: Sequence[Tensor] | None = None) -> Frames:
+        """Features of mono waveforms at `sample_rate`. One without sound gives no frames.
+
+        `speech` holds a `SpeechDetector`'s decisions for each waveform. Without it the front end decides by itself.
+        """
         waveforms = list(waveforms)
         if any(waveform.dim() != 1 for waveform in waveforms):
             raise InputError("the front end takes a list of [samples] waveforms, or one [batch, samples] tensor")
-        return self._in_groups([len(w) for w in waveforms], 2, lambda group: self.padded([waveforms[i] for i in group]))
 
-    def _in_groups(
-        self, sizes: list[int], item_bytes: int, padded: Callable[[list[int]], tuple[Tensor, Tensor]]
-    ) -> Frames:
+        def padded(group: list[int]) -> PaddedFrames:
+            return self.padded([waveforms[i] for i in group], None if speech is None else [speech[i] for i in group])
+
+        return self._in_groups([len(waveform) for waveform in waveforms], 2, padded)
+
+    def _in_groups(self, sizes: list[int], item_bytes: int, padded: Callable[[list[int]], PaddedFrames]) -> Frames:
         device = self.placement.device
         if not sizes:
-            return Frames(self.placement.new_empty(0, self.options.dimension), torch.zeros(0, dtype=torch.long))
+            return Frames(self.placement.new_empty(0, self.dimension), torch.zeros(0, dtype=torch.long), self.placement)
         groups = similar_lengths(sizes, block_size(item_bytes, device))
         batches = list(map_blocks(padded, groups, device))
-        lengths = torch.cat([kept for _, kept in batches]).tolist()  # the only wait for the device
-        rows = (row for values, _ in batches for row in values)
-        found = {i: row[:n] for i, row, n in zip((i for group in groups for i in group), rows, lengths, strict=True)}
-        return Frames.pack([found[i] for i in range(len(sizes))])
+        lengths = torch.cat([batch.lengths for batch in batches]).tolist()  # the only wait for the device
+        rows = (row for batch in batches for row in zip(batch.values, batch.times, strict=True))
+        found = dict(zip((i for group in groups for i in group), zip(rows, lengths, strict=True), strict=True))
+        in_order = [found[i] for i in range(len(sizes))]
+        values, times = (torch.cat([row[part][:length] for row, length in in_order]) for part in (0, 1))
+        return Frames(values, torch.tensor([length for _, length in in_order]), times)
+
+
+def speech_at(times: Tensor, speech: Sequence[Tensor]) -> Tensor:
+    """A detector's decisions at the frames' times [B, T]."""
+    decisions = send(pad_sequence(list(speech), batch_first=True), times.device)
+    return decisions.gather(1, (times * DECISIONS_PER_SECOND).long().clamp_max(decisions.shape[1] - 1))
 
 
 class Frontend(BaseFrontend):
-    """The level of a waveform does not matter to it."""
+    """Cepstra with their deltas. The level of a waveform does not matter to it."""
 
     options: FrontendOptions
 
     def __init__(self, options: FrontendOptions | None = None) -> None:
-        super().__init__(options or FrontendOptions())
+        super().__init__(options=options or FrontendOptions())
         design_analysis(self.options, self.sample_rate, self.placement)  # refuses bands that do not fit the rate
 
     @property
@@ -78,10 +119,28 @@ class Frontend(BaseFrontend):
         return self.options.sample_rate or 16000
 
     @property
+    def dimension(self) -> int:
+        return self.options.dimension
+
+    @property
+    def hop_seconds(self) -> float:
+        return self.options.hop_ms / 1000
+
+    @property
+    def highest_frequency(self) -> float:
+        return self.options.high_hz or 0.475 * self.sample_rate
+
+    @property
     def analysis(self) -> Analysis:
         return self.derived("analysis", lambda: design_analysis(self.options, self.sample_rate, self.placement))
 
-    def padded(self, waveforms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    @property
+    def own_detector(self) -> SpeechDetector | None:
+        options = self.options
+        detector = EnergyDetector(options.speech_margin_db, round(options.hangover * options.hop_ms / 10))
+        return detector.to(self.placement.device) if options.detect_speech else None
+
+    def padded(self, waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None = None) -> PaddedFrames:
         options, analysis = self.options, self.analysis
         sizes = [len(waveform) for waveform in waveforms]
         layout = Layout.of(sizes, analysis)
@@ -98,12 +157,16 @@ class Frontend(BaseFrontend):
         cepstra = to_cepstra(bands, analysis)
 
         keep = real_frames(lengths, power.shape[1])
-        if options.detect_speech:
+        times = (order * analysis.hop + analysis.frame / 2) / self.sample_rate
+        if speech is not None:
+            keep &= speech_at(times, speech)
+        elif options.detect_speech:
             keep = detect_speech(levels, lengths, options.speech_margin_db, options.hangover)
         if options.drop_quietest:
             keep = drop_quietest(levels, keep, options.drop_quietest)
         values = add_deltas(cepstra, lengths, options.deltas, options.delta_window)
-        values, lengths = take_frames(values, kept_first(keep)), keep.sum(1)
+        order, lengths = kept_first(keep), keep.sum(1)
+        values, times = take_frames(values, order), times.gather(1, order)
 
         # c0 is relative to its mean whatever the normalisation: the recording level says nothing of the speaker.
         values[..., :1] -= normalize.utterance_mean(values[..., :1], lengths)
@@ -116,7 +179,7 @@ class Frontend(BaseFrontend):
         }
         for step in options.normalize:
             values = steps[step](values, lengths)  # type: ignore[operator]
-        return values, lengths
+        return PaddedFrames(values, lengths, times)
 
     def _laid_out(self, waveforms: Sequence[Tensor], layout: Layout) -> Tensor:
         """The samples [hops, hop] on the device. 16-bit audio travels as it is, at half the bytes."""

@@ -10,16 +10,18 @@ from torch import Tensor
 from torch.nn.functional import avg_pool1d, pad
 from torch.nn.utils.rnn import pad_sequence
 
-from ivector_torch.errors import InputError
-from ivector_torch.frames import Frames
-from ivector_torch.frontend.frontend import BaseFrontend
-from ivector_torch.frontend.mfcc import dct_matrix, mel_bank
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.frames import Frames
+from ivector_torch.core.linalg import kernel
+from ivector_torch.core.memory import block_size, send
+from ivector_torch.core.options import Count, Natural, NonNegative, option_set
+from ivector_torch.core.spans import spans
+from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count
+from ivector_torch.frontend.filters import dct_matrix, filter_bank
+from ivector_torch.frontend.frontend import BaseFrontend, PaddedFrames, speech_at
 from ivector_torch.frontend.normalize import subtract_sliding_mean, utterance_mean
 from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, take_frames
-from ivector_torch.linalg import kernel, matmul
-from ivector_torch.memory import block_size, send
-from ivector_torch.options import Count, Natural, NonNegative, option_set
-from ivector_torch.spans import spans
+from ivector_torch.kernels.products import matmul
 
 _EPSILON = torch.finfo(torch.float32).eps
 _FULL_SCALE = 32768.0  # Kaldi's levels are those of 16-bit integers
@@ -75,11 +77,15 @@ class KaldiFrontend(BaseFrontend):
     options: KaldiFrontendOptions
 
     def __init__(self, options: KaldiFrontendOptions) -> None:
-        super().__init__(options)
+        super().__init__(options=options)
 
     @property
     def sample_rate(self) -> int:
         return self._mfcc_options.sample_frequency
+
+    @property
+    def dimension(self) -> int:
+        return self.options.dimension
 
     @property
     def _mfcc_options(self) -> KaldiMfccOptions:
@@ -87,12 +93,24 @@ class KaldiFrontend(BaseFrontend):
             raise InputError("this model was trained on stored features, so it reads feats.scp and not audio")
         return self.options.mfcc
 
-    def padded(self, waveforms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        return self._finish([self.mfcc(waveform) for waveform in waveforms], [None] * len(waveforms))
+    @property
+    def own_detector(self) -> SpeechDetector | None:
+        return _KaldiDetector(self) if self.options.vad else None
+
+    def padded(self, waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None = None) -> PaddedFrames:
+        statics = [self.mfcc(waveform) for waveform in waveforms]
+        if speech is None:
+            return self._finish(statics, [None] * len(statics))
+        pairs = zip(statics, speech, strict=True)
+        return self._finish(statics, [speech_at(self._times(len(one))[None], [own])[0] for one, own in pairs])
+
+    def _times(self, frames: int) -> Tensor:
+        options = self.options.mfcc or KaldiMfccOptions()
+        first = (options.frame_length if options.snip_edges else options.frame_shift) / 2
+        return (first + options.frame_shift * torch.arange(frames, device=self.placement.device)) / 1000
 
     @kernel
     def from_statics(self, statics: Sequence[Tensor], speech: Sequence[Tensor | None]) -> Frames:
-        """From stored features [frames, statics], with Kaldi's speech decisions [frames] where there are any."""
         if wrong := [one.shape[1] for one in statics if one.shape[1] != self.options.statics]:
             raise InputError(f"the features have {wrong[0]} dimensions, but the model's have {self.options.statics}")
         return self._in_groups(
@@ -101,25 +119,23 @@ class KaldiFrontend(BaseFrontend):
             lambda group: self._finish([statics[i] for i in group], [speech[i] for i in group]),
         )
 
-    def _finish(self, statics: Sequence[Tensor], speech: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
+    def _finish(self, statics: Sequence[Tensor], speech: Sequence[Tensor | None]) -> PaddedFrames:
         options, device = self.options, self.placement.device
         values = pad(send(pad_sequence(list(statics), batch_first=True), device).to(self.placement), (0, 0, 0, 1))
         lengths = send(torch.tensor([len(one) for one in statics]), device)
-        keep = real_frames(lengths, values.shape[1])
-        if vad := options.vad:
-            energy = values[..., :1].detach()
-            threshold = vad.vad_energy_threshold + vad.vad_energy_mean_scale * utterance_mean(energy, lengths)
-            counted = torch.stack([(energy > threshold)[..., 0] & keep, keep]).float()
-            width = 2 * vad.vad_frames_context + 1
-            loud, seen = (width * avg_pool1d(pad(counted, (width // 2,) * 2), width, 1)).round()
-            keep = keep & (loud >= vad.vad_proportion_threshold * seen)
+        keep = (
+            _loud_frames(values[..., :1], lengths, options.vad)
+            if options.vad
+            else real_frames(lengths, values.shape[1])
+        )
         for row, decisions in enumerate(speech):
             if decisions is not None:
                 keep[row, : len(decisions)] = send(decisions, device)
         values = add_deltas(values, lengths, options.delta_order, options.delta_window)
         if options.cmn_window:
             values = subtract_sliding_mean(values, lengths, options.cmn_window)
-        return take_frames(values, kept_first(keep)), keep.sum(1)
+        order = kept_first(keep)
+        return PaddedFrames(take_frames(values, order), keep.sum(1), self._times(values.shape[1])[order])
 
     @kernel
     def mfcc(self, waveform: Tensor) -> Tensor:
@@ -155,9 +171,40 @@ class KaldiFrontend(BaseFrontend):
         hann = torch.hann_window(frame, periodic=False, dtype=torch.float64)
         window = {"povey": hann**0.85, "hamming": 0.08 + 0.92 * hann, "hanning": hann, "rectangular": hann**0}
         high = options.high_freq if options.high_freq > 0 else rate / 2 + options.high_freq
-        mel = mel_bank(options.num_mel_bins, options.low_freq, high, rate, size)
+        mel = filter_bank(options.num_mel_bins, options.low_freq, high, rate, size)
         dct = dct_matrix(options.num_mel_bins, options.num_ceps)
         if lifter:
             dct = dct * (1 + lifter / 2 * torch.sin(math.pi * torch.arange(options.num_ceps) / lifter))
         like = self.placement
         return window[options.window_type].to(like), size, mel.to(like), dct.to(like)
+
+
+def _loud_frames(energies: Tensor, lengths: Tensor, options: KaldiVadOptions) -> Tensor:
+    """What compute-vad decides from log energies [B, T, 1]."""
+    energies, real = energies.detach(), real_frames(lengths, energies.shape[1])
+    threshold = options.vad_energy_threshold + options.vad_energy_mean_scale * utterance_mean(energies, lengths)
+    counted = torch.stack([(energies > threshold)[..., 0] & real, real]).float()
+    width = 2 * options.vad_frames_context + 1
+    loud, seen = (width * avg_pool1d(pad(counted, (width // 2,) * 2), width, 1)).round()
+    return real & (loud >= options.vad_proportion_threshold * seen)
+
+
+class _KaldiDetector(SpeechDetector):
+    frontend: KaldiFrontend
+
+    def __init__(self, frontend: KaldiFrontend) -> None:
+        super().__init__(frontend=frontend)
+
+    def speech_scores(self, waveforms: Sequence[Tensor], rate: int) -> list[Tensor]:
+        scores = []
+        for waveform in waveforms:
+            energies = self.frontend.mfcc(waveform.detach())[:, 0].contiguous()
+            steps = torch.arange(decision_count(len(waveform), rate), device=energies.device)
+            nearest = torch.searchsorted(self.frontend._times(len(energies)), (steps + 0.1) / DECISIONS_PER_SECOND)
+            scores.append(energies[nearest.clamp_max(len(energies) - 1)])
+        return scores
+
+    def decide(self, scores: Tensor) -> Tensor:
+        assert self.frontend.options.vad
+        lengths = torch.tensor([len(scores)], device=scores.device)
+        return _loud_frames(scores[None, :, None], lengths, self.frontend.options.vad)[0]

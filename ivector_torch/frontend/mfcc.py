@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.memory import block_size
+from ivector_torch.core.spans import round_up
+from ivector_torch.frontend.filters import dct_matrix, filter_bank
 from ivector_torch.frontend.options import FrontendOptions
-from ivector_torch.linalg import matmul, reused_size
-from ivector_torch.memory import block_size
-from ivector_torch.spans import round_up
+from ivector_torch.kernels.products import matmul, reused_size
 
 MEL_FLOOR = 1e-7  # for a waveform with peak 1: about the quantisation noise of 16-bit audio
 _FRAME_STEP = 128
@@ -24,7 +24,7 @@ class Analysis(NamedTuple):
     hop: int
     preemphasis: float
     window: Tensor  # [FFT size], zero after the frame
-    filters: list[tuple[slice, Tensor]]  # the bins that each group of bands hears, and its [2 bins, bands] weights
+    filters: list[tuple[slice, Tensor]]  # the bins that each group of bands covers, and its [2 bins, bands] weights
     dct: Tensor  # [bands, cepstra]
 
     def frames_in(self, samples: int) -> int:
@@ -34,39 +34,12 @@ class Analysis(NamedTuple):
 def design_analysis(options: FrontendOptions, rate: int, like: Tensor) -> Analysis:
     frame, hop = round(rate * options.frame_ms / 1000), round(rate * options.hop_ms / 1000)
     size = 2 ** math.ceil(math.log2(frame))
-    mel = mel_bank(
+    mel = filter_bank(
         options.mel_bands, options.low_hz, options.high_hz or 0.475 * rate, rate, size, options.scale == "linear"
     )
     window = pad(torch.hamming_window(frame, periodic=False, dtype=torch.float64), (0, size - frame))
     dct = dct_matrix(options.mel_bands, options.cepstra)
     return Analysis(frame, hop, options.preemphasis, window.to(like), _filter_groups(mel, like), dct.to(like))
-
-
-def mel_bank(bands: int, low: float, high: float, rate: int, size: int, linear: bool = False) -> Tensor:
-    """Evenly spaced triangles, [2 bins, bands]: each bin's row twice, for its squared real and imaginary parts."""
-    if not low < high <= rate / 2:
-        raise InputError(
-            f"the front end's low_hz ({low:g}) and high_hz ({high:g}) must rise, and end by {rate / 2:g} Hz"
-        )
-    position = torch.clone if linear else _mel
-    low_mel, high_mel = position(torch.tensor([low, high], dtype=torch.float64))
-    peaks = torch.linspace(low_mel, high_mel, bands + 2, dtype=torch.float64)
-    bins = position(torch.arange(size // 2 + 1, dtype=torch.float64) * rate / size)
-    mel = (1 - (bins[:, None] - peaks[1:-1]).abs() / (peaks[1] - peaks[0])).clamp_min(0)
-    if not mel.any(0).all():
-        raise InputError(f"frontend.mel_bands={bands} leaves empty bands at {rate} Hz: use fewer")
-    return mel.repeat_interleave(2, 0)
-
-
-def dct_matrix(bands: int, cepstra: int) -> Tensor:
-    """The orthonormal DCT-II, [bands, cepstra]."""
-    index = torch.arange(bands, dtype=torch.float64)
-    cosines = torch.cos(math.pi / bands * (index[:, None] + 0.5) * index[:cepstra])
-    return cosines / cosines.norm(dim=0)
-
-
-def _mel(hertz: Tensor) -> Tensor:
-    return 1127 * torch.log1p(hertz / 700)
 
 
 def _filter_groups(mel: Tensor, like: Tensor) -> list[tuple[slice, Tensor]]:
@@ -103,10 +76,7 @@ class Layout(NamedTuple):
 
 
 def band_powers(samples: Tensor, layout: Layout, analysis: Analysis) -> tuple[Tensor, Tensor]:
-    """The power per band [B, T, bands] and in all [B, T] of samples [hops, hop], with each row scaled to a peak of 1.
-
-    The signal is pre-emphasised once, which also all but removes a constant offset.
-    """
+    """The power per band [B, T, bands] and in all [B, T] of samples [hops, hop], each row scaled to a peak of 1."""
     frame, hop, size, dtype = analysis.frame, analysis.hop, len(analysis.window), analysis.window.dtype
     rows = layout.by_row(samples).flatten(1)
     peaks = torch.maximum(rows.amax(1).to(dtype), -rows.amin(1).to(dtype)).clamp_min(1e-20)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ivector_torch.core.memory import block_size
+from ivector_torch.core.spans import spans
 from ivector_torch.frontend.padded import real_frames, take_frames
-from ivector_torch.memory import block_size
-from ivector_torch.spans import spans
 
 _ARMA_ORDER = 2
 _ARMA_TAPS = 48  # the impulse response is below 1e-12 by then

@@ -1,12 +1,12 @@
-"""The front ends of the default system. Each hears another part of the voice, so fusing them pays."""
+"""The front ends of the default system. Each covers another aspect of the voice, so their fusion beats any one."""
 
 import dataclasses
 from typing import Any
 
 from ivector_torch.frontend.options import FrontendOptions
 
-# Without mean normalisation a view also hears the long-term spectrum, which is the voice and the microphone together.
-# The two views that have it keep the system sound when the microphone changes.
+# Without mean normalisation a view also keeps the long-term spectrum, which is the voice and the microphone together.
+# The two views that have it keep the system working when the microphone changes.
 _PLAIN: dict[str, Any] = {"normalize": (), "denoise": 1.0}
 _VIEWS: list[dict[str, Any]] = [
     _PLAIN | {"mel_bands": 64, "cepstra": 40, "deltas": 1},  # fine detail

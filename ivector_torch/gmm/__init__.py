@@ -4,11 +4,11 @@ from ivector_torch.gmm.aligned import gmm_from_posteriors, statistics_from_poste
 from ivector_torch.gmm.mixture import DiagonalGMM
 from ivector_torch.gmm.pruned import PrunedGMM
 from ivector_torch.gmm.shortlist import ShortlistGMM
-from ivector_torch.gmm.statistics import UBM, Statistics, collect_statistics
+from ivector_torch.gmm.statistics import Aligner, Statistics, collect_statistics
 from ivector_torch.gmm.training import GMMAccumulator, UBMOptions, refine_ubm, train_ubm, with_shortlists
 
 __all__ = [
-    "UBM",
+    "Aligner",
     "DiagonalGMM",
     "GMMAccumulator",
     "PrunedGMM",

@@ -1,14 +1,16 @@
 """Statistics from frame posteriors of the user's own, such as a neural aligner's."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
-from ivector_torch.errors import InputError
-from ivector_torch.frames import Frames
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.frames import Frames
+from ivector_torch.core.linalg import fitting, kernel
 from ivector_torch.gmm.mixture import DiagonalGMM
-from ivector_torch.gmm.statistics import Statistics, centred_second_order
+from ivector_torch.gmm.statistics import Statistics
 from ivector_torch.gmm.training import GMMAccumulator
-from ivector_torch.linalg import fitting, kernel
 
 
 @fitting
@@ -28,12 +30,7 @@ def gmm_from_posteriors(frames: Tensor, posteriors: Tensor, variance_floor: floa
 def statistics_from_posteriors(gmm: DiagonalGMM, frames: Frames, posteriors: Tensor) -> Statistics:
     """Statistics about the means of `gmm`, from posteriors [frames, C] that are packed like the frames."""
     _check(frames.values, posteriors, len(gmm.means))
-    lengths, offsets = frames.lengths.tolist(), gmm.means - gmm.centre
-    pairs = zip(posteriors.to(gmm.means).split(lengths), gmm.expand(frames.values).split(lengths), strict=True)
-    moments = torch.stack([weights.T @ expanded for weights, expanded in pairs])
-    first = moments[..., 1 : 1 + offsets.shape[1]] - moments[..., :1] * offsets
-    second = centred_second_order(moments.detach().sum(0, dtype=torch.float64), offsets)
-    return Statistics(moments[..., 0], first, second, gmm.fingerprint())
+    return dataclasses.replace(gmm.statistics_given(frames, posteriors.to(gmm.means)), ubm=gmm.fingerprint())
 
 
 def _check(frames: Tensor, posteriors: Tensor, classes: int | None = None) -> None:

@@ -1,5 +1,6 @@
 """A Gaussian mixture with diagonal covariances."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,37 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ivector_torch.errors import InputError
-from ivector_torch.linalg import kernel, matmul, reused_size
-from ivector_torch.memory import block_size
-from ivector_torch.model import Model
-
-LN2 = math.log(2)
-_NEGLIGIBLE = -60.0  # log₂ of the least posterior: smaller ones lead to denormal numbers, which slow the next product
-
-
-class Densities(NamedTuple):
-    """Each Gaussian's weighted density, relative to the frame's largest. The posteriors are relative / total."""
-
-    relative: Tensor  # [..., C, N]
-    total: Tensor  # [..., N]
-    log2_largest: Tensor  # [..., N]
-
-    @staticmethod
-    def of(log2_joint: Tensor) -> "Densities":
-        """This overwrites its argument."""
-        # In two stages, which read along the rows: torch's own walk down the columns is up to twice as slow.
-        folded = log2_joint.detach().unflatten(-2, (math.gcd(log2_joint.shape[-2], 32), -1))
-        best = folded.amax(-3).amax(-2, keepdim=True)
-        relative = log2_joint.sub_(best).clamp_min_(_NEGLIGIBLE).exp2_()
-        return Densities(relative, relative.sum(-2), best.squeeze(-2))
-
-    def log_likelihood(self) -> Tensor:
-        return self.total.log() + LN2 * self.log2_largest
-
-    def weigh(self, values: Tensor) -> Tensor:
-        """Σ_t γ_tc values_t: [..., N, K] to [..., C, K]. Dividing the values is cheaper than forming γ."""
-        return matmul(self.relative, values / self.total[..., None])
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.frames import Frames, similar_lengths
+from ivector_torch.core.linalg import kernel
+from ivector_torch.core.memory import allocate, block_size, send, shrinking
+from ivector_torch.core.parallel import MAX_TASKS, add_blocks
+from ivector_torch.core.spans import spans
+from ivector_torch.gmm.statistics import Aligner, Statistics
+from ivector_torch.kernels.densities import LN2, Densities
+from ivector_torch.kernels.products import matmul, reused_size
 
 
 class Moments(NamedTuple):
@@ -51,7 +30,8 @@ class Moments(NamedTuple):
         return Moments(self.linear + other.linear, squares)
 
 
-class DiagonalGMM(Model):
+class DiagonalGMM(Aligner):
+    trainable = ("means",)
     weights: Tensor  # [C]
     means: Tensor  # [C, D]
     variances: Tensor  # [C, D]
@@ -64,7 +44,7 @@ class DiagonalGMM(Model):
     @property
     def centre(self) -> Tensor:
         """The mixture's mean [D]. Squares are taken about it, so an offset in the features costs no precision."""
-        return self.derived("centre", lambda: (self.weights[:, None] * self.means).sum(0))
+        return self.derived("centre", lambda: (self.weights[:, None] * self.means.detach()).sum(0))
 
     @property
     def block_frames(self) -> int:
@@ -96,6 +76,49 @@ class DiagonalGMM(Model):
     def densities(self, expanded: Tensor) -> Densities:
         return Densities.of(self.log2_joint(expanded))
 
+    @shrinking
+    @kernel
+    def statistics(self, frames: Frames, second_order: bool = True) -> Statistics:
+        """Posteriors and their sums in one pass, a block at a time: the posteriors of a whole batch never exist."""
+        frames = frames.to(self.means.device)
+        if torch.compiler.is_compiling():
+            return self.statistics_given(frames, self(frames.values))
+        (components, dimension), device, utterances = self.means.shape, self.means.device, frames.unpack()
+        capacity, least = self.batch_limits
+        offsets = self.means - self.centre
+        counts, first = offsets.new_empty(len(frames), components), allocate(offsets, len(frames), *offsets.shape)
+
+        def collect(groups: list[list[int]]) -> Tensor:
+            total = offsets.new_zeros(components, 1 + 2 * dimension if second_order else 0)
+            for group in groups:
+                pieces = spans(max(1, *(len(utterances[i]) for i in group)), capacity)  # of long utterances
+                parts = (self.moments([utterances[i][piece] for i in group], second_order) for piece in pieces)
+                linear, squares = functools.reduce(Moments.plus, parts)
+                rows = group[0] if len(group) == 1 else send(torch.tensor(group), device)
+                counts[rows], first[rows] = _about_the_means(linear, offsets)
+                if squares is not None:
+                    total += torch.cat([linear.detach().sum(0), squares], 1)
+            return total
+
+        groups = similar_lengths(frames.lengths.clamp_min(least).tolist(), capacity)
+        tasks = min(len(groups), MAX_TASKS)
+        total = add_blocks(collect, [groups[i::tasks] for i in range(tasks)] or [[]], device)
+        return Statistics(counts, first, _second_order(total, offsets) if second_order else None)
+
+    def statistics_given(self, frames: Frames, posteriors: Tensor) -> Statistics:
+        """The plain form of `statistics`, from posteriors [frames, C] that are packed like the frames."""
+        expanded, offsets = self.expand(frames.values), self.means - self.centre
+        if torch.compiler.is_compiling():  # a graph cannot split by the lengths, so each utterance masks the others
+            ends = frames.lengths.to(expanded.device).cumsum(0)[:, None]
+            position = torch.arange(expanded.shape[0], device=expanded.device)
+            is_own = (position < ends) & (position >= ends - frames.lengths.to(ends)[:, None])
+            moments = torch.einsum("tc,btk->bck", posteriors, is_own[..., None] * expanded)
+        else:
+            pairs = zip(*(part.split(frames.lengths.tolist()) for part in (posteriors, expanded)), strict=True)
+            moments = torch.stack([weights.T @ values for weights, values in pairs])
+        second = _second_order(moments.sum(0, dtype=torch.float64), offsets)
+        return Statistics(*_about_the_means(moments[..., : 1 + offsets.shape[1]], offsets), second)
+
     @property
     def batch_limits(self) -> tuple[int, int]:
         """The most frames for one call of `moments`, and the least that an utterance counts as."""
@@ -117,11 +140,21 @@ class DiagonalGMM(Model):
 
     @kernel
     def log_likelihood(self, frames: Tensor) -> Tensor:
-        """[N, D] to [N]."""
-        return self.densities(self.expand(frames)).log_likelihood()
+        return torch.cat([self.densities(self.expand(b)).log_likelihood() for b in frames.split(self.block_frames)])
 
     @kernel
     def forward(self, frames: Tensor) -> Tensor:
         """Frame posteriors: [N, D] to [N, C]."""
         relative, total, _ = self.densities(self.expand(frames))
         return (relative / total).T
+
+
+def _about_the_means(linear: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """N = Σ γ and F = Σ γ (x − offset), from Σ γ [1, x]."""
+    return linear[..., 0], torch.addcmul(linear[..., 1:], linear[..., :1], offsets, value=-1)
+
+
+def _second_order(moments: Tensor, offsets: Tensor) -> Tensor:
+    """S = Σ γ (x − offset)² from Σ γ [1, x, x²]. Only EM reads it, so it has no gradient."""
+    count, linear, square = moments.split([1, offsets.shape[1], offsets.shape[1]], 1)
+    return (square - offsets * (2 * linear - count * offsets)).detach()

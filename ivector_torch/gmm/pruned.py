@@ -3,18 +3,21 @@
 import torch
 from torch import Tensor
 
-from ivector_torch.frames import Frames
-from ivector_torch.gmm.mixture import LN2, DiagonalGMM
-from ivector_torch.linalg import kernel, sum_by
-from ivector_torch.model import Model
-from ivector_torch.spans import spans
+from ivector_torch.core.frames import Frames
+from ivector_torch.core.linalg import kernel, sum_by
+from ivector_torch.core.memory import shrinking
+from ivector_torch.core.spans import spans
+from ivector_torch.gmm.mixture import DiagonalGMM
+from ivector_torch.gmm.statistics import Aligner, Statistics
+from ivector_torch.kernels.densities import LN2
 
 _FRAMES_PER_BLOCK = 2**16
 
 
-class PrunedGMM(Model):
+class PrunedGMM(Aligner):
     """Its statistics are whitened by the extractor's own covariances, so the diagonal subspace kernel reads them."""
 
+    trainable = ("means",)
     selector: DiagonalGMM  # shortlists the Gaussians
     precision_roots: Tensor | None  # [C, D, D], R Rᵀ = Σ⁻¹ of the full UBM; None if the selector is all there is
     means: Tensor  # [C, D], the extractor's
@@ -41,11 +44,18 @@ class PrunedGMM(Model):
         )
 
     @property
-    def variances(self) -> Tensor:
+    def variances(self) -> Tensor:  # type: ignore[override]
         return torch.ones_like(self.means)
 
+    def log_likelihood(self, frames: Tensor) -> Tensor:
+        return self.selector.log_likelihood(frames)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        gaussians, posteriors = self.shortlist(frames)
+        return posteriors.new_zeros(len(frames), len(self.means)).scatter(1, gaussians, posteriors)
+
     @kernel
-    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+    def shortlist(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Each frame's shortlist of Gaussians [N, top], and their posteriors, of which most are zero."""
         selector, roots, top = self.selector, self.precision_roots, min(self.top, len(self.means))
         blocks = [
@@ -67,8 +77,9 @@ class PrunedGMM(Model):
         posteriors = posteriors * (posteriors >= posteriors.amax(1, keepdim=True).clamp_max(self.min_posterior))
         return gaussians, posteriors / posteriors.sum(1, keepdim=True)
 
-    def moments(self, frames: Frames) -> tuple[Tensor, Tensor, Tensor]:
-        """N [B, C], whitened F [B, C, D] and whitened S [C, D]."""
+    @shrinking
+    @kernel
+    def statistics(self, frames: Frames, second_order: bool = True) -> Statistics:
         (components, dimension), device = self.means.shape, self.means.device
         values = frames.to(device).values.to(self.means.dtype)
         owners = torch.repeat_interleave(frames.lengths).to(device)
@@ -78,7 +89,7 @@ class PrunedGMM(Model):
         )
         second = torch.zeros_like(self.means, dtype=torch.float64)
         for block in spans(len(values), _FRAMES_PER_BLOCK):
-            gaussians, posteriors = self(values[block])
+            gaussians, posteriors = self.shortlist(values[block])
             rows, slots = posteriors.nonzero(as_tuple=True)
             order, whitened = _whitened(values[block], gaussians[rows, slots], rows, self.means, self.whiteners)
             rows, slots = rows[order], slots[order]
@@ -87,7 +98,7 @@ class PrunedGMM(Model):
             counts.index_add_(0, cells, weights)
             first.index_add_(0, cells, weighted)
             second += sum_by((weighted * whitened).detach(), chosen, components)
-        return counts.view(-1, components), first.view(-1, components, dimension), second
+        return Statistics(counts.view(-1, components), first.view(-1, components, dimension), second)
 
 
 def _whitened(

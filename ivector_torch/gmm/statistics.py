@@ -1,26 +1,22 @@
-"""Baum-Welch statistics."""
+"""Baum-Welch statistics, and the interface of the models that collect them."""
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ivector_torch.errors import InputError
-from ivector_torch.frames import Frames, similar_lengths
-from ivector_torch.gmm.mixture import DiagonalGMM, Moments
-from ivector_torch.gmm.pruned import PrunedGMM
-from ivector_torch.linalg import kernel, sum_by
-from ivector_torch.memory import allocate, send, shrinking
-from ivector_torch.parallel import MAX_TASKS, add_blocks
-from ivector_torch.spans import spans
-
-UBM = DiagonalGMM | PrunedGMM
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.frames import Frames
+from ivector_torch.core.linalg import kernel, sum_by
+from ivector_torch.core.memory import send
+from ivector_torch.core.model import Model
 
 
 @dataclass(frozen=True)
 class Statistics:
+    """Of B utterances. Adding two batches joins their audio, row by row, and a factor weighs that audio."""
+
     counts: Tensor  # N [B, C]
     first: Tensor  # F [B, C, D], about the UBM's means
     second: Tensor | None = None  # S [C, D], about the means and summed over the batch; only training needs it
@@ -37,12 +33,20 @@ class Statistics:
     def concatenate(batches: Sequence["Statistics"]) -> "Statistics":
         if len(batches) == 1:
             return batches[0]
-        if len({batch.ubm for batch in batches}) > 1:
-            raise InputError("these statistics were collected with different UBMs")
         seconds = [batch.second for batch in batches if batch.second is not None]
         second = torch.stack(seconds).sum(0) if len(seconds) == len(batches) else None
         counts, first = torch.cat([b.counts for b in batches]), torch.cat([b.first for b in batches])
-        return Statistics(counts, first, second, batches[0].ubm)
+        return Statistics(counts, first, second, _common_ubm(batches))
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        second = None if self.second is None or other.second is None else self.second + other.second
+        return Statistics(self.counts + other.counts, self.first + other.first, second, _common_ubm([self, other]))
+
+    def __mul__(self, factor: float) -> "Statistics":
+        second = None if self.second is None else factor * self.second
+        return Statistics(factor * self.counts, factor * self.first, second, self.ubm)
+
+    __rmul__ = __mul__
 
     def pool(self, groups: Tensor, count: int) -> "Statistics":
         """Add the utterances of each group, such as a speaker."""
@@ -66,6 +70,12 @@ class Statistics:
         return Statistics(self.counts[index], self.first[index], None, self.ubm)
 
 
+def _common_ubm(batches: Sequence[Statistics]) -> str:
+    if len(known := {batch.ubm for batch in batches} - {""}) > 1:
+        raise InputError("these statistics were collected with different UBMs")
+    return "".join(known)
+
+
 def merged(batches: Statistics | Iterable[Statistics], size: int) -> Iterator[Statistics]:
     """Join batches until each has at least half of `size` utterances, for efficient products."""
     waiting: list[Statistics] = []
@@ -78,44 +88,22 @@ def merged(batches: Statistics | Iterable[Statistics], size: int) -> Iterator[St
         yield Statistics.concatenate(waiting)
 
 
-@shrinking
+class Aligner(Model):
+    """Shares each frame among C classes, such as a UBM's Gaussians. Calling it gives the posteriors [N, C]."""
+
+    means: Tensor  # [C, D], about which the statistics are taken
+    variances: Tensor  # [C, D], in the units of the statistics
+
+    def statistics(self, frames: Frames, second_order: bool = True) -> Statistics:
+        raise NotImplementedError
+
+    def log_likelihood(self, frames: Tensor) -> Tensor:
+        """[N, D] to [N]."""
+        raise NotImplementedError
+
+
 @kernel
-def collect_statistics(ubm: UBM, frames: Frames, second_order: bool = True) -> Statistics:
-    """Posteriors and statistics in one pass, a block at a time: the posteriors of a whole batch never exist."""
-    if isinstance(ubm, PrunedGMM):
-        return Statistics(*ubm.moments(frames), ubm.fingerprint())
-    components, dimension = ubm.means.shape
-    device = ubm.means.device
-    utterances = frames.to(device).unpack()
-    capacity, least = ubm.batch_limits
-    offsets = ubm.means - ubm.centre
-    counts, first = ubm.means.new_empty(len(frames), components), allocate(offsets, len(frames), components, dimension)
-
-    def collect(groups: list[list[int]]) -> Tensor:
-        total = offsets.new_zeros(components, 1 + 2 * dimension if second_order else 0)
-        for group in groups:
-            linear, squares = _moments(ubm, [utterances[i] for i in group], second_order, capacity)
-            rows = group[0] if len(group) == 1 else send(torch.tensor(group), device)
-            counts[rows] = linear[..., 0]
-            first[rows] = torch.addcmul(linear[..., 1:], linear[..., :1], offsets, value=-1)
-            if squares is not None:
-                total += torch.cat([linear.detach().sum(0), squares], 1)
-        return total
-
-    groups = similar_lengths(frames.lengths.clamp_min(least).tolist(), capacity)
-    tasks = min(len(groups), MAX_TASKS)
-    total = add_blocks(collect, [groups[i::tasks] for i in range(tasks)] or [[]], device)
-    return Statistics(counts, first, centred_second_order(total, offsets) if second_order else None, ubm.fingerprint())
-
-
-def centred_second_order(moments: Tensor, offsets: Tensor) -> Tensor:
-    """Σ γ (x − offset)² from Σ γ [1, x, x²]."""
-    count, linear, square = moments.split([1, offsets.shape[1], offsets.shape[1]], 1)
-    return square - offsets * (2 * linear - count * offsets)
-
-
-def _moments(ubm: DiagonalGMM, utterances: list[Tensor], second_order: bool, capacity: int) -> Moments:
-    """Long utterances are taken `capacity` frames at a time."""
-    pieces = spans(max(1, *map(len, utterances)), capacity)
-    parts = (ubm.moments([frames[piece] for frames in utterances], second_order) for piece in pieces)
-    return functools.reduce(Moments.plus, parts)
+def collect_statistics(ubm: Aligner, frames: Frames, second_order: bool = True) -> Statistics:
+    """Each utterance's statistics, marked with the UBM so that another UBM's subspace refuses them."""
+    statistics = ubm.statistics(frames, second_order)
+    return statistics if torch.compiler.is_compiling() else replace(statistics, ubm=ubm.fingerprint())

@@ -7,15 +7,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import fitting, seeded_normal, seeded_sample
+from ivector_torch.core.memory import shrinking
+from ivector_torch.core.options import Count, Natural, Positive, option_set
+from ivector_torch.core.parallel import MAX_TASKS, add_blocks
+from ivector_torch.core.spans import spans
 from ivector_torch.distributed import ALONE, World
-from ivector_torch.errors import InputError
 from ivector_torch.gmm.mixture import DiagonalGMM
 from ivector_torch.gmm.shortlist import ShortlistGMM
-from ivector_torch.linalg import fitting, seeded_normal, seeded_sample
-from ivector_torch.memory import shrinking
-from ivector_torch.options import Count, Natural, Positive, option_set
-from ivector_torch.parallel import MAX_TASKS, add_blocks
-from ivector_torch.spans import spans
 
 MIN_FRAMES_PER_GAUSSIAN = 10
 _SCALE_FRAMES = 5000  # enough for the overall mean and variance
@@ -25,21 +25,16 @@ _LISTING_FRAMES_PER_GAUSSIAN = 100
 
 @option_set
 class UBMOptions:
-    components: Count | None = None  # None: from the amount of speech
-    iterations: Natural = 4  # at the full size
-    growth_iterations: Count = 4  # at each size on the way
-    frames_per_gaussian: Count = 1000  # the sample at the full size
-    growth_frames_per_gaussian: Count = 400
-    variance_floor: Positive = 0.001  # a share of the overall variance
+    components: Count | None = None  # Gaussians. None: from the amount of speech
+    iterations: Natural = 4  # of EM at the full size
+    growth_iterations: Count = 4  # of EM at each smaller size on the way
+    frames_per_gaussian: Count = 1000  # in the sample that trains the full size
+    growth_frames_per_gaussian: Count = 400  # in the sample that trains each smaller size
+    variance_floor: Positive = 0.001  # as a share of the overall variance
     shortlist: Count | None = None  # Gaussians per frame in the statistics. None: all of them, which is exact
 
-    def __repr__(self) -> str:
-        """Stored runs and caches are recognised by a digest of this, so an unused shortlist must not show."""
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name != "shortlist" or value)
-        return f"UBMOptions({', '.join(shown)})"
-
     def components_for(self, frames: int) -> int:
-        """The chosen size, or the power of two that leaves each Gaussian a minute of speech or more."""
+        """The chosen size, or the power of two that gives each Gaussian at least a minute of speech to train on."""
         components = self.components or 2 ** min(11, max(3, int(math.log2(max(1, frames / 6000)))))
         if frames < MIN_FRAMES_PER_GAUSSIAN * components:
             raise InputError(

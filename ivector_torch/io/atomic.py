@@ -10,7 +10,7 @@ from pathlib import Path
 
 import filelock
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
 
 
 def followed(path: Path) -> Path:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
 from ivector_torch.io import containers
 from ivector_torch.io.audio_formats import AUDIO_SUFFIXES, is_audio
 from ivector_torch.io.channels import BLOCK_SAMPLES, choose_channel, require_finite, to_mono

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from torch import Tensor, bfloat16
 
-from ivector_torch.errors import ChannelsDiffer, InputError, UnusableAudio
+from ivector_torch.core.errors import ChannelsDiffer, InputError, UnusableAudio
 
 BLOCK_SAMPLES = 2**18
 _SAME_CHANNELS = 0.99  # correlation

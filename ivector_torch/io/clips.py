@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
-from ivector_torch.errors import InputError, UnusableAudio
+from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.io.audio_formats import AUDIO_SUFFIXES
 from ivector_torch.io.channels import require_valid_channel
 from ivector_torch.io.encoded import Encoded, Extent

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ivector_torch.errors import InputError, first_few
+from ivector_torch.core.errors import InputError, first_few
+from ivector_torch.core.options import Natural, option_set
 from ivector_torch.io import listings
 from ivector_torch.io.audio import AUDIO_SUFFIXES, Clip, is_audio
 from ivector_torch.io.folder import from_folder
@@ -14,7 +15,6 @@ from ivector_torch.io.listings import read_keyed
 from ivector_torch.io.manifest import from_manifest
 from ivector_torch.io.sources import GENDERS, KINDS, Utterance
 from ivector_torch.io.table import listed
-from ivector_torch.options import Natural, option_set
 
 EMBEDDING_FILES = ("ivector.scp", "xvector.scp", "ivectors.npz", "ivectors.scp", "xvectors.scp", "embeddings.npz")
 

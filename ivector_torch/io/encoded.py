@@ -6,7 +6,7 @@ import threading
 from collections.abc import Hashable
 from typing import IO, Any, NamedTuple
 
-from ivector_torch.errors import UnusableAudio
+from ivector_torch.core.errors import UnusableAudio
 
 STREAMED_LENGTH = 0x7FFF0000  # a header written to a pipe claims about this many bytes or more
 MISSING_SECONDS = 0.1  # a recording may lack this much of what it declares

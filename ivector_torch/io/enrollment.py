@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
 from ivector_torch.io.ids import with_side
 from ivector_torch.io.layout import Form
 from ivector_torch.io.sides import SIDE_LETTERS, find_side_column, read_sides

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
 from ivector_torch.io.layout import Row
 from ivector_torch.io.lines import COMMENT, Chunk
 

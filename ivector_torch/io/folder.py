@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from ivector_torch.errors import first_few
+from ivector_torch.core.errors import first_few
 from ivector_torch.io.audio_formats import AUDIO_SUFFIXES, is_audio
 from ivector_torch.io.clips import Clip
 from ivector_torch.io.sources import Utterance

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
 from ivector_torch.io.atomic import followed
 
 MODEL_DESCRIPTION = "model.json"

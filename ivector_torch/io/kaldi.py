@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from kaldiio.matio import read_matrix_or_vector
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
 
 _WORD = re.compile(rb"\s*(\S{1,4096})\s?")
 _OPENING = re.compile(rb"\s*\[")

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
 
 MAX_LINE_BYTES = 2**24
 COMMENT = r"^#($|[#\s])"  # an id may start with # too, so a comment needs a space or a second one

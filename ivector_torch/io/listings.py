@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ivector_torch.errors import InputError, first_few
+from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.io.audio import Clip
 from ivector_torch.io.kaldi import Location, read_archive
 from ivector_torch.io.layout import Form, Row

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from ivector_torch.errors import InputError, UnusableAudio
+from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.io.audio import Clip, Header, read_header
 from ivector_torch.io.ids import without_suffix
 from ivector_torch.io.layout import Form

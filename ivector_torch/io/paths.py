@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
 
 
 def locate(entry: str, folder: Path, place: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from itertools import islice
 from typing import NamedTuple
 
-from ivector_torch.errors import InputError, UnusableAudio
+from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.io.audio import Clip, count_channels, read_blocks, read_header
 
 _WIDE_BAND = 16000  # resampling to this rate or above keeps all that a model hears

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ivector_torch.errors import InputError, first_few
+from ivector_torch.core.errors import InputError, first_few
+from ivector_torch.core.trials import Label, Trials
 from ivector_torch.io.audio import Clip
 from ivector_torch.io.corpus import Corpus, ReadingOptions, read_corpus, with_channel
 from ivector_torch.io.enrollment import Enrollment, read_enrollment
 from ivector_torch.io.ids import IdIndex, split_side, with_side, without_suffix
 from ivector_torch.io.sources import Utterance
 from ivector_torch.io.table import listed
-from ivector_torch.io.trials import all_pairs, read_trials
-from ivector_torch.trials import Label, Trials
+from ivector_torch.io.trial_files import all_pairs, read_trials
 
 
 class Protocol(NamedTuple):

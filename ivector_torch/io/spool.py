@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from ivector_torch.errors import InputError, UnusableAudio
+from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.io.encoded import Extent
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
 from ivector_torch.io.fields import BrokenQuotes, Rows, split_csv, split_plainly
 from ivector_torch.io.layout import SAMPLE_LINES, Form, Layout, column_name, find_layout
 from ivector_torch.io.lines import Chunk, read_chunks

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ivector_torch.errors import InputError
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.trials import Label
 from ivector_torch.io.layout import Form, Row, column_name
 from ivector_torch.io.sides import SIDE_LETTERS, find_side_column
 from ivector_torch.io.table import Table
 from ivector_torch.io.times import refuse_times
-from ivector_torch.trials import Label
 
 _ENROLL = ("modelid", "model", "enroll", "enrol", "enrollment", "enrolment", "enrollid", "enrolid", "utt1", "file1")
 _TEST = ("segmentid", "segment", "test", "testid", "utt2", "file2")

@@ -1,37 +1,35 @@
-"""The E and M steps of the total-variability model."""
+"""The E and M steps of the total-variability model. Numbers in brackets are equations of docs/method.md."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import fitting
+from ivector_torch.core.memory import allocate, shrinking
+from ivector_torch.core.options import Count, Natural, Positive, option_set
+from ivector_torch.core.spans import spans
 from ivector_torch.distributed import ALONE, World
-from ivector_torch.errors import InputError
 from ivector_torch.gmm.statistics import Statistics, merged
-from ivector_torch.linalg import fitting
-from ivector_torch.memory import allocate, shrinking
-from ivector_torch.options import Count, Natural, Positive, option_set
-from ivector_torch.parallel import for_blocks
-from ivector_torch.spans import spans
-from ivector_torch.thin import operand, products
-from ivector_torch.tv.cholesky import Cholesky, system_blocks
-from ivector_torch.tv.subspace import Subspace, add_outer
-from ivector_torch.tv.triangles import Triangles
+from ivector_torch.kernels.supervectors import add_outer
+from ivector_torch.tv.subspace import Subspace
 
 Batches = Statistics | Iterable[Statistics]  # read once per iteration, so not a generator
-_PRIOR_COLUMNS = 64
 
 
 @option_set
 class SubspaceOptions:
-    rank: Count | None = None  # None: from the number of utterances
-    iterations: Natural = 2
+    # of T. None: from the number of utterances. Setting it gives one view, unless fusion=true
+    rank: Count | None = None
+    iterations: Natural = 2  # of EM
+    # spectral, from the principal components of the statistics, or random
     start: Literal["spectral", "random"] = "spectral"
-    update_variances: bool = True
-    minimum_divergence: bool = True
-    variance_floor: Positive = 0.1  # a share of the UBM's variances
+    update_variances: bool = True  # estimate Σ again together with T
+    minimum_divergence: bool = True  # rescale T after each iteration, so that EM converges sooner
+    variance_floor: Positive = 0.1  # of Σ, as a share of the UBM's variances
     min_count: Positive = 10.0  # a Gaussian with fewer frames keeps its T and Σ
 
     def rank_for(self, utterances: int, supervector: int) -> int:
@@ -45,12 +43,12 @@ class SubspaceOptions:
 class SubspaceAccumulator:
     """The sums of an E-step under one subspace. They add over batches and processes."""
 
+    @fitting
     def __init__(self, subspace: Subspace) -> None:
         components, dimension, rank = subspace.matrix.shape
         self.subspace = subspace
         # Σ_u N_uc E[w wᵀ], and as one more row Σ_u E[w wᵀ]
-        self._storage = allocate(subspace.matrix, (components + 1) * Triangles.elements(rank)).zero_()
-        self.moments = Triangles.viewing(self._storage, components + 1, rank)
+        self.moments = subspace.matrix_form.zeros(components + 1, rank, subspace.matrix)
         self.cross = allocate(subspace.matrix, rank, components, dimension).zero_()  # Σ_u E[w] F_ucᵀ
         self.totals = subspace.matrix.new_zeros(components * (dimension + 1) + 2, dtype=torch.float64)
         self.counts, second, self.utterances, self.evidence = self.totals.split(
@@ -67,7 +65,7 @@ class SubspaceAccumulator:
             batch = statistics[span]
             means, evidence, second_moments = self.subspace.posterior(batch, second_moments=True)
             assert second_moments is not None
-            self.moments.accumulate(torch.nn.functional.pad(batch.counts.to(means), (0, 1), value=1), second_moments)
+            self.moments.add_weighted_sums(pad(batch.counts.to(means), (0, 1), value=1), second_moments)
             add_outer(self.cross, batch.first.to(means), means)
             self.evidence += evidence.sum(dtype=torch.float64)
             del second_moments  # or two batches of them would be alive at once
@@ -81,17 +79,18 @@ class SubspaceAccumulator:
     @fitting
     def add_prior(self, prior: Subspace, counts: Tensor) -> None:
         """Add, after `reduce`, what counts [C] of frames from `prior` would give on average: there E[w wᵀ] = I."""
-        self.moments.add_identity(torch.nn.functional.pad(counts, (0, 1))[:, None])
+        self.moments.add_identity(pad(counts, (0, 1))[:, None])
         self.cross.addcmul_(counts[:, None], prior.matrix.permute(2, 0, 1))
         self.second += counts[:, None] * (prior.variances + prior.matrix.square().sum(2))
         self.counts += counts
 
+    @fitting
     def reduce(self, world: World) -> None:
-        world.add(self._storage, self.cross, self.totals)
+        world.add(self.moments.storage, self.cross, self.totals)
 
     @property
     def objective(self) -> float:
-        """The log-likelihood per frame, up to a constant. EM never lowers it."""
+        """The log-likelihood (9) per frame, up to a constant. EM never lowers it."""
         variances = self.subspace.variances.double()
         residual = (self.counts[:, None] * variances.log() + self.second / variances).sum() / 2
         return float((self.evidence - residual) / self.counts.sum())
@@ -104,50 +103,29 @@ class SubspaceAccumulator:
             raise InputError("updating Σ needs second-order statistics: collect them, or set update_variances=False")
         if not (self.utterances > 0 and self.totals.isfinite().all()):
             raise InputError("the statistics are empty, or hold NaN, infinite or negative values")
+        rescaling = self._minimum_divergence() if options.minimum_divergence else None
         matrix, variances = allocate(old.matrix, *old.matrix.shape), torch.zeros_like(old.variances)
-        prior = self._prior_factor() if options.minimum_divergence else None
-        panels = None if prior is None else _panels(prior)
-        usable = self.counts >= options.min_count
-
-        def update(block: slice) -> None:
-            factors = Cholesky(self.moments[block], self.cross[:, block].transpose(0, 1))
-            usable[block] &= factors.definite
-            variances[block] = (self.second[block] - factors.quadratic_forms) / self.counts[block, None]
-            _times_lower(factors.solve().mT, panels, matrix[block])
-
         share = world.share(len(matrix))
-        mine = slice(share.start, share.stop)
-        matrix[: mine.start], matrix[mine.stop :] = 0, 0  # the other processes add theirs
-        blocks = system_blocks(len(share), old.rank, matrix.device)
-        for_blocks(update, [slice(mine.start + b.start, mine.start + b.stop) for b in blocks], matrix.device)
-        floored = variances.maximum(options.variance_floor * old.ubm_variances)
-        variances[mine] = floored.where(usable[:, None] & options.update_variances, old.variances)[mine]
-        starved = mine.start + (~usable[mine]).nonzero()[:, 0]
-        matrix[starved] = old.matrix[starved] if prior is None else old.matrix[starved] @ prior
+        own = slice(share.start, share.stop)
+        matrix[: own.start], matrix[own.stop :] = 0, 0  # the other processes add theirs
+        if share:
+            # T_c = (Σ_u F_uc E[w]ᵀ) (Σ_u N_uc E[w wᵀ])⁻¹ (7)
+            solution = self.moments[own].solve_rows(self.cross[:, own].permute(1, 2, 0), rescaling, out=matrix[own])
+            # Σ_c = (Σ_u S_uc − diag((Σ_u F_uc E[w]ᵀ) T_cᵀ)) / Σ_u N_uc (8)
+            residual = (self.second[own] - solution.quadratic_forms) / self.counts[own, None]
+            floored = residual.to(matrix.dtype).maximum(options.variance_floor * old.ubm_variances[own])
+            # A Gaussian that saw too few frames keeps its T_c and Σ_c.
+            updated = solution.definite & (self.counts[own] >= options.min_count)
+            variances[own] = floored.where(updated[:, None] & options.update_variances, old.variances[own])
+            starved = own.start + (~updated).nonzero()[:, 0]
+            matrix[starved] = old.matrix[starved] if rescaling is None else old.matrix[starved] @ rescaling
         world.add(matrix, variances)
         return old.replace(matrix=matrix, variances=variances, counts=self.counts.to(matrix.dtype, copy=True))
 
-    def _prior_factor(self) -> Tensor:
-        """chol(mean_u E[w wᵀ]): multiplying T by it returns the prior to N(0, I)."""
+    def _minimum_divergence(self) -> Tensor:
+        """chol(mean_u E[w wᵀ]): multiplying T by it returns the prior of w to N(0, I) (10)."""
         mean = self.moments[-1:].dense()[0].double() / self.utterances
         return torch.linalg.cholesky_ex(mean).L.to(self.cross.dtype)
-
-
-def _panels(lower: Tensor) -> dict[int, Tensor]:
-    """A lower triangular matrix as groups of columns, each without the zeros above it, by their first column."""
-    return {
-        left: lower[left:, left : left + _PRIOR_COLUMNS].contiguous() for left in range(0, len(lower), _PRIOR_COLUMNS)
-    }
-
-
-@np.errstate(all="ignore")  # the rows of starved Gaussians may be NaN
-def _times_lower(matrices: Tensor, panels: dict[int, Tensor] | None, out: Tensor) -> None:
-    """matrices @ lower, from its `_panels`. None stands for the identity."""
-    if panels is None:
-        out.copy_(matrices)
-        return
-    for left, panel in panels.items():
-        products(operand(matrices[..., left:]), operand(panel), operand(out[..., left : left + panel.shape[1]]))
 
 
 @fitting

@@ -4,19 +4,21 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import fitting, identity, seeded_normal, whitener
 from ivector_torch.distributed import ALONE, World
-from ivector_torch.errors import InputError
-from ivector_torch.gmm import UBM
+from ivector_torch.gmm import Aligner
 from ivector_torch.gmm.statistics import merged
-from ivector_torch.linalg import fitting, identity, matmul, seeded_normal, whitener
+from ivector_torch.kernels.products import matmul
+from ivector_torch.kernels.supervectors import add_outer, project
 from ivector_torch.tv.em import Batches, SubspaceOptions, refine_subspace, require_rereadable
-from ivector_torch.tv.subspace import Subspace, add_outer, project
+from ivector_torch.tv.subspace import Subspace
 
 _POWER_ITERATIONS = 2
 _RELEVANCE = 1.0  # frames: keeps a Gaussian that an utterance barely touched from counting in full
 
 
-def random_subspace(ubm: UBM, rank: int, seed: int = 0) -> Subspace:
+def random_subspace(ubm: Aligner, rank: int, seed: int = 0) -> Subspace:
     """A random T that explains a hundredth of each variance."""
     matrix = seeded_normal(seed, ubm.means, *ubm.means.shape, rank).mul_(
         (0.01 * ubm.variances / rank).sqrt()[..., None]
@@ -67,7 +69,7 @@ def _orthonormal(basis: Tensor) -> Tensor:
 
 
 def train_subspace(
-    ubm: UBM,
+    ubm: Aligner,
     statistics: Batches,
     options: SubspaceOptions,
     seed: int = 0,

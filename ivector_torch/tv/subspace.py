@@ -1,37 +1,45 @@
-"""The subspace, and the latent-Gaussian kernel behind extraction, training, adaptation and JFA."""
+"""The total-variability model, and the posterior that extraction, training, adaptation and JFA all use.
 
-import functools
-from typing import NamedTuple
+The numbers in brackets are those of the equations in docs/method.md.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ivector_torch.errors import InputError
-from ivector_torch.gmm import Statistics
-from ivector_torch.linalg import kernel, matmul
-from ivector_torch.memory import allocate, batch_size, block_size, shrinking
-from ivector_torch.model import Model
-from ivector_torch.parallel import MAX_TASKS, for_blocks, map_blocks
-from ivector_torch.spans import spans
-from ivector_torch.thin import operand, products
-from ivector_torch.tv.cholesky import Cholesky, system_blocks
-from ivector_torch.tv.triangles import Triangles, strip_rows
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import kernel
+from ivector_torch.core.memory import batch_size, shrinking
+from ivector_torch.core.model import Model
+from ivector_torch.core.spans import spans
+from ivector_torch.gmm import Aligner, Statistics
+from ivector_torch.kernels import is_tuned_for
+from ivector_torch.kernels.products import matmul
+from ivector_torch.kernels.strips import StripBatch
+from ivector_torch.kernels.supervectors import project
+from ivector_torch.kernels.symmetric import DenseBatch, SymmetricBatch
 
-_SMALL_GRAM = 2**25  # numbers
+# Training holds a second array of the size of TᵀΣ⁻¹T. Past so many numbers TᵀΣ⁻¹T is not kept: computing it for each
+# batch takes a tenth more time at C=1024 and R=400, and halves the memory.
+_LARGE_GRAM = 2**26
 
 
 class Posterior(NamedTuple):
     means: Tensor  # E[w] [B, R]
-    evidence: Tensor  # ½ E[w]ᵀ L E[w] − ½ log|L| [B]
-    second_moments: Triangles | None  # E[w wᵀ]
+    evidence: Tensor  # ½ E[w]ᵀ L E[w] − ½ log|L| [B], the first term of (9)
+    second_moments: SymmetricBatch | None  # E[w wᵀ]
 
 
 class Subspace(Model):
+    """An utterance's Gaussians have the means M = m + T w, with w ~ N(0, I) (3)."""
+
+    trainable = ("matrix",)
     matrix: Tensor  # T [C, D, R]
     variances: Tensor  # Σ [C, D]
-    ubm_variances: Tensor  # [C, D], the scale of Σ's floor and of a fresh start
-    ubm_digest: Tensor  # `ubm` as bytes, so that it travels in the state dict
+    ubm_variances: Tensor  # [C, D], the scale of Σ's floor
     counts: Tensor | None  # [C], the frames that it was trained on: the weight of its prior in a MAP update
+    ubm_digest: Tensor  # `ubm` as bytes, so that it travels in the state dict
 
     def __init__(
         self,
@@ -43,15 +51,24 @@ class Subspace(Model):
     ) -> None:
         if matrix.dim() != 3 or matrix.shape[:2] != variances.shape:
             raise InputError("a subspace needs a matrix [C, D, R] and variances [C, D]")
-        ubm_variances = variances if ubm_variances is None else ubm_variances
-        super().__init__(matrix=matrix.contiguous(), variances=variances, ubm_variances=ubm_variances, counts=counts)
-        self.register_buffer(
-            "ubm_digest", torch.tensor(list(ubm.encode().ljust(16)), dtype=torch.uint8, device=matrix.device)
+        super().__init__(
+            matrix=matrix.contiguous(),
+            variances=variances,
+            ubm_variances=variances if ubm_variances is None else ubm_variances,
+            counts=counts,
+            ubm_digest=torch.tensor(list(ubm.encode().ljust(16)), dtype=torch.uint8, device=matrix.device),
         )
+        if self.ubm_variances is self.variances:  # one tensor counts once in the fingerprint, also after `.to()`
+            self._tensor_names.remove("ubm_variances")
+        self.partners: list[Aligner] = []  # the UBM of its extractor, which it still fits after both are fine-tuned
+
+    def arguments(self) -> dict[str, Any]:
+        is_shared = "ubm_variances" not in self._tensor_names and self.variances.equal(self.ubm_variances)
+        return super().arguments() | ({"ubm_variances": self.variances} if is_shared else {})
 
     @property
     def ubm(self) -> str:
-        """The fingerprint of the UBM whose statistics it reads, if known."""
+        """The fingerprint of the UBM that it was trained with, if known."""
         return self.derived("ubm", lambda: bytes(self.ubm_digest.tolist()).decode().strip())
 
     @property
@@ -61,55 +78,55 @@ class Subspace(Model):
     @property
     def batch_size(self) -> int:
         """Utterances at a time, within the memory budget."""
-        item = self.matrix.element_size() * (self.rank**2 + 2 * self.variances.numel())
+        matrices = 1 if is_tuned_for(self.matrix) else 4  # the plain form keeps whole factors and inverses
+        item = self.matrix.element_size() * (matrices * self.rank**2 + 2 * self.variances.numel())
         return batch_size(item, self.matrix.device)
+
+    @property
+    def matrix_form(self) -> type[SymmetricBatch]:
+        return StripBatch if is_tuned_for(self.matrix) else DenseBatch
 
     @shrinking
     @kernel
     def forward(self, statistics: Statistics) -> Tensor:
         """The i-vectors [B, R]."""
+        if torch.compiler.is_compiling():
+            return self.posterior(statistics).means
         vectors = [self.posterior(statistics[batch]).means for batch in spans(len(statistics), self.batch_size)]
         return torch.cat([self.matrix.new_empty(0, self.rank), *vectors])
 
     @kernel
-    def posterior(self, statistics: Statistics, second_moments: bool = False) -> Posterior:
-        """The posterior of w for one batch. One Cholesky factor gives the mean, the determinant and the inverse."""
-        self._check(statistics)
-        statistics = statistics.to(self.matrix.device)
-        precisions = self._precisions(statistics.counts.to(self.matrix.dtype), training=second_moments)
-        linear = project(statistics.first.to(self.matrix.dtype), self.variances.reciprocal(), self.matrix)
-
-        def infer(block: slice) -> tuple[Tensor, Tensor]:
-            matrices = precisions[block]  # the second moments take their place
-            factors = Cholesky(matrices, linear[block, :, None])
-            means = factors.second_moments(matrices) if second_moments else factors.solve()
-            evidence, sound = factors.quadratic_forms[:, 0] / 2 - factors.half_log_determinants, factors.definite
-            return means[..., 0].where(sound[:, None], torch.nan), evidence.where(sound, torch.nan)
-
-        blocks = system_blocks(len(linear), self.rank, linear.device)
-        means, evidence = map(torch.cat, zip(*map_blocks(infer, blocks, linear.device), strict=True))
-        return Posterior(means, evidence, precisions if second_moments else None)
-
-    def _precisions(self, counts: Tensor, training: bool) -> Triangles:
-        """L = I + Σ_c N_c T_cᵀ Σ_c⁻¹ T_c."""
-
-        def gram(rows: slice) -> Tensor:
-            scaled = self.matrix[..., rows] / self.variances[..., None]
-            strip = allocate(scaled, len(scaled), scaled.shape[2], self.rank - rows.start)
-            products(operand(scaled.mT), operand(self.matrix[..., rows.start :]), operand(strip))
-            return strip
-
-        def whole_gram() -> dict[int, Tensor]:
-            strips = strip_rows(self.rank)
-            return dict(zip((rows.start for rows in strips), map_blocks(gram, strips, counts.device), strict=True))
-
-        # Training holds a second array of the size of TᵀΣ⁻¹T. Making a large one anew for each batch, strip by
-        # strip, takes a tenth more time and halves the memory.
-        is_large = len(self.matrix) * Triangles.elements(self.rank) > _SMALL_GRAM
-        kept = self._derived.get("gram") if training and is_large else self.derived("gram", whole_gram)
-        precisions = Triangles.combination(counts, lambda rows: kept[rows.start] if kept else gram(rows), self.rank)
+    def precisions(self, counts: Tensor, training: bool = False) -> SymmetricBatch:
+        """L = I + Σ_c N_c T_cᵀ Σ_c⁻¹ T_c (4), for counts [B, C]."""
+        form = self.matrix_form
+        if training and len(self.matrix) * self.rank**2 > _LARGE_GRAM:
+            gram = form.gram(self.matrix, self.variances, transient=True)
+        else:
+            gram = self.derived(form.__name__, lambda: form.gram(self.matrix, self.variances))
+        precisions = gram.weighted_sums(counts.to(self.matrix))
         precisions.add_identity(1)
         return precisions
+
+    @kernel
+    def posterior(self, statistics: Statistics, second_moments: bool = False) -> Posterior:
+        """E[w] = L⁻¹ Σ_c T_cᵀ Σ_c⁻¹ F_c (5) and E[w wᵀ] = L⁻¹ + E[w] E[w]ᵀ (6), for one batch."""
+        self._check(statistics)
+        statistics = statistics.to(self.matrix.device)
+        matrices = self.precisions(statistics.counts, training=second_moments)
+        projected = project(statistics.first.to(self.matrix.dtype), self.variances.reciprocal(), self.matrix)
+        means, quadratic_forms, half_log_determinants, definite = matrices.solve(projected, second_moments)
+        evidence = quadratic_forms / 2 - half_log_determinants
+        return Posterior(
+            means.where(definite[:, None], torch.nan),
+            evidence.where(definite, torch.nan),
+            matrices if second_moments else None,
+        )
+
+    @kernel
+    def covariances(self, statistics: Statistics) -> Tensor:
+        """The uncertainty of the i-vectors, L⁻¹ [B, R, R]."""
+        precisions = self.precisions(statistics.counts).dense()
+        return torch.cholesky_inverse(torch.linalg.cholesky(precisions))
 
     def offsets(self, latent: Tensor) -> Tensor:
         """T w: [B, R] to [B, C, D]."""
@@ -119,30 +136,6 @@ class Subspace(Model):
         if statistics.first.shape[1:] != self.variances.shape:
             found, expected = (" × ".join(map(str, t.shape[-2:])) for t in (statistics.first, self.variances))
             raise InputError(f"the statistics are {found} (Gaussians × dimensions), but the subspace is {expected}")
-        if statistics.ubm and self.ubm and self.ubm != statistics.ubm:
+        is_foreign = statistics.ubm and self.ubm and self.ubm != statistics.ubm
+        if is_foreign and not any(partner.fingerprint() == statistics.ubm for partner in self.partners):
             raise InputError("the statistics were collected with another UBM than the subspace was trained with")
-
-
-def _gaussian_blocks(matrix: Tensor) -> list[slice]:
-    size = block_size(4 * matrix.shape[1] * max(256, matrix.shape[2]), matrix.device)
-    return spans(len(matrix), max(size, len(matrix) // MAX_TASKS))
-
-
-def project(first: Tensor, scale: Tensor, matrix: Tensor) -> Tensor:
-    """Σ_c (first_bc ∘ scale_bc) matrix_c: [B, C, D] and [C, D, R] to [B, R]. `scale` is [C, D] or [B, C, 1]."""
-
-    def part(block: slice) -> Tensor:
-        return matmul((first[:, block] * scale[..., block, :]).flatten(1), matrix[block].flatten(0, 1))
-
-    return functools.reduce(torch.add, list(map_blocks(part, _gaussian_blocks(matrix), first.device)))
-
-
-def add_outer(total: Tensor, first: Tensor, latent: Tensor, scale: Tensor | None = None) -> None:
-    """total += Σ_b latent_b ⊗ (first_b ∘ scale_b), into [R, C, D]: in that order no large array is transposed."""
-    transposed = latent.T.contiguous()
-
-    def add(block: slice) -> None:
-        scaled = first[:, block] if scale is None else first[:, block] * scale[:, block]
-        total[:, block].flatten(1).add_(matmul(transposed, scaled.flatten(1)))
-
-    for_blocks(add, _gaussian_blocks(total.permute(1, 2, 0)), first.device)

@@ -1,0 +1,37 @@
+"""Make a model's scores log-likelihood ratios in your domain, from a few labelled trials. It writes DIR/model.
+
+ivector-torch calibrate model=RUN/model data.eval=DEV out=DIR
+"""
+
+from dataclasses import field
+
+from ivector_torch.commands.claim import MODEL, Claim
+from ivector_torch.commands.fingerprints import fingerprint
+from ivector_torch.commands.job import A_MODEL, JobOptions, open_job
+from ivector_torch.commands.outputs import RESULT_FILES, required
+from ivector_torch.commands.score import EvalData, fingerprint_of
+from ivector_torch.core.options import Probability, option_set
+from ivector_torch.systems import store
+from ivector_torch.training.scoring import TrialSet
+
+
+@option_set
+class Config(JobOptions):
+    data: EvalData = field(default_factory=EvalData)
+    prior: Probability = 0.1  # of a target: the operating point at which the calibration is best
+    overwrite: bool = False  # replace another model in `out`
+
+
+def run(config: Config) -> None:
+    model = required(config.model, "model", A_MODEL)
+    data = required(config.data.eval, "data.eval", "labelled audio from where the system will run")
+    with open_job(config) as job:
+        system = job.load(config.model)
+        tests = TrialSet.read(data, config.data, job.run, system.gender_dependent)
+        inputs = fingerprint("calibrate", store.checksum(model), fingerprint_of(tests), config.prior)
+        job.claim(Claim("calibrate", inputs, RESULT_FILES, [model, data], inputs, stores_model=True))
+        calibrated = system.calibrate(tests, prior=config.prior)
+        calibrated.info["fingerprint"] = inputs
+        if job.run.world.leads:
+            job.out.commit(calibrated)
+            job.run.console.say(f"Stored the model in {job.out.path / MODEL}")

@@ -1,0 +1,206 @@
+"""A run's claim on its output folder: nothing of another run's or the user's is lost, and the results belong together.
+
+A hidden record in the folder says which run wrote each file, with the file's checksum. So the same command may write
+its own results again, and anything else that is in the way takes `overwrite=true`.
+"""
+
+import functools
+import json
+import zlib
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ivector_torch.core.errors import InputError
+from ivector_torch.io.atomic import (
+    followed,
+    locked,
+    remove_partial_files,
+    replacing,
+    require_writable,
+    require_writable_folder,
+)
+from ivector_torch.io.folders import new_run_folder, require_outside_models
+
+if TYPE_CHECKING:  # `evaluate` starts without torch
+    from ivector_torch.system import IVectorSystem
+
+MODEL, RECORD, LOCK = "model", ".results.json", ".lock"
+_REMEDY = "Choose another out=, or add overwrite=true"
+
+
+@dataclass(frozen=True)
+class Claim:
+    command: str
+    fingerprint: str  # of all that decides the results
+    files: Sequence[str]  # what the run may write. Those that it does not write would be stale, and are removed
+    reads: Sequence[str | Path | None] = ()  # inputs, which are never replaced. One in the folder ties the run to it
+    model: str | None = None  # tells the model behind the results from others
+    stores_model: bool = False  # then `model` is the fingerprint in its info
+
+
+class Written(NamedTuple):
+    """An entry of the record."""
+
+    name: str
+    checksum: str
+    command: str
+    fingerprint: str
+    model: str | None
+
+
+class OutputFolder(ExitStack):
+    """Inside `with`: `claim` before the work, `stage` each file, then `commit`. Until then no result changes."""
+
+    def __init__(self, out: str | None, overwrite: bool = False) -> None:
+        super().__init__()
+        self._given, self._overwrite = Path(out).expanduser() if out else None, overwrite
+        self._staged: dict[str, Path] = {}
+        self._renames, self._is_locked = ExitStack(), False
+        if self._given:
+            require_outside_models(self._given, f"out={out}")
+            try:
+                require_writable_folder(self._given)
+            except InputError as error:
+                raise InputError(f"out={out}: {error}") from None
+
+    @functools.cached_property
+    def path(self) -> Path:
+        """A folder that the user named is made only when there is something to write."""
+        if self._given:
+            return self._given
+        is_first, folder = not Path("runs").exists(), new_run_folder()
+        self.callback(_remove_if_empty, [folder, folder.parent] if is_first else [folder])
+        return folder
+
+    def claim(self, claim: Claim, hold: bool = False) -> None:
+        """Refuse now what `commit` would. With `hold`, other runs are kept out from now on, and not only then."""
+        self._claim = claim
+        require_writable_folder(self.path)
+        if not (self.path / LOCK).exists():
+            self._check()
+        if hold or (self.path / LOCK).exists():
+            self._lock()
+
+    def stage(self, name: str) -> Path:
+        """Where to write the file that `commit` will give this name."""
+        self._lock()
+        if self._is_input(name):
+            raise InputError(f"out={self.path}: would overwrite the input {self.path / name}; choose another folder")
+        self._staged[name] = self._renames.enter_context(replacing(self.path / name))
+        return self._staged[name]
+
+    def commit(self, system: "IVectorSystem | None" = None) -> None:
+        """Store the model, remove what it and the staged files outdate, and give those their names."""
+        self._lock()
+        claim, old = self._claim, self._recorded()
+        stale = [name for name in self._check() if name not in self._staged]  # the user may have added a file meanwhile
+        checksums = {name: file_checksum(partial) for name, partial in self._staged.items()}
+        if system is not None:
+            system.save(self.path / MODEL, overwrite=True)
+            checksums[MODEL] = _store().checksum(self.path / MODEL)
+        new = [Written(name, found, claim.command, claim.fingerprint, claim.model) for name, found in checksums.items()]
+        self._record([*old, *new])  # if the run is killed among the renames, it knows both as its own
+        for name in stale:
+            (self.path / name).unlink()
+        self._renames.close()
+        self._record([*(entry for entry in old if entry.name not in (*stale, *checksums)), *new])
+
+    def _lock(self) -> None:
+        if not self._is_locked:
+            self.enter_context(locked(self.path / LOCK, f"out={self.path}: another run is writing into this folder"))
+            self.enter_context(self._renames)
+            self._is_locked = True
+            self._check()
+            for name in (*self._claim.files, RECORD, *[MODEL] * self._claim.stores_model):
+                remove_partial_files(self.path, name=name)
+
+    def _check(self) -> list[str]:
+        """The files that the run replaces or removes, if it may."""
+        claim, recorded = self._claim, self._recorded()
+        belongs, other_model = self._relation_to_the_folder(recorded)
+        names = list(claim.files)
+        for entry in recorded:
+            is_foreign = not belongs and claim.model not in (None, entry.model)
+            if entry.name not in (*names, MODEL) and (entry.command == claim.command or is_foreign):
+                names.append(entry.name)
+        for name in (*claim.files, RECORD):
+            require_writable(self.path / name)
+        outdated = [name for name in names if (self.path / name).exists() and not self._is_input(name)]
+        for name in outdated:
+            require_writable(self.path / name)
+        if self._overwrite:
+            return outdated
+        if other_model:
+            raise InputError(f"{self.path / MODEL}: holds a model of other data or options. {_REMEDY}")
+        if others := [name for name in outdated if not self._is_own(name, recorded)]:
+            raise InputError(
+                f"out={self.path}: would replace or remove {', '.join(others)}, which this command did not write from "
+                f"these inputs. {_REMEDY}"
+            )
+        return outdated
+
+    def _relation_to_the_folder(self, recorded: list[Written]) -> tuple[bool, bool]:
+        """Whether the run goes on from what the folder holds, which then stays, and whether a model there conflicts."""
+        claim, folder = self._claim, self.path / MODEL
+        inputs = [Path(path).expanduser() for path in claim.reads if path]
+        homes = {followed(home) for path in inputs for home in (path, path.parent, followed(path).parent)}
+        reads_here = followed(self.path) in homes
+        holds_model = folder.is_dir() and any(folder.glob("model.*"))
+        if not claim.stores_model:
+            is_of_that_model = followed(folder) in map(followed, inputs) if claim.model else reads_here
+            return reads_here, holds_model and not is_of_that_model
+        store = _store()
+        store.require_replaceable(folder)
+        if not holds_model:
+            return reads_here, False
+        is_same = False
+        with suppress(InputError):  # a damaged model, or a newer release's, is not this one
+            as_written = {entry.checksum for entry in recorded if entry.name == MODEL}
+            is_unchanged = not as_written or store.checksum(folder) in as_written
+            is_same = is_unchanged and store.read_description(folder)["info"].get("fingerprint") == claim.model
+        return is_same or reads_here, not is_same
+
+    def _is_own(self, name: str, recorded: list[Written]) -> bool:
+        """A run also owns what it wrote before it was given data to evaluate on, when the model was its fingerprint."""
+        own = {self._claim.fingerprint, self._claim.model}
+        checksums = {entry.checksum for entry in recorded if entry.name == name and entry.fingerprint in own}
+        return bool(checksums) and file_checksum(self.path / name) in checksums
+
+    def _is_input(self, name: str) -> bool:
+        return followed(self.path / name) in {followed(Path(path).expanduser()) for path in self._claim.reads if path}
+
+    def _recorded(self) -> list[Written]:
+        """Without a readable record, every file counts as someone else's."""
+        try:
+            entries = [Written(**entry) for entry in json.loads((self.path / RECORD).read_bytes())]
+            return [entry for entry in entries if Path(entry.name).name == entry.name]  # never outside the folder
+        except (FileNotFoundError, ValueError, TypeError):
+            return []
+
+    def _record(self, entries: Iterable[Written]) -> None:
+        with replacing(self.path / RECORD) as partial:
+            partial.write_text(json.dumps([entry._asdict() for entry in entries], indent=1))
+
+
+def file_checksum(path: Path) -> str:
+    checksum = 0
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+        return f"{file.tell()} {checksum}"
+
+
+def _store() -> Any:
+    """It needs torch, which only the runs that store a model have imported."""
+    from ivector_torch.systems import store
+
+    return store
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()

@@ -1,0 +1,49 @@
+"""Compute EER, detection costs and a report from a score file and its key.
+
+ivector-torch evaluate scores=FILE data.trials=FILE out=DIR
+"""
+
+from dataclasses import field
+from pathlib import Path
+
+from ivector_torch.commands.claim import Claim, OutputFolder
+from ivector_torch.commands.fingerprints import fingerprint
+from ivector_torch.commands.outputs import METRIC_FILES, RESULT_FILES, publish, required
+from ivector_torch.core.options import option_set
+from ivector_torch.evaluation.report import Result
+from ivector_torch.evaluation.summary import MetricOptions, summarize
+from ivector_torch.io.atomic import followed
+from ivector_torch.io.trial_files import read_key_and_scores
+from ivector_torch.runs.console import Console
+
+
+@option_set
+class KeyData:
+    trials: str | None = None  # the key; None: the labels in the score file
+
+    @property
+    def key_path(self) -> Path | None:
+        return Path(self.trials).expanduser() if self.trials else None
+
+
+@option_set
+class Config:
+    out: str | None = None  # the folder for the results. None: runs/DATE_TIME
+    scores: str | None = None  # a file of lines 'enroll test score'
+    data: KeyData = field(default_factory=KeyData)
+    metrics: MetricOptions = field(default_factory=MetricOptions)
+    overwrite: bool = False  # replace other results in `out`
+
+
+def run(config: Config) -> None:
+    scores_path = required(config.scores, "scores", "a file of lines 'enroll test score'")
+    console = Console()
+    with OutputFolder(config.out, config.overwrite) as out:
+        with console.stage("reading"):
+            trials, scores = read_key_and_scores(config.data.key_path, scores_path)
+        # Other scores in the folder would pass for the ones that these metrics describe.
+        files = METRIC_FILES if followed(scores_path) == followed(out.path / "scores.txt") else RESULT_FILES
+        out.claim(Claim("evaluate", fingerprint(scores, trials, config.metrics), files, [scores_path]))
+        with console.stage("metrics"):
+            result = Result("result", scores, summarize(scores, trials, config.metrics))
+        publish(out, console, trials, [result], [], with_scores=False)

@@ -1,0 +1,66 @@
+"""Fuse the score files of several systems into log-likelihood ratios, with weights learned on keyed trials.
+
+ivector-torch fuse "scores=[DEV_A,DEV_B]" data.trials=DEV_KEY "apply=[EVAL_A,EVAL_B]" out=DIR
+"""
+
+from dataclasses import field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ivector_torch.backend import fit_calibration
+from ivector_torch.commands.claim import Claim, OutputFolder
+from ivector_torch.commands.evaluate import KeyData
+from ivector_torch.commands.fingerprints import fingerprint
+from ivector_torch.commands.outputs import RESULT_FILES, publish
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.options import Probability, as_tuple, option_set
+from ivector_torch.core.trials import Label, Trials
+from ivector_torch.evaluation.report import Result
+from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds, summarize
+from ivector_torch.io.atomic import followed
+from ivector_torch.io.trial_files import read_key_and_scores, read_scored_trials, read_scores
+from ivector_torch.runs.console import Console
+
+
+@option_set
+class Config:
+    out: str | None = None  # the folder for the results. None: runs/DATE_TIME
+    scores: tuple[str, ...] | str = ()  # each system's scores of the keyed trials
+    apply: tuple[str, ...] | str = ()  # the same systems' scores of other trials; by default `scores`
+    data: KeyData = field(default_factory=KeyData)
+    prior: Probability = 0.1  # of a target: the operating point at which the fusion is best
+    metrics: MetricOptions = field(default_factory=MetricOptions)
+    overwrite: bool = False  # replace other results in `out`
+
+
+def run(config: Config) -> None:
+    paths, others = ([Path(path).expanduser() for path in as_tuple(key)] for key in (config.scores, config.apply))
+    if not paths or len(others) not in (0, len(paths)):
+        raise InputError("scores must name one file per system, and apply, if it is given, as many")
+    out, console = OutputFolder(config.out, config.overwrite), Console()
+
+    def all_systems(trials: Trials, first: np.ndarray, rest: list[Path]) -> torch.Tensor:
+        return torch.from_numpy(np.stack([first, *(read_scores(path, trials) for path in rest)], 1))
+
+    trials, first = read_key_and_scores(config.data.key_path, paths[0])
+    is_target = torch.from_numpy(require_both_kinds(trials) == Label.TARGET)
+    scores = all_systems(trials, first, paths[1:])
+    fusion = fit_calibration(scores[trials.bona_fide], is_target, config.prior)
+    terms = " ".join(f"{weight:+.4g} × {path}" for weight, path in zip(fusion.weights.tolist(), paths, strict=True))
+    notes = [f"fused = {terms} {float(fusion.offset):+.4g}"]
+    learnt_from = fingerprint(scores.numpy(), is_target.numpy(), config.prior)
+    if others:
+        trials, first = read_scored_trials(others[0])
+        scores = all_systems(trials, first, others[1:])
+    else:
+        notes.append("The weights were fitted on these very trials, so the figures are optimistic.")
+    fused = fusion(scores).float().numpy()
+    with out:
+        if inside := [p for p in paths + others if followed(p) in {followed(out.path / name) for name in RESULT_FILES}]:
+            raise InputError(f"out={out.path}: would overwrite {inside[0]}; choose another folder")
+        out.claim(Claim("fuse", fingerprint(learnt_from, scores.numpy(), trials, config.metrics), RESULT_FILES))
+        console.say("\n".join(notes))
+        metrics = {} if others else summarize(fused, trials, config.metrics)
+        publish(out, console, trials, [Result("fused", fused, metrics)], notes)

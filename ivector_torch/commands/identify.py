@@ -1,0 +1,32 @@
+"""Say which enrolled speaker a recording is of, if any.
+
+ivector-torch identify model=RUN/model speakers=FILE test=B.wav
+"""
+
+from ivector_torch.commands.outputs import required
+from ivector_torch.commands.verify import QuestionOptions
+from ivector_torch.core.options import Count, Fraction, option_set
+from ivector_torch.runs.console import Console, format_table
+from ivector_torch.systems.speakers import Speakers
+
+
+@option_set
+class Config(QuestionOptions):
+    top: Count = 5  # how many of the likeliest speakers to list
+    unknown_prior: Fraction = 0.5  # the probability, before listening, that the speaker is none of the enrolled
+
+
+def run(config: Config) -> None:
+    path = required(config.speakers, "speakers", "the file of enrolled speakers")
+    system, test = config.load()
+    found = Speakers.load(path, system).identify(test, config.top, config.unknown_prior, channel=config.channel)
+    rows = [
+        [one.name, f"{one.score:.2f}", "" if one.probability is None else f"{one.probability:.3f}"]
+        for one in found.ranking
+    ]
+    if found.unknown_probability is None:
+        verdict = "The scores are not calibrated, so this is only the closest speaker."
+    else:
+        verdict = f"None of them, with probability {found.unknown_probability:.3f}."
+    table = format_table([["enrolled", "score", "probability"], *rows])
+    Console().say(f"speaker: {found.speaker or 'unknown'}\n\n{table}\n\n{verdict}")

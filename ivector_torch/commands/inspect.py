@@ -1,0 +1,104 @@
+"""Describe a stored model, or a data set and its unusable files.
+
+ivector-torch inspect model=RUN/model
+ivector-torch inspect data.eval=DATA
+"""
+
+import statistics
+from collections import Counter
+from dataclasses import field
+from pathlib import Path
+from typing import Any
+
+from ivector_torch.commands.job import notes_on
+from ivector_torch.commands.train import TrainData
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.options import option_set
+from ivector_torch.io.corpus import read_corpus
+from ivector_torch.io.sources import Embedding
+from ivector_torch.runs.console import Console
+from ivector_torch.runs.dataset import Dataset
+from ivector_torch.runs.passes import check_audio
+from ivector_torch.runs.run import RunOptions, start_run
+from ivector_torch.system import IVectorSystem
+from ivector_torch.systems import store
+from ivector_torch.systems.combiners import GENDERS
+from ivector_torch.systems.embedders import StatisticsExtractor
+
+
+@option_set
+class Config:
+    model: str | None = None  # a stored model to describe
+    data: TrainData = field(default_factory=TrainData)
+
+
+def run(config: Config) -> None:
+    corpora = {f"data.{key}": path for key in ("train", "adapt", "eval") if (path := getattr(config.data, key))}
+    if not (config.model or corpora):
+        raise InputError("model or data.eval is missing: it names what to describe")
+    if config.model:
+        system = IVectorSystem.load(Path(config.model).expanduser())
+        version = store.read_description(Path(config.model).expanduser())["format_version"]
+        Console().say("\n".join([f"{config.model}: format version {version}", *describe_model(system)]))
+    for name, path in corpora.items():
+        Console().say("\n".join(_data_lines(name, Path(path).expanduser(), config.data)))
+
+
+def describe_model(system: IVectorSystem) -> list[str]:
+    megabytes = sum(tensor.nbytes for tensor in system.tensors()) / 2**20
+    lines = [
+        f"scores: {'log-likelihood ratios' if system.calibrated else 'not calibrated'}; {megabytes:.1f} MB of tensors"
+    ]
+    for number, part in enumerate(system.subsystems, 1):
+        lines.append(f"subsystem {number}" + (f", gender {GENDERS[number - 1]}" if system.gender_dependent else ""))
+        if isinstance(embedder := part.embedder, StatisticsExtractor):
+            components, dimension = embedder.ubm.means.shape
+            lines.append(f"  front end: {_settings(embedder.frontend.options)}")
+            rank = f", rank {embedder.dimension}" if embedder.dimension else ""
+            lines.append(f"  {components} Gaussians, {dimension} features{rank}")
+        else:
+            lines.append(f"  reads embeddings of {embedder.dimension} dimensions")
+        lines.append(
+            f"  back end: {type(part.scorer).__name__}" + (f", {part.norm.options.method}-norm" if part.norm else "")
+        )
+    for name, found in system.info.get("data", {}).items():
+        lines.append(
+            f"{name}: "
+            + ", ".join(f"{key} {value:.2f}" if key == "hours" else f"{key} {value}" for key, value in found.items())
+        )
+    return lines + notes_on(system)
+
+
+def _settings(options: Any) -> str:
+    values = ((key, value) for key, value in vars(options).items() if value is not None)
+    return " ".join(
+        _settings(v) if hasattr(v, "__dataclass_fields__") else f"{k}={list(v) if isinstance(v, tuple) else v}"
+        for k, v in values
+    )
+
+
+def _data_lines(name: str, path: Path, options: TrainData) -> list[str]:
+    """Every file is decoded, so that this finds what a training run would."""
+    corpus = read_corpus(path, options)
+    with start_run(RunOptions(device="cpu"), None, verbose=False) as quiet_run:
+        check_audio(dataset := Dataset.of(name, corpus, quiet_run), tolerant=True)
+    lines = [f"{path}: {len(corpus.utterances):,} utterances of {corpus.kind}"]
+    if isinstance(first := corpus.utterances[0].source, Embedding):
+        lines.append(f"dimensions: {len(first.values)}")
+    elif seconds := [header.seconds for _, header in dataset.entries]:
+        lengths = f"{min(seconds):.1f} to {max(seconds):.1f} s, median {statistics.median(seconds):.1f}"
+        lines.append(f"hours: {dataset.seconds / 3600:.2f}; lengths: {lengths}")
+    if rates := Counter(header.rate for _, header in dataset.entries if header.rate):
+        lines.append("sample rates: " + ", ".join(f"{rate} Hz ({count:,})" for rate, count in rates.most_common()))
+    sizes = sorted(Counter(u.speaker for u in corpus.utterances if u.speaker is not None).values())
+    each = (
+        f"{len(sizes):,}, with {sizes[0]} to {sizes[-1]} utterances each ({sizes.count(1):,} with one)"
+        if sizes
+        else "no labels"
+    )
+    return [
+        *lines,
+        f"speakers: {each}",
+        f"unusable: {len(dataset.problems):,}",
+        *(f"  {p}" for p in dataset.problems.values()),
+    ]

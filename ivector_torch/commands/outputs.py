@@ -1,0 +1,88 @@
+"""What a scoring run prints, and leaves in its folder."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ivector_torch.commands.claim import MODEL, OutputFolder
+from ivector_torch.core.errors import InputError, first_few
+from ivector_torch.core.trials import Trials
+from ivector_torch.evaluation.report import Result, render_report
+from ivector_torch.io.trial_files import write_scores
+from ivector_torch.runs.console import Console, format_table
+
+if TYPE_CHECKING:  # `evaluate` starts without torch
+    from ivector_torch.system import IVectorSystem
+
+SCORE_FILES, METRIC_FILES = ("scores.txt", "scores.unadapted.txt"), ("metrics.json", "report.html")
+RESULT_FILES, SKIPPED = (*SCORE_FILES, *METRIC_FILES), "skipped.txt"
+_CONDITIONS_PRINTED = 12
+
+
+def required(value: str | None, key: str, meaning: str) -> Path:
+    if not value:
+        raise InputError(f"{key} is missing: it names {meaning}")
+    return Path(value).expanduser()
+
+
+def list_skipped(out: OutputFolder, console: Console, problems: list[str]) -> None:
+    if problems:
+        out.stage(SKIPPED).write_text("".join(f"{problem}\n" for problem in problems), "utf-8", "backslashreplace")
+        console.say(f"Left out unusable audio ({len(problems):,} in all; see {out.path / SKIPPED}):")
+        console.say(first_few(problems, "\n"))
+
+
+def publish(
+    out: OutputFolder,
+    console: Console,
+    trials: Trials | None,
+    results: list[Result],
+    notes: list[str],
+    with_scores: bool = True,
+    system: "IVectorSystem | None" = None,
+) -> None:
+    """Print and write the results, and store `system`. The unadapted system's result comes first, if there is one."""
+    measured, written = [result for result in results if result.metrics], set()
+    if measured:
+        console.say("\n" + format_table(results_table(measured)) + "\n")
+
+    def partial(name: str) -> Path:
+        written.add(name)
+        return out.stage(name)
+
+    shifts = system.info.get("shifts", {}) if system else {}
+    page = render_report(trials, measured, console.objectives, console.timings, notes, shifts)
+    partial("report.html").write_text(page, encoding="utf-8")
+    if trials is not None and with_scores:
+        for name, result in zip(SCORE_FILES, reversed(results), strict=False):
+            write_scores(partial(name), trials, result.scores)
+    if measured:
+        metrics = measured[-1].metrics | ({"unadapted": measured[0].metrics} if len(measured) > 1 else {})
+        partial("metrics.json").write_text(json.dumps(metrics, indent=1) + "\n")
+    out.commit(system)
+    if system is not None:
+        console.say(f"Stored the model in {out.path / MODEL}")
+    console.say(f"Wrote {', '.join(name for name in RESULT_FILES if name in written)} to {out.path}")
+
+
+def results_table(results: list[Result]) -> list[list[str]]:
+    """One column per system."""
+
+    def interval(metrics: dict[str, Any]) -> str:
+        low, high = metrics["confidence"]["eer"]
+        return f"{100 * low:.2f} to {100 * high:.2f}"
+
+    columns = [result.metrics for result in results]
+    first = columns[0]
+    rows = [[f"{first['targets']:,} targets, {first['nontargets']:,} non-targets", *(r.name for r in results)]]
+    rows.append(["EER %", *(f"{100 * metrics['eer']:.2f}" for metrics in columns)])
+    if first.get("confidence"):
+        rows.append(["  95% interval", *map(interval, columns)])
+    for preset in ("sre08", "sre12", "voxceleb"):
+        rows.append([f"minDCF {preset}", *(f"{metrics['min_dcf'][preset]:.4f}" for metrics in columns)])
+    if "spoofs" in first:
+        spoofs = f"EER % against {first['spoofs']['trials']:,} spoofs"
+        rows.append([spoofs, *(f"{100 * metrics['spoofs']['eer']:.2f}" for metrics in columns)])
+    for name in [name for name, found in first["conditions"].items() if found["eer"] is not None][:_CONDITIONS_PRINTED]:
+        rows.append([f"EER % for {name}", *(f"{100 * metrics['conditions'][name]['eer']:.2f}" for metrics in columns)])
+    return rows

@@ -1,0 +1,63 @@
+"""Score a list of trials with a stored model.
+
+ivector-torch score model=RUN/model data.eval=EVAL data.trials=FILE out=DIR
+"""
+
+from collections.abc import Mapping
+from dataclasses import field
+
+from ivector_torch.commands.claim import Claim
+from ivector_torch.commands.fingerprints import fingerprint
+from ivector_torch.commands.job import A_MODEL, JobOptions, notes_on, open_job
+from ivector_torch.commands.outputs import RESULT_FILES, publish, required
+from ivector_torch.core.options import option_set
+from ivector_torch.evaluation.report import Result
+from ivector_torch.evaluation.summary import MetricOptions, summarize
+from ivector_torch.systems import store
+from ivector_torch.systems.verifier import Verifier
+from ivector_torch.training.scoring import TrialOptions, TrialSet
+
+
+@option_set
+class EvalData(TrialOptions):
+    eval: str | None = None  # the audio to run on: a folder, a Kaldi directory, a manifest or embeddings
+
+
+@option_set
+class Config(JobOptions):
+    data: EvalData = field(default_factory=EvalData)
+    metrics: MetricOptions = field(default_factory=MetricOptions)
+    overwrite: bool = False  # replace other results in `out`
+
+
+def run(config: Config) -> None:
+    model, data = (
+        required(config.model, "model", A_MODEL),
+        required(config.data.eval, "data.eval", "the audio to score"),
+    )
+    with open_job(config) as job:
+        system, stored = job.load(config.model), store.checksum(model)
+        tests = TrialSet.read(data, config.data, job.run, system.gender_dependent)
+        inputs = fingerprint("score", stored, fingerprint_of(tests), config.metrics)
+        job.claim(Claim("score", inputs, RESULT_FILES, [model, data, config.data.trials], stored))
+        for note in (notes := notes_on(system)):
+            job.run.console.say(note)
+        results = evaluate_systems(tests, {"result": system}, config.metrics)
+        if job.run.world.leads:
+            publish(job.out, job.run.console, tests.protocol.trials, results, notes)
+
+
+def fingerprint_of(tests: TrialSet) -> str:
+    return fingerprint(tests.dataset.key, *tests.protocol[1:])
+
+
+def evaluate_systems(tests: TrialSet, systems: Mapping[str, Verifier], options: MetricOptions) -> list[Result]:
+    """Each named system's scores, with metrics if the trials have a key."""
+    scores, trials = dict(zip(systems, tests.score(list(systems.values())), strict=True)), tests.protocol.trials
+    console = tests.dataset.run.console
+    if trials.labels is None or not tests.dataset.run.world.leads:
+        console.say("The trials have no key, so there are no metrics.")
+        return [Result(name, values, {}) for name, values in scores.items()]
+    with console.stage("metrics"):
+        speakers = tests.protocol.speaker_numbers()
+        return [Result(name, values, summarize(values, trials, options, speakers)) for name, values in scores.items()]

@@ -1,0 +1,178 @@
+"""Train a speaker-verification system, and adapt it to a new domain with unlabelled audio.
+
+ivector-torch train +adapt=iterative      (on the embedded synthetic corpus)
+ivector-torch train data.train=SRC +adapt=auto data.adapt=NEW data.eval=EVAL out=RUN
+ivector-torch train model=RUN/model +adapt=concat data.train=SRC data.adapt=NEW out=RUN2
+"""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import field
+from pathlib import Path
+
+from ivector_torch.commands.claim import Claim
+from ivector_torch.commands.job import JobOptions, notes_on, open_job
+from ivector_torch.commands.outputs import RESULT_FILES, SKIPPED, list_skipped, publish
+from ivector_torch.commands.score import EvalData, evaluate_systems, fingerprint_of
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.options import option_set
+from ivector_torch.evaluation.summary import MetricOptions
+from ivector_torch.io.atomic import appearing
+from ivector_torch.io.corpus import read_corpus
+from ivector_torch.runs.cache import digest
+from ivector_torch.runs.dataset import Dataset, require_mostly_usable
+from ivector_torch.runs.passes import check_audio
+from ivector_torch.runs.run import Run
+from ivector_torch.system import IVectorSystem
+from ivector_torch.systems.provenance import require_one_extractor
+from ivector_torch.training import synthetic
+from ivector_torch.training.adapt import changes_scoring, check_adaptable
+from ivector_torch.training.fit import plan
+from ivector_torch.training.recipe import Recipe, inherited_recipe, keys_of, recipe_of
+from ivector_torch.training.scoring import TrialSet
+from ivector_torch.training.sizes import sample_rate_for
+
+SYNTHETIC = "Trained on the embedded synthetic corpus: its figures say nothing about real speech."
+
+
+@option_set
+class TrainData(EvalData):
+    train: str | None = None  # the source: labelled speech. None, with no model: the embedded synthetic corpus
+    adapt: str | None = None  # unlabelled audio from the new domain
+
+
+@option_set
+class Config(Recipe, JobOptions):
+    data: TrainData = field(default_factory=TrainData)
+    metrics: MetricOptions = field(default_factory=MetricOptions)
+    overwrite: bool = False  # replace another model or other results in `out`
+
+
+def run(config: Config, chosen: Collection[str] = ()) -> None:
+    """`chosen` names the keys and groups that the user set. With `model`, the others come from the stored model."""
+    _check_keys(config)
+    with open_job(config, needs_cache=True) as job:
+        stored, console = job.load(config.model) if config.model else None, job.run.console
+        recipe = _recipe(config, chosen, stored)
+        data = config.data if config.data.train or stored else _synthetic_data(job.run, recipe)
+        tests = TrialSet.read(data.eval, data, job.run, recipe.gender_dependent) if data.eval else None
+        source, new = _read(data, recipe, job.run)
+        datasets = [dataset for dataset in (source, new) if dataset]
+        recipe = _settle(recipe, stored, source, new, tests)
+        fingerprint = digest(recipe, [dataset.key for dataset in datasets], stored and stored.fingerprint())
+        inputs = digest(fingerprint, fingerprint_of(tests), config.metrics) if tests else fingerprint
+        reads = data.train, data.adapt, data.eval, data.trials
+        job.claim(Claim("train", inputs, (*RESULT_FILES, SKIPPED), reads, fingerprint, stores_model=True))
+        notes = [SYNTHETIC] * (data is not config.data or bool(stored and SYNTHETIC in stored.info.get("notes", ())))
+        for note in notes:
+            console.say(note)
+
+        systems = _systems(recipe, stored, source, new)
+        final = list(systems.values())[-1]
+        for note in notes_on(final):
+            console.say(note)
+        final.info |= {"fingerprint": fingerprint, "notes": notes + final.info["notes"]}
+        if job.run.world.leads:
+            problems = [problem for dataset in datasets for problem in dataset.problems.values()]
+            list_skipped(job.out, console, list(dict.fromkeys(problems)))
+        results = evaluate_systems(tests, systems, config.metrics) if tests else []
+        if job.run.world.leads:
+            publish(job.out, console, tests.protocol.trials if tests else None, results, notes_on(final), system=final)
+
+
+def _systems(
+    recipe: Recipe, stored: IVectorSystem | None, source: Dataset | None, new: Dataset | None
+) -> dict[str, IVectorSystem]:
+    """By the names that the results show: the unadapted system, and then the adapted one."""
+    options = {key: value for key, value in keys_of(recipe).items() if not key.startswith("adapt.")}
+    if stored is None:
+        assert source
+        system = IVectorSystem.fit(source, options=options)
+    elif source and (not new or changes_scoring(recipe, stored)):
+        system = stored.refit(source, options=options)
+    else:
+        system = stored
+    if not new:
+        return {"result": system}
+    return {
+        "unadapted": system,
+        " + ".join(recipe.adapt.stages): system.adapt(new, None, source, options=keys_of(recipe)),
+    }
+
+
+def _recipe(config: Config, chosen: Collection[str], stored: IVectorSystem | None) -> Recipe:
+    keys, named = keys_of(config), {"adapt", *chosen}
+    if stored is None:
+        return recipe_of(keys)
+    return inherited_recipe(stored.info, {key: keys[key] for key in keys if {key, key.split(".")[0], "recipe"} & named})
+
+
+def _check_keys(config: Config) -> None:
+    """Refuse combinations that leave something out, or that would silently ignore a key."""
+    data, stages = config.data, config.adapt.stages
+    if not data.train and config.model and (config.adapt.needs_source or not stages):
+        raise InputError("data.train is missing: it names the source data, on which the back end is trained again")
+    if not data.train and not config.model and (data.adapt or data.eval or data.trials):
+        raise InputError("data.train is missing: it names the source data, and the synthetic corpus is never mixed in")
+    if (data.train or config.model) and stages and not data.adapt:
+        raise InputError(f"data.adapt is missing: +adapt={stages[0]} needs unlabelled data from the new domain")
+    if data.adapt and not stages:
+        raise InputError("data.adapt is set but no method is: add +adapt=auto, iterative, concat or combined")
+    if data.trials and not data.eval:
+        raise InputError("data.eval is missing: it names the audio of data.trials")
+
+
+def _read(data: TrainData, recipe: Recipe, run: Run) -> tuple[Dataset | None, Dataset | None]:
+    """The source and the new domain."""
+    corpora = {}
+    if data.train:
+        corpora["data.train"] = read_corpus(Path(data.train).expanduser(), data, genders=recipe.gender_dependent)
+    if data.adapt:
+        corpora["data.adapt"] = read_corpus(Path(data.adapt).expanduser(), data, labels=False)
+    with run.console.stage("reading headers"):
+        datasets = {name: Dataset.of(name, corpus, run) for name, corpus in corpora.items()}
+    for name, dataset in datasets.items():
+        require_mostly_usable(name, len(dataset.entries), dataset.problems)
+        amount = "embeddings" if dataset.kind == "embeddings" else f"utterances, {dataset.seconds / 3600:.2f} hours"
+        run.console.say(f"{name}: {len(dataset.entries):,} {amount}")
+    return datasets.get("data.train"), datasets.get("data.adapt")
+
+
+def _settle(
+    recipe: Recipe, stored: IVectorSystem | None, source: Dataset | None, new: Dataset | None, tests: TrialSet | None
+) -> Recipe:
+    """Fill in the sizes, and refuse now whatever would stop the run after its training."""
+    datasets = [dataset for dataset in (source, new, tests.dataset if tests else None) if dataset]
+    kinds = {dataset.kind for dataset in datasets}
+    if len(kinds) > 1 and (stored is None or "embeddings" in kinds):
+        found = ", ".join(f"{dataset.name} is {dataset.kind}" for dataset in datasets)
+        raise InputError(f"the data must all be of one kind, but {found}")
+    require_one_extractor(stored, (utterance for dataset in datasets for utterance in dataset.utterances))
+    if new:
+        check_adaptable(recipe, source, new, stored)
+    if source and stored is None:
+        if kinds == {"audio"} and not recipe.frontend.sample_rate:
+            rate = sample_rate_for([source, new] if new else [source])
+            recipe = dataclasses.replace(recipe, frontend=dataclasses.replace(recipe.frontend, sample_rate=rate))
+        recipe = plan(source, recipe).recipe
+    if tests:
+        check_audio(tests.dataset)
+        tests.dataset.require_all_usable()
+    return recipe
+
+
+def _synthetic_data(run: Run, recipe: Recipe) -> TrainData:
+    assert run.cache.folder
+    if recipe.gender_dependent:
+        raise InputError("gender_dependent=true needs data.train with spk2gender: the synthetic corpus has no genders")
+    folder = run.cache.folder / f"synthetic-{digest(recipe.seed)[:8]}"
+    if run.world.leads and not folder.exists():
+        try:
+            with run.console.stage("making the synthetic corpus"), appearing(folder) as partial:
+                synthetic.write_corpus(partial, recipe.seed)
+        except OSError:
+            if not folder.exists():  # otherwise a run that shares the cache was quicker
+                raise
+    run.world.gather(None)  # the others wait for it
+    adapt = str(folder / "adapt") if recipe.adapt.stages else None
+    return TrainData(train=str(folder / "source"), adapt=adapt, eval=str(folder / "eval"))

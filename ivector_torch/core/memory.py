@@ -1,0 +1,106 @@
+"""How large a piece of work may be on a device, and how tensors get there."""
+
+import functools
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from ivector_torch.core.errors import InputError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+GB = 2**30
+_MAX_HALVINGS = 8
+_halvings = 0
+_budget: ContextVar[float | None] = ContextVar("memory_budget", default=None)
+
+
+@contextmanager
+def memory_budget(gigabytes: float | None) -> Iterator[None]:
+    """Size the batches of every kernel called inside for this much working memory."""
+    token = _budget.set(gigabytes)
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+def choose_device(name: str) -> torch.device:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
+        raise InputError(f"device={name}: expected auto, cpu, cuda or cuda:N")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
+    if index >= torch.cuda.device_count():
+        raise InputError(f"device={name}: needs CUDA device {index}, but this torch sees {torch.cuda.device_count()}")
+    return torch.device("cuda", index)
+
+
+def budget_bytes(device: torch.device) -> int:
+    """The budget in force; by default most of the device's memory. It never depends on the load, so runs repeat."""
+    if (gigabytes := _budget.get()) is not None:
+        return int(gigabytes * GB)
+    if device.type == "cuda":
+        return int(0.8 * torch.cuda.get_device_properties(device).total_memory)
+    return int(0.8 * psutil.virtual_memory().total)
+
+
+def batch_size(item_bytes: int, device: torch.device) -> int:
+    """Utterances per large matrix product. On a CPU more than 256 gain nothing."""
+    size = min(256 if device.type == "cpu" else 4096, budget_bytes(device) // 8 // item_bytes)
+    return max(1, size >> _halvings)
+
+
+def block_size(item_bytes: int, device: torch.device) -> int:
+    """Items per chain of element-wise passes: few enough for a CPU's cache, or enough to fill a GPU."""
+    block_bytes = 2**22 if device.type == "cpu" else min(2**30, budget_bytes(device) // 32)
+    return max(1, (block_bytes >> _halvings) // max(1, item_bytes))
+
+
+def shrinking(function: Callable[P, T]) -> Callable[P, T]:
+    """Run a function without side effects again, with batches half the size, when the GPU runs out of memory.
+
+    The smaller sizes then hold for the rest of the process, unless not even the smallest fit.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        global _halvings
+        before = _halvings
+        while True:
+            try:
+                return function(*args, **kwargs)
+            except torch.OutOfMemoryError:
+                if _halvings >= _MAX_HALVINGS:
+                    _halvings = before
+                    raise
+            _halvings += 1  # outside the handler, where the failed attempt's tensors are free
+
+    return wrapped
+
+
+def allocate(like: Tensor, *shape: int) -> Tensor:
+    """`like.new_empty` for large buffers. NumPy asks for huge pages, which makes the first write much faster."""
+    if like.device.type == "cpu" and like.dtype == torch.float32 and type(like) in (Tensor, torch.nn.Parameter):
+        size = math.prod(shape)
+        raw = np.empty(size + 16, np.float32)
+        skip = -raw.ctypes.data % 64 // 4  # align as torch does: BLAS rounds differently otherwise
+        return torch.from_numpy(raw[skip : skip + size].reshape(shape))  # autograd refuses some writes to a view
+    return like.new_empty(shape)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a host tensor to the device without waiting for the work that is queued there."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return (tensor if tensor.is_pinned() else tensor.pin_memory()).to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,0 +1,180 @@
+"""A corpus with what its headers say, before any audio is decoded."""
+
+import dataclasses
+import hashlib
+import math
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ivector_torch.core.errors import InputError, UnusableAudio, first_few
+from ivector_torch.core.linalg import seeded_permutation
+from ivector_torch.io.audio import Clip, Header, file_stamp, read_header
+from ivector_torch.io.corpus import Corpus
+from ivector_torch.io.sources import Embedding, StoredFeatures, Utterance
+from ivector_torch.runs.cache import digest
+from ivector_torch.runs.run import Run
+from ivector_torch.systems.recordings import Loaded, LongRecording, Recording, load, load_features
+
+_FRAMES_PER_SECOND = 100  # of stored features, for planning only
+
+
+class Entry(NamedTuple):
+    utterance: Utterance
+    header: Header
+
+    @property
+    def key(self) -> str:
+        """Changes with the audio. For samples in memory, the header holds their checksum."""
+        source = self.utterance.source
+        return ascii((self.utterance.id, None if isinstance(source, Recording) else source, self.header))
+
+
+class SimulatedChannel(Protocol):
+    @property
+    def rate(self) -> int: ...
+
+    def apply(self, samples: Tensor, seed: int) -> Tensor: ...
+
+    def fingerprint(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    place: str  # the file or folder that gives its speakers, for messages
+    kind: str  # audio, features or embeddings
+    entries: list[Entry]  # those whose headers could be read
+    problems: dict[str, str]  # why an utterance is unusable, by id. Each pass adds to it, and parts share it
+    run: Run
+    channel: SimulatedChannel | None = None  # that all the audio passes through
+
+    @staticmethod
+    def of(name: str, corpus: Corpus, run: Run) -> "Dataset":
+        utterances, order = corpus.utterances, by_recording(corpus.utterances)
+        shares = run.world.gather([_header(utterances[order[index]]) for index in run.world.share(len(order))])
+        headers = dict(zip(order, (header for share in shares for header in share), strict=True))
+        found = [(utterance, headers[position]) for position, utterance in enumerate(utterances)]
+        entries = [Entry(utterance, header) for utterance, header in found if not isinstance(header, str)]
+        problems = {utterance.id: located(utterance, cause) for utterance, cause in found if isinstance(cause, str)}
+        kind = "audio" if isinstance(utterances[0].source, Recording | UnusableAudio) else corpus.kind
+        labels = corpus.folder / "utt2spk"
+        place = f"{corpus.path}{' (its first folder level is the speaker)' * corpus.path.is_dir()}"
+        return Dataset(name, str(labels) if labels.exists() else place, kind, entries, problems, run)
+
+    @property
+    def utterances(self) -> list[Utterance]:
+        return [entry.utterance for entry in self.entries]
+
+    @property
+    def labelled(self) -> bool:
+        return any(utterance.speaker is not None for utterance in self.utterances)
+
+    @property
+    def seconds(self) -> float:
+        return sum(entry.header.seconds for entry in self.entries)
+
+    @property
+    def rates(self) -> dict[str, int]:
+        """The sample rate of each utterance that is audio, by id."""
+        return {utterance.id: header.rate for utterance, header in self.entries if header.rate}
+
+    @property
+    def key(self) -> str:
+        """Changes with the audio, the lists and the labels."""
+        return digest([f"{entry.key} {entry.utterance.speaker} {entry.utterance.gender}" for entry in self.entries])
+
+    @property
+    def channel_key(self) -> str | None:
+        return self.channel.fingerprint() if self.channel else None
+
+    @property
+    def id_digest(self) -> str:
+        """The same for a copy of the corpus in another place. Stored models hold it, so it cannot change."""
+        return hashlib.sha256(ascii((1, (sorted(one.id for one in self.utterances),))).encode()).hexdigest()[:24]
+
+    def part(self, entries: Iterable[Entry], name: str | None = None) -> "Dataset":
+        return dataclasses.replace(self, name=name or self.name, entries=list(entries))
+
+    def sample(self, seconds: float, least: int, seed: int) -> "Dataset":
+        """Random utterances, at least `least` of them, that hold about `seconds`."""
+        count = max(least, math.ceil(len(self.entries) * seconds / max(self.seconds, 1e-9)))
+        chosen = seeded_permutation(seed, len(self.entries))[:count].sort().values
+        return self.part(self.entries[position] for position in chosen.tolist())
+
+    def decode(self, utterance: Utterance) -> Loaded:
+        source, channel = utterance.source, self.channel
+        try:
+            loaded = load_features(source) if isinstance(source, StoredFeatures) else load(source)  # type: ignore[arg-type]
+        except InputError as error:
+            raise InputError(located(utterance, str(error))) from None
+        if channel is None or not isinstance(loaded, Recording | LongRecording):
+            return loaded
+
+        def simulated(recording: Recording) -> Recording:
+            seed = zlib.crc32(utterance.id.encode(errors="replace"))
+            samples = channel.apply(recording.at_rate(channel.rate, torch.empty(0)), seed)
+            return Recording(recording.name, samples * (0.5 / samples.abs().max()), channel.rate)
+
+        if isinstance(loaded, Recording):
+            return simulated(loaded)
+        name, rate, blocks = loaded.name, loaded.rate, loaded.blocks
+        return loaded._replace(
+            rate=channel.rate, blocks=lambda size: (simulated(Recording(name, b, rate)).samples for b in blocks(size))
+        )
+
+    def vectors(self) -> Tensor:
+        """Of a corpus that is made of embeddings."""
+        rows = [one.source.values for one in self.utterances if isinstance(one.source, Embedding)]
+        return torch.from_numpy(np.stack(rows)).to(self.run.device)
+
+    def require_all_usable(self, remedy: str = "") -> None:
+        if self.problems:
+            causes = first_few(list(self.problems.values()), "\n", 10)
+            raise UnusableAudio(f"{self.name} has unusable audio ({len(self.problems):,} in all):\n{causes}{remedy}")
+
+
+def by_recording(utterances: list[Utterance]) -> list[int]:
+    """Positions in an order that keeps each recording's segments together, so that it is decoded once."""
+    first_seen: dict[object, int] = {}
+    owners = [
+        first_seen.setdefault(one.source.path if isinstance(one.source, Clip) else position, position)
+        for position, one in enumerate(utterances)
+    ]
+    return sorted(range(len(owners)), key=owners.__getitem__)
+
+
+def _header(utterance: Utterance) -> Header | str:
+    source = utterance.source
+    try:
+        if isinstance(source, UnusableAudio):
+            raise source
+        if isinstance(source, Clip):
+            return read_header(source)
+        if isinstance(source, Recording):
+            return Header(source.rate, source.seconds, (zlib.crc32(source.samples.float().contiguous().numpy().data),))
+        if isinstance(source, StoredFeatures):
+            stamp = tuple(number for location in source if location for number in file_stamp(location.path))
+            return Header(0, len((source.speech or source.features).read()) / _FRAMES_PER_SECOND, stamp)
+        return Header(0, 0.0, ())
+    except UnusableAudio as problem:
+        return str(problem)
+    except InputError as error:
+        raise InputError(located(utterance, str(error))) from None
+
+
+def located(utterance: Utterance, problem: str) -> str:
+    return f"{utterance.origin}: {utterance.id}: {problem}" if utterance.origin else problem
+
+
+def require_mostly_usable(name: str, usable: int, problems: dict[str, str]) -> None:
+    if len(problems) > usable:
+        causes = first_few(list(problems.values()), "\n")
+        raise UnusableAudio(
+            f"{name}: {len(problems):,} of {len(problems) + usable:,} recordings are unusable:\n{causes}"
+        )

@@ -1,0 +1,202 @@
+"""Passes over a dataset. What a later pass or run can use again is kept in the cache, shard by shard."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ivector_torch.backend.labels import number_speakers
+from ivector_torch.backend.scorer import Items
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import seeded_sample
+from ivector_torch.core.memory import send
+from ivector_torch.core.parallel import read_ahead
+from ivector_torch.frontend import SpeechDetector
+from ivector_torch.gmm import Statistics
+from ivector_torch.io.sources import Utterance
+from ivector_torch.runs.cache import Entry, digest
+from ivector_torch.runs.dataset import Dataset, by_recording, located, require_mostly_usable
+from ivector_torch.runs.shards import Shard, Shards
+from ivector_torch.systems.analysis import Analyzer, Rereadable
+from ivector_torch.systems.combiners import with_genders
+from ivector_torch.systems.embedders import Embedder, analyzer_for, summaries
+from ivector_torch.systems.embeddings import Embeddings, as_tensors, from_tensors
+from ivector_torch.systems.provenance import require_one_extractor
+from ivector_torch.systems.verifier import Verifier
+
+
+class EmbeddedCorpus(NamedTuple):
+    utterances: list[Utterance]  # the usable ones
+    embeddings: Embeddings
+
+    @property
+    def speakers(self) -> Tensor | None:
+        labels = [utterance.speaker for utterance in self.utterances]
+        return None if None in labels else number_speakers(labels)
+
+    def with_labels(self) -> "EmbeddedCorpus":
+        """Where only some utterances have a speaker, only those."""
+        rows = [row for row, utterance in enumerate(self.utterances) if utterance.speaker is not None]
+        if len(rows) in (0, len(self.utterances)):
+            return self
+        return EmbeddedCorpus([self.utterances[row] for row in rows], self.embeddings[torch.tensor(rows)])
+
+
+def sample_frames(dataset: Dataset, analyzer: Analyzer, count: int, seed: int) -> dict[str, Tensor]:
+    """By front end: `count` random frames of the dataset or all that it has, the same in every process."""
+    per_second = 1.5 * count / max(1.0, dataset.seconds)  # with a margin for the pauses
+    seconds = {utterance.id: header.seconds for utterance, header in dataset.entries}
+
+    def draw(shard: Shard) -> list[Items]:
+        size = per_second * sum(seconds[utterance.id] for utterance in shard.utterances)
+        drawn = [
+            [seeded_sample(seed + len(f.values), f.values, int(piece.share * size) + 1) for f in piece.frames.values()]
+            for piece in shard.batch.pieces
+        ]
+        return [torch.cat(column) for column in zip(*drawn, strict=True)]
+
+    samples, problems = Shards(dataset, analyzer).collect("features for the UBM", draw)
+    require_mostly_usable(dataset.name, len(dataset.entries) - len(problems), problems)
+    return {f.identity: seeded_sample(seed, own, count) for f, own in zip(analyzer.frontends, samples, strict=True)}
+
+
+class CachedStatistics:
+    """Of a dataset, under each extractor's UBM. They are computed once, and then stream from the cache."""
+
+    def __init__(self, dataset: Dataset, extractors: Sequence[Embedder], detector: SpeechDetector | None) -> None:
+        self.shards, self._extractors = Shards(dataset, analyzer_for(extractors, detector)), extractors
+
+    def compute(self) -> "CachedStatistics":
+        dataset, cache = self.shards.dataset, self.shards.run.cache
+
+        def missing(key: str) -> list[Embedder]:
+            return [extractor for extractor in self._extractors if not cache.has(_statistics_name(key, extractor))]
+
+        def keep(shard: Shard) -> list[Items]:
+            _summaries(self.shards, shard, missing(shard.key), keep=True)
+            return []
+
+        _, problems = self.shards.collect("statistics", keep, lambda key: not missing(key))
+        require_mostly_usable(dataset.name, len(dataset.entries) - len(problems), problems)
+        return self
+
+    def of(self, extractor: Embedder, without: Collection[str] = ()) -> Rereadable[Statistics]:
+        """This process's part, without the utterances of some ids."""
+
+        def batches() -> Iterator[Statistics]:
+            for shard in self.shards.own(lambda key: self.shards.run.cache.has(_statistics_name(key, extractor))):
+                (found,) = _summaries(self.shards, shard, [extractor], keep=True)
+                unusable = shard.outcome()[1] if without else {}
+                kept = [one.id not in without for one in shard.utterances if one.id not in unusable]
+                yield found if all(kept) else found[torch.tensor(kept)]
+
+        return Rereadable(batches)
+
+
+def embed_dataset(
+    dataset: Dataset,
+    embedders: Sequence[Embedder],
+    detector: SpeechDetector | None,
+    stage: str = "extraction",
+    condense: Callable[[int, Any], Items] = lambda index, items: items,
+) -> EmbeddedCorpus:
+    """`condense` may shrink what each embedder gives of a shard, before all shards are joined."""
+    if dataset.kind == "embeddings":
+        return EmbeddedCorpus(dataset.utterances, Embeddings.of_vectors(dataset.vectors(), embedders))
+    shards, run = Shards(dataset, analyzer_for(embedders, detector)), dataset.run
+    identities = [embedder.identity for embedder in embedders]
+
+    def vectors_name(key: str, index: int) -> str:
+        return f"vectors/{digest(key, identities[index])}"
+
+    def is_cached(key: str) -> bool:
+        names = ((vectors_name(key, index), _statistics_name(key, one)) for index, one in enumerate(embedders))
+        return all(any(map(run.cache.has, either)) for either in names)
+
+    def embed(shard: Shard) -> list[Items]:
+        entries = [run.cache.get(vectors_name(shard.key, index)) for index in range(len(embedders))]
+        found: dict[int, Any] = {
+            i: send(entry.tensors["vectors"].clone(), run.device) for i, entry in enumerate(entries) if entry
+        }
+        missing = [index for index in range(len(embedders)) if index not in found]
+        sums = _summaries(shards, shard, [embedders[index] for index in missing], keep=run.shares_cache)
+        for index, summary in zip(missing, sums, strict=True):
+            found[index] = embedders[index].finish(summary)
+            if isinstance(found[index], Tensor):
+                run.cache.put(vectors_name(shard.key, index), Entry({"vectors": found[index]}))
+        return [shard.outcome()[0], *(condense(index, found[index]) for index in range(len(embedders)))]
+
+    (conditions, *items), problems = shards.collect(stage, embed, is_cached)
+    utterances, rows = shards.in_corpus_order(problems)
+    return EmbeddedCorpus(utterances, Embeddings(items, conditions, conditions[:, :0])[rows])
+
+
+def embed_for(systems: Sequence[Verifier], dataset: Dataset) -> list[EmbeddedCorpus]:
+    """What each system makes of the dataset, from one pass. The systems share their speech detector."""
+    if dataset.kind == "embeddings":
+        require_one_extractor(systems[-1], dataset.utterances)
+        found = [embed_dataset(dataset, system.embedders, None) for system in systems]
+    else:
+        measures = [system.measures for system in systems]
+        distinct = {one.identity: one for own in measures for one in own}
+        if dataset.run.world.leads:
+            systems[-1].analyzer.warn_if_narrow(dataset.rates)
+        utterances, joint = embed_dataset(dataset, list(distinct.values()), systems[0].detector)
+        items = dict(zip(distinct, joint.items, strict=True))
+        found = [
+            EmbeddedCorpus(utterances, system.gathered([items[one.identity] for one in own], joint.conditions))
+            for system, own in zip(systems, measures, strict=True)
+        ]
+    if not systems[0].gender_dependent:
+        return found
+    return [one._replace(embeddings=with_genders(one.embeddings, [u.gender for u in one.utterances])) for one in found]
+
+
+def vectors_of(system: Verifier, dataset: Dataset) -> tuple[list[Utterance], Tensor]:
+    """The usable utterances, and what `system.embed` gives for them."""
+    if dataset.run.world.leads:
+        system.analyzer.warn_if_narrow(dataset.rates)
+    scorers = [part.scorer for part in system.subsystems]
+    found = embed_dataset(dataset, system.embedders, system.detector, condense=lambda i, items: scorers[i].embed(items))
+    return found.utterances, torch.cat(found.embeddings.items, 1)
+
+
+def check_audio(dataset: Dataset, tolerant: bool = False) -> None:
+    """Decode everything once, to find bad recordings early. If `tolerant`, even a fatal fault is only listed."""
+    world, utterances = dataset.run.world, dataset.utterances if dataset.kind != "embeddings" else []
+
+    def problem(utterance: Utterance) -> str | None:
+        try:
+            loaded = dataset.decode(utterance)
+        except InputError as error:
+            if tolerant:
+                return str(error)
+            raise
+        return located(utterance, loaded) if isinstance(loaded, str) else None
+
+    order = by_recording(utterances)
+    own = [utterances[order[index]] for index in world.share(len(order))]
+    found = {one.id: cause for one, cause in zip(own, read_ahead(problem, own, 32), strict=True) if cause}
+    dataset.problems.update({name: cause for part in world.gather(found) for name, cause in part.items()})
+
+
+def _summaries(shards: Shards, shard: Shard, embedders: Sequence[Embedder], keep: bool) -> list[Any]:
+    """From the cache, or else from the audio. With `keep`, new statistics are fit for training and are cached."""
+    cache, found = shards.run.cache, {}
+    names = [_statistics_name(shard.key, embedder) for embedder in embedders]
+    for name in set(names):
+        if entry := cache.get(name):
+            tensors = {key: send(tensor, shards.run.device) for key, tensor in entry.tensors.items()}
+            cache.hold(name, Entry(tensors))
+            found[name] = from_tensors(tensors)
+    if missing := {name: embedder for name, embedder in zip(names, embedders, strict=True) if name not in found}:
+        for name, summary in zip(missing, summaries(shard.batch, list(missing.values()), keep), strict=True):
+            found[name] = summary
+            if keep and isinstance(summary, Statistics):
+                cache.put(name, Entry(as_tensors(summary)))
+    return [found[name] for name in names]
+
+
+def _statistics_name(shard_key: str, embedder: Embedder) -> str:
+    return f"statistics/{digest(shard_key, embedder.summary_identity)}"

@@ -1,0 +1,113 @@
+"""The setting of one job: its device, processes, cache and console."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.memory import budget_bytes, choose_device, memory_budget
+from ivector_torch.core.model import Model
+from ivector_torch.core.options import Positive, option_set
+from ivector_torch.distributed import ALONE, World
+from ivector_torch.io.folders import require_outside_models
+from ivector_torch.runs.cache import Cache, Entry, digest
+from ivector_torch.runs.console import Console
+from ivector_torch.systems import store
+
+M = TypeVar("M", bound=Model)
+Observer = Callable[[float], None]
+_PATIENCE = timedelta(hours=12)  # for a slower process to finish its share; a dead one is noticed at once
+
+
+@option_set
+class RunOptions:
+    cache: str | None = None  # a folder in which runs share statistics, vectors and checkpoints
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    memory: Positive | None = None  # GB of working memory per process. None: most of the device's
+
+
+@dataclass(frozen=True)
+class Run:
+    device: torch.device
+    world: World
+    cache: Cache
+    shares_cache: bool  # with other runs, so that even what this one reads once is worth keeping
+    console: Console
+
+    def iterate(
+        self,
+        stage: str,
+        key: str,
+        iterations: int,
+        start: Callable[[], M],
+        step: Callable[[M, Observer], M],
+        before: Callable[[], object] = lambda: None,
+    ) -> M:
+        """`start`, then `step` so many times. Each result is a checkpoint, from which a later run with `key` goes on.
+
+        `before` runs first, outside the stage, unless everything is cached.
+        """
+        name, console = f"checkpoints/{digest(key, iterations)}", self.console
+        entry = self.cache.get(name)
+        # Only if every process sees the same checkpoint may they skip the same steps.
+        agreed = len(set(self.world.gather(None if entry is None else len(entry.notes["objective"])))) == 1
+        model, observe = None, console.observer(stage)
+        objectives = console.objectives[stage]
+        if entry is not None and agreed:
+            tensors = {key: tensor.clone() for key, tensor in entry.tensors.items()}
+            model = store.put_together(entry.notes["model"], tensors).to(self.device)
+            objectives += entry.notes["objective"]
+            if len(objectives) == iterations:
+                console.say(f"  cached    {stage}")
+                return model
+        before()
+        with console.stage(stage, iterations - len(objectives)):
+            while model is None or len(objectives) < iterations:
+                model = start() if model is None else step(model, observe)
+                if self.world.leads:
+                    tree, tensors = store.take_apart(model)
+                    self.cache.put(name, Entry(tensors, {"model": tree, "objective": objectives}))
+        return model
+
+
+@contextmanager
+def joined_world(device_name: str) -> Iterator[World]:
+    """Under torchrun, this joins the other processes."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
+        yield ALONE
+        return
+    if (device := choose_device(device_name)).type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    yield World.current()
+    dist.destroy_process_group()  # not after an error: it would wait for the others before the message is printed
+
+
+@contextmanager
+def start_run(options: RunOptions, own_cache: Path | None, verbose: bool, world: World = ALONE) -> Iterator[Run]:
+    """`own_cache` is the folder to use unless the options name a shared one. Training needs one of the two."""
+    device, shared = choose_device(options.device), Path(options.cache).expanduser() if options.cache else None
+    if shared:
+        require_outside_models(shared, f"cache={options.cache}")
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))  # the models may be fine-tuned later
+        stack.enter_context(torch.no_grad())
+        if options.memory:
+            stack.enter_context(memory_budget(options.memory))
+        console = Console(quiet=not (verbose and world.leads))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            console.wait = torch.cuda.synchronize
+        cache = Cache(shared or own_cache, budget_bytes(device) // 2 if device.type == "cuda" else 0)
+        try:
+            yield Run(device, world, cache, shared is not None, console)
+        except torch.OutOfMemoryError as error:
+            keys = "memory=, ubm.components or tv.rank" if own_cache else "memory="
+            raise InputError(f"{device} ran out of memory; lower {keys}. {error}") from None

@@ -1,0 +1,114 @@
+"""A dataset cut into shards, which are divided among the processes and decoded only when something needs them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ivector_torch.backend.scorer import Items, concatenate
+from ivector_torch.core.memory import budget_bytes, send
+from ivector_torch.core.parallel import map_blocks, read_ahead, worker_count
+from ivector_torch.io.sources import Utterance
+from ivector_torch.runs.cache import Entry as CacheEntry
+from ivector_torch.runs.cache import digest
+from ivector_torch.runs.dataset import Dataset, Entry, by_recording, located
+from ivector_torch.systems.analysis import BATCH_SECONDS, Analyzer, Batch, in_batches
+from ivector_torch.systems.recordings import PIECE_SECONDS, Loaded
+
+_DECODED_AHEAD_SECONDS = 600
+_BYTES_PER_SECOND = 500_000  # of audio in a shard, with its features and statistics
+
+
+class Shard:
+    def __init__(self, shards: "Shards", key: str, entries: list[Entry], loaded: list[Loaded] | None = None) -> None:
+        self.key, self.utterances = key, [entry.utterance for entry in entries]
+        self._shards, self._loaded = shards, loaded
+        # Not functools.cached_property: in Python 3.11 its one lock would let only one shard compute at a time.
+        self._batch: Batch | None = None
+
+    @property
+    def batch(self) -> Batch:
+        if self._batch is None:
+            loaded, self._loaded = self._loaded or list(map(self._shards.dataset.decode, self.utterances)), None
+            self._batch = batch = self._shards.analyzer(loaded)
+            notes = CacheEntry({"conditions": batch.conditions}, list(batch.problems.items()))
+            self._shards.run.cache.put(f"shards/{self.key}", notes)
+        return self._batch
+
+    def outcome(self) -> tuple[Tensor, dict[str, str]]:
+        """The usable utterances' conditions, and the others' problems by id. The cache may spare the audio."""
+        run = self._shards.run
+        if self._batch is None and (notes := run.cache.get(f"shards/{self.key}")):
+            conditions, problems = send(notes.tensors["conditions"].clone(), run.device), notes.notes
+        else:
+            conditions, problems = self.batch.conditions, self.batch.problems.items()
+        return conditions, {self.utterances[row].id: located(self.utterances[row], cause) for row, cause in problems}
+
+
+class Shards:
+    """They depend on the corpus alone, not on the number of processes."""
+
+    def __init__(self, dataset: Dataset, analyzer: Analyzer) -> None:
+        self.dataset, self.analyzer, self.run = dataset, analyzer, dataset.run
+        self._order = by_recording(dataset.utterances)
+        groups = in_batches((dataset.entries[row] for row in self._order), lambda entry: entry.header.seconds)
+        how = analyzer.identity, dataset.channel_key
+        plan = [(digest(how, [entry.key for entry in group]), group) for group in groups]
+        self.key = digest([key for key, _ in plan])
+        self._plan = [plan[index] for index in self.run.world.share(len(plan))]
+        self._longest = min(PIECE_SECONDS, max((entry.header.seconds for entry in dataset.entries), default=0))
+
+    def own(self, is_cached: Callable[[str], bool]) -> Iterator[Shard]:
+        """This process's shards. Their audio is decoded ahead on other threads, unless `is_cached` spares it."""
+        needed = {
+            key: group for key, group in self._plan if not (self.run.cache.has(f"shards/{key}") and is_cached(key))
+        }
+        ahead = max(1, min(128, int(_DECODED_AHEAD_SECONDS / max(self._longest, 1))))
+        decoded = read_ahead(
+            self.dataset.decode, (entry.utterance for group in needed.values() for entry in group), ahead
+        )
+        for key, group in self._plan:
+            yield Shard(self, key, group, list(islice(decoded, len(group))) if key in needed else None)
+
+    def collect(
+        self,
+        stage: str,
+        function: Callable[[Shard], Sequence[Items]],
+        is_cached: Callable[[str], bool] = lambda key: False,
+    ) -> tuple[list[Any], dict[str, str]]:
+        """One pass: what `function` makes of each shard, joined over all shards and processes, and the problems."""
+        world, device, console = self.run.world, self.run.device, self.run.console
+        results: list[Sequence[Items]] = []
+        problems: dict[str, str] = {}
+
+        def process(shard: Shard) -> tuple[Sequence[Items], dict[str, str], int]:
+            return function(shard), shard.outcome()[1], len(shard.utterances)
+
+        # Given enough shards and memory, each core takes whole shards, from decoding to writing.
+        workers = worker_count(device)
+        fits = workers * _BYTES_PER_SECOND * (BATCH_SECONDS + self._longest) < budget_bytes(device) / 2
+        with console.stage(f"{stage}, {self.dataset.name}", sum(len(group) for _, group in self._plan)):
+            if workers > 1 and fits and len(self._plan) >= 2 * workers:
+                done = map_blocks(lambda planned: process(Shard(self, *planned)), self._plan, device)
+            else:
+                done = map(process, self.own(is_cached))
+            for result, causes, count in done:
+                results.append(result)
+                problems |= causes
+                console.advance(count)
+            if world.size > 1:
+                parts = world.gather([[items.to("cpu") for items in result] for result in results])
+                results = [[items.to(device) for items in result] for part in parts for result in part]
+        problems = {name: cause for part in world.gather(problems) for name, cause in part.items()}
+        self.dataset.problems.update(problems)
+        return [concatenate(column) for column in zip(*results, strict=True)], problems
+
+    def in_corpus_order(self, problems: dict[str, str]) -> tuple[list[Utterance], Tensor | slice]:
+        """The usable utterances as the corpus lists them, and their rows in what `collect` gave."""
+        utterances = self.dataset.utterances
+        usable = [position for position in self._order if utterances[position].id not in problems]
+        ordered = sorted(usable)
+        rows = slice(None) if ordered == usable else torch.tensor(usable).argsort()
+        return [utterances[position] for position in ordered], rows

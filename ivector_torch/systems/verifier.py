@@ -1,0 +1,296 @@
+"""A trained system, from audio to scores and decisions."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ivector_torch.backend import Scorer
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.model import Model
+from ivector_torch.frontend import BaseFrontend, SpeechDetector
+from ivector_torch.gmm import Aligner
+from ivector_torch.systems.analysis import Analyzer
+from ivector_torch.systems.combiners import Combiner, GenderRouter, Pairs, WeightedSum
+from ivector_torch.systems.embedders import (
+    Embedder,
+    IVectorExtractor,
+    PrecomputedEmbedder,
+    analyzer_for,
+    summaries,
+)
+from ivector_torch.systems.embeddings import Embeddings
+from ivector_torch.systems.recordings import Audio, Recordings, as_list
+from ivector_torch.systems.subsystem import Prepared, Subsystem
+from ivector_torch.tv import Subspace
+
+
+class SpeakerModels(NamedTuple):
+    """Enrolled speakers, ready to be scored any number of times."""
+
+    of_subsystems: list[Prepared]
+    of_combiner: Any
+
+
+class Verifier(Model):
+    """Audio is a path, a `Clip`, a file's bytes, a file object, or samples with `sample_rate=`.
+
+    Several recordings are a list. A system that was trained on embeddings takes embeddings in their place.
+    """
+
+    subsystems: Any
+    combiner: Combiner
+    detector: SpeechDetector | None
+    info: dict[str, Any]  # how it was trained
+    calibration_digest: Tensor  # `calibrated_for` as bytes, so that it travels in the state dict
+
+    def __init__(
+        self,
+        subsystems: Sequence[Subsystem],
+        combiner: Combiner | None = None,
+        detector: SpeechDetector | None = None,
+        calibrated_for: str = "",
+        info: dict[str, Any] | None = None,
+    ) -> None:
+        """By default the scores add. `calibrated_for` is the fingerprint at which they are log-likelihood ratios."""
+        if not subsystems:
+            raise InputError("a system needs at least one subsystem")
+        device = subsystems[0].scorer.tensors()[0].device
+        combiner = combiner or WeightedSum.of([1.0] * len(subsystems))
+        if combiner.count != len(subsystems):
+            raise InputError(f"the combiner reads {combiner.count} subsystems, and there are {len(subsystems)}")
+        super().__init__(
+            subsystems=nn.ModuleList(subsystems),
+            combiner=combiner.to(device),
+            detector=detector,
+            info=dict(info or {}),
+            calibration_digest=torch.tensor(list(calibrated_for.encode().ljust(16)), dtype=torch.uint8, device=device),
+        )
+        self.eval()  # a user's module may have dropout
+
+    @property
+    def embedders(self) -> list[Embedder]:
+        return [part.embedder for part in self.subsystems]
+
+    @property
+    def measures(self) -> list[Embedder]:
+        """The embedders, and then what the combiner needs measured."""
+        return self.embedders + self.combiner.measures(self.embedders)
+
+    @property
+    def analyzer(self) -> Analyzer:
+        return analyzer_for(self.embedders, self.detector)
+
+    @property
+    def frontend(self) -> BaseFrontend:
+        """Of the first subsystem, as are `ubm`, `subspace` and `scorer`."""
+        return self.subsystems[0].embedder.frontend
+
+    @property
+    def ubm(self) -> Aligner:
+        return self.subsystems[0].embedder.ubm
+
+    @property
+    def subspace(self) -> Subspace | None:
+        return getattr(self.subsystems[0].embedder, "subspace", None)
+
+    @property
+    def scorer(self) -> Scorer:
+        return self.subsystems[0].scorer
+
+    @property
+    def sample_rate(self) -> int:
+        return self.embedders[0].sample_rate
+
+    @property
+    def device(self) -> torch.device:
+        return self.calibration_digest.device
+
+    @property
+    def gender_dependent(self) -> bool:
+        return any(isinstance(part, GenderRouter) for part in self.combiner.modules())
+
+    @property
+    def reads_embeddings(self) -> bool:
+        return isinstance(self.embedders[0], PrecomputedEmbedder)
+
+    def embedder_fingerprint(self) -> str:
+        """Systems that share it give the same embeddings. Files of enrolled speakers hold it, so it cannot change."""
+        return _digest(
+            ["embeddings"] if self.reads_embeddings else [embedder.fingerprint() for embedder in self.embedders]
+        )
+
+    def fingerprint(self) -> str:
+        """Of all the weights."""
+        parts = (part for subsystem in self.subsystems for part in subsystem.children())
+        return self.derived("fingerprint", lambda: _digest([part.fingerprint() for part in (*parts, self.combiner)]))
+
+    @property
+    def calibrated_for(self) -> str:
+        return bytes(self.calibration_digest.tolist()).decode().strip()
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether the scores are natural log-likelihood ratios. That ends as soon as any weight changes."""
+        return bool(self.calibrated_for) and self.calibrated_for == self.fingerprint()
+
+    def marked_calibrated(self, calibrated: bool = True) -> Self:
+        return self.replace(calibrated_for=self.fingerprint() if calibrated else "")
+
+    def recalibrated(self, scale: float, offset: float) -> Self:
+        """The system whose scores are scale × this one's + offset, and count as log-likelihood ratios."""
+        return self.replace(combiner=WeightedSum.of([scale], offset, [self.combiner])).marked_calibrated()
+
+    def embed(
+        self,
+        audio: Recordings,
+        sample_rate: int | None = None,
+        channel: int | None = None,
+        lengths: Sequence[int] | Tensor | None = None,
+    ) -> Tensor:
+        """One vector per recording, [N, R], on the system's device. A single recording gives [1, R].
+
+        One tensor is [batch, samples], of which `lengths` are real; with `channel`, it is [channels, samples].
+        """
+        listed = as_list(audio, channel is not None, lengths)
+        return torch.cat([self.vectors(found) for found in self._in_batches(listed, sample_rate, channel)])
+
+    forward = embed
+
+    def posterior(
+        self,
+        audio: Recordings,
+        sample_rate: int | None = None,
+        channel: int | None = None,
+        lengths: Sequence[int] | Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The i-vectors [N, R] that `embed` gives, and their covariances [N, R, R], with a block for each view."""
+        extractors = [embedder for embedder in self.embedders if isinstance(embedder, IVectorExtractor)]
+        if len(extractors) < len(self.subsystems):
+            raise InputError("only i-vectors have a posterior, and this system has another kind of embedder")
+        means, covariances = [], []
+        for batch in self.analyzer.batches(as_list(audio, channel is not None, lengths), sample_rate, channel):
+            pairs = list(zip(extractors, summaries(batch, extractors), strict=True))
+            means.append(torch.cat([extractor.subspace(statistics) for extractor, statistics in pairs], 1))
+            blocks = [extractor.subspace.covariances(statistics) for extractor, statistics in pairs]
+            covariances += [torch.block_diag(*own)[None] for own in zip(*blocks, strict=True)]
+        size = means[0].shape[1]
+        return torch.cat(means), torch.cat([means[0].new_empty(0, size, size), *covariances])
+
+    def compare(
+        self,
+        enrolments: Recordings | Sequence[Recordings],
+        tests: Recordings,
+        sample_rate: int | None = None,
+        channel: int | None = None,
+    ) -> Tensor:
+        """Every enrolment against every test, [E, T]. Either side may be recordings, or vectors from `embed`.
+
+        An enrolment that is itself a list is one speaker's model of several recordings.
+        """
+        listed = self._listed(enrolments, sample_rate, channel is not None)  # type: ignore[arg-type]
+        members = [one if isinstance(one, list) else [one] for one in listed]
+        if not (members and all(members) and (probes := self._listed(tests, sample_rate, channel is not None))):
+            raise InputError("comparing needs at least one recording for each enrolment, and at least one test")
+        groups = torch.repeat_interleave(torch.tensor([len(own) for own in members]))
+        enrolled = self.embeddings([one for own in members for one in own], sample_rate, channel)
+        return self.score(self.enroll(enrolled, groups), self.embeddings(probes, sample_rate, channel))
+
+    @torch.no_grad()
+    def verify(
+        self, enroll: Recordings, test: Audio, sample_rate: int | None = None, channel: int | None = None
+    ) -> float:
+        """The score of `test` against the speaker of `enroll`, which may be a list. Higher means more alike."""
+        enrolled = self._listed(enroll, sample_rate, rows_are_channels=True)
+        if not enrolled:
+            raise InputError("verify needs at least one enrolment recording")
+        embeddings = self.embeddings([*enrolled, test], sample_rate, channel)
+        return self.score_one(embeddings[:-1], embeddings[-1:])
+
+    @torch.no_grad()
+    def score_one(self, enrolled: Embeddings, test: Embeddings) -> float:
+        """One test against the one speaker of all the `enrolled` utterances."""
+        score = float(self.score(self.enroll(enrolled, torch.zeros(len(enrolled), dtype=torch.long)), test))
+        if not math.isfinite(score):
+            raise InputError("the score is not finite: the model's weights are out of range")
+        return score
+
+    def decide(
+        self,
+        enroll: Recordings,
+        test: Audio,
+        prior: float = 0.5,
+        sample_rate: int | None = None,
+        channel: int | None = None,
+    ) -> bool:
+        """Whether the speaker is more likely the same than not, given the `prior` probability that it is."""
+        return self.threshold(prior) <= self.verify(enroll, test, sample_rate, channel)
+
+    def threshold(self, prior: float) -> float:
+        """The score from which a target is the likelier answer."""
+        if not 0 < prior < 1:
+            raise InputError(f"prior={prior}: must lie between 0 and 1")
+        if not self.calibrated:
+            raise InputError("this model's scores are not calibrated, so it cannot decide: calibrate it first")
+        return math.log((1 - prior) / prior)
+
+    def embeddings(self, audio: Recordings, sample_rate: int | None = None, channel: int | None = None) -> Embeddings:
+        """What `enroll` and `score` read. Arrays without a sample rate are vectors, such as `embed` gives."""
+        listed = self._listed(audio, sample_rate, rows_are_channels=True)
+        if not (listed and all(self._is_vectors(one, sample_rate) for one in listed)):
+            return Embeddings.concatenate(self._in_batches(listed, sample_rate, channel))
+        rows = [torch.as_tensor(one).flatten().to(self.device) for one in listed]
+        if len({len(row) for row in rows}) > 1:
+            raise InputError("the model reads vectors of one size")
+        return Embeddings.of_vectors(torch.stack(rows), self.embedders)
+
+    def _is_vectors(self, audio: object, sample_rate: int | None) -> bool:
+        if not isinstance(audio, Tensor | np.ndarray) or not audio.ndim:
+            return False
+        if self.reads_embeddings:
+            return True
+        # With a sample rate, the other side may be audio. No usable waveform is as short as a vector.
+        size = sum(embedder.dimension for embedder in self.embedders)
+        return audio.shape[-1] == size and (sample_rate is None or size < sample_rate / 10)
+
+    def _listed(self, audio: Recordings, sample_rate: int | None, rows_are_channels: bool) -> list[Any]:
+        if self._is_vectors(audio, sample_rate):
+            return list(torch.atleast_2d(torch.as_tensor(audio)))
+        return as_list(audio, rows_are_channels)
+
+    def _in_batches(self, listed: list[Audio], sample_rate: int | None, channel: int | None) -> list[Embeddings]:
+        measures, found = self.measures, []
+        for batch in self.analyzer.batches(listed, sample_rate, channel):
+            items = [one.finish(summary) for one, summary in zip(measures, summaries(batch, measures), strict=True)]
+            found.append(self.gathered(items, batch.conditions))
+        return found
+
+    def gathered(self, items: Sequence[Any], conditions: Tensor) -> Embeddings:
+        """From what each of `measures` gave."""
+        count = len(self.subsystems)
+        return Embeddings(list(items[:count]), conditions, torch.cat([conditions[:, :0], *items[count:]], 1))
+
+    def vectors(self, embeddings: Embeddings) -> Tensor:
+        """The subsystems' vectors side by side."""
+        return torch.cat(
+            [part.scorer.embed(own) for part, own in zip(self.subsystems, embeddings.items, strict=True)], 1
+        )
+
+    def enroll(self, embeddings: Embeddings, groups: Tensor | None = None) -> SpeakerModels:
+        """`groups` [N] gives each utterance's model, from 0; by default each is its own."""
+        prepared = [part.enroll(own, groups) for part, own in zip(self.subsystems, embeddings.items, strict=True)]
+        return SpeakerModels(prepared, self.combiner.prepare(embeddings, groups))
+
+    def score(self, models: SpeakerModels, tests: Embeddings, pairs: Pairs = None) -> Tensor:
+        """[models, tests], or the scores of some `pairs` of their positions."""
+        sides = zip(self.subsystems, models.of_subsystems, tests.items, strict=True)
+        scores = (part.score(enrolled, part.probe(own), pairs) for part, enrolled, own in sides)
+        return self.combiner(scores, models.of_combiner, self.combiner.prepare(tests, None), pairs)
+
+
+def _digest(fingerprints: Sequence[str]) -> str:
+    return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16]

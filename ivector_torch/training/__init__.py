@@ -1,0 +1,1 @@
+"""Fitting, adapting and calibrating a whole system. The commands and `IVectorSystem` both call this."""

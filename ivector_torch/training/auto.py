@@ -1,0 +1,75 @@
+"""`+adapt=auto`: match the channel and adapt the back end, each only as far as the evidence supports."""
+
+import dataclasses
+
+from ivector_torch.adaptation import Shift, adapt_by_evidence, measure_shift
+from ivector_torch.adaptation.shift import MIN_SPEAKERS, MIN_UTTERANCES, judge_for
+from ivector_torch.backend import PLDA
+from ivector_torch.core.errors import InputError
+from ivector_torch.systems.combiners import WeightedSum
+from ivector_torch.systems.embeddings import Embeddings
+from ivector_torch.systems.verifier import Verifier
+from ivector_torch.training.backends import embed_source
+from ivector_torch.training.stages import Adaptation, adapt_extractors, adapt_scorers
+
+_CONVINCING_RECORDINGS = 80  # with fewer, a channel counts only if several voices share it
+_MIXED_SHARE = 0.25  # with so many recordings like the source, training on the new channel alone would cost them
+
+
+def adapt_automatically(original: Adaptation) -> Adaptation:
+    is_alone = original.recipe.adapt.stages == ["auto"]  # other stages were asked for, and are never undone
+    original, shift = _measured(original, new := original.new_embeddings(), "before adapting")
+    state = adapt_scorers(adapt_extractors(original))
+    if state.system is not original.system:
+        moment = "after matching the channel" if state.match else "after the other stages"
+        state, shift = _measured(state, new := state.new_embeddings(), moment)
+    if is_alone and state.match and shift.speakers < MIN_SPEAKERS and shift.utterances < _CONVINCING_RECORDINGS:
+        undone = dataclasses.replace(original, notes=state.notes, shifts=state.shifts)
+        return undone.noting("That channel comes from too few speakers to stand for a domain, so nothing is adapted.")
+    state = _adapt_by_evidence(state, new, shift)
+    share = state.match.unchanged if state.match else 0
+    if share < _MIXED_SHARE or not is_alone or state.recipe.gender_dependent:
+        return state
+    state = dataclasses.replace(state, system=_blend(original.system, state.system, share), trained_on_source=False)
+    return state.noting(f"{share:.0%} of the recordings sound like the source: the old system keeps that share.")
+
+
+def _adapt_by_evidence(state: Adaptation, new: Embeddings, shift: Shift) -> Adaptation:
+    found = f"{shift.utterances:,} utterances of effectively {shift.speakers:.0f} speakers"
+    if not shift.enough:
+        return state.noting(
+            f"The back end is not adapted: {found}, and it takes {MIN_UTTERANCES} and {MIN_SPEAKERS:.0f}."
+        )
+    found += f" lie {shift.distance / shift.chance:.1f} times as far from the source as chance would put them"
+    if not shift.weight:
+        return state.noting(f"The back end is not adapted: {found}.")
+    with state.new.run.console.stage(f"adapting the back end, {state.new.name}"):
+        scorers = adapt_by_evidence([part.scorer for part in state.system.subsystems], new.items, shift.weight)
+        state = state.with_scorers(scorers, new)
+    state, _ = _measured(state, new, "after adapting the back end")
+    return state.noting(f"The back end is adapted {shift.weight:.0%} of the way: {found}.")
+
+
+def _measured(state: Adaptation, new: Embeddings, moment: str) -> tuple[Adaptation, Shift]:
+    """The shift that is left, which is also recorded under `moment`."""
+    system = state.system
+    scorers = [part.scorer for part in system.subsystems]
+    if not all(isinstance(scorer, PLDA) for scorer in scorers):
+        if state.source is None:
+            raise InputError(
+                "data.train is missing: without a PLDA back end, +adapt=auto needs it to measure the shift"
+            )
+        source = embed_source(
+            state.source, system.embedders, system.detector, state.recipe, new if state.recoloured else None
+        )
+        scorers = [judge_for(*pair) for pair in zip(scorers, source.embeddings.items, strict=True)]
+    with state.new.run.console.stage(f"measuring the shift, {state.new.name}"):
+        shift = measure_shift(scorers, new.items)
+    return dataclasses.replace(state, shifts={**state.shifts, f"{state.new.name}, {moment}": shift}), shift
+
+
+def _blend(first: Verifier, second: Verifier, share: float) -> Verifier:
+    """The weighted mean of the two systems' scores, with `share` for the first."""
+    combiner = WeightedSum.of([share, 1 - share], parts=[first.combiner, second.combiner])
+    blended = Verifier([*first.subsystems, *second.subsystems], combiner, first.detector)
+    return blended.marked_calibrated(first.calibrated and second.calibrated)

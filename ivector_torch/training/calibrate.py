@@ -1,0 +1,107 @@
+"""Calibrating a system on labelled trials from its domain, as far as held-out speakers show that it helps."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ivector_torch.backend import fit_calibration
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.trials import Label
+from ivector_torch.evaluation import DetectionCurve
+from ivector_torch.evaluation.bootstrap import linked_speakers
+from ivector_torch.evaluation.summary import require_both_kinds
+from ivector_torch.systems.verifier import Verifier
+from ivector_torch.training.scoring import TrialSet
+
+_SPLITS = 10  # of the speakers into two halves, each of which is held out once
+_TRIALS_PER_KIND = 20_000  # a sample that is enough to judge a calibration by
+_MANY_SPEAKERS = 20  # with fewer, the trials cannot show that a calibrated system should be more confident
+
+
+class LabelledScores(NamedTuple):
+    scores: np.ndarray
+    is_target: np.ndarray
+    speakers: np.ndarray  # [trials, 2]
+
+    def at(self, rows: np.ndarray) -> "LabelledScores":
+        return LabelledScores(*(column[rows] for column in self))
+
+    def cllr(self, scale: float = 1.0, offset: float = 0.0) -> float:
+        return DetectionCurve(scale * self.scores + offset, self.is_target).cllr()
+
+
+class Recalibration(NamedTuple):
+    scale: float
+    offset: float
+    speakers: int
+    held_out_cllr: tuple[float, float] | None  # before and after; None if the speakers are too few to hold any out
+
+
+def calibrate(system: Verifier, tests: TrialSet, prior: float) -> Verifier:
+    trials, console = tests.protocol.trials, tests.dataset.run.console
+    is_target = require_both_kinds(trials) == Label.TARGET
+    (scores,) = tests.score([system])
+    enroll, test = tests.protocol.speaker_numbers() or linked_speakers(trials)
+    speakers = np.stack([enroll[trials.enroll.codes], test[trials.test.codes]], 1)[trials.bona_fide]
+    found = recalibrate(LabelledScores(scores[trials.bona_fide], is_target, speakers), prior, system.calibrated)
+    if (found.scale, found.offset) == (1, 0):
+        console.say(f"These {found.speakers} speakers do not show that another calibration is better, so it stays.")
+    else:
+        console.say(f"Scores become {found.scale:.4g} × score {found.offset:+.4g}.")
+    if found.held_out_cllr:
+        console.say("Cllr on held-out speakers: {:.3f} before, {:.3f} after.".format(*found.held_out_cllr))
+    else:
+        console.say("There are too few speakers to hold any out, so the calibration is untested. It takes four.")
+    result = system.recalibrated(found.scale, found.offset)
+    result.info["calibration"] = found._asdict() | {"held_out_cllr": found.held_out_cllr and list(found.held_out_cllr)}
+    return result
+
+
+def recalibrate(trials: LabelledScores, prior: float, is_calibrated: bool) -> Recalibration:
+    """A calibrated system changes only by as much of the fitted map as gains clearly on held-out speakers."""
+    if not 0 < prior < 1:
+        raise InputError(f"prior={prior}: must lie between 0 and 1")
+    speakers = np.unique(trials.speakers[trials.is_target])
+    is_cautious = is_calibrated and len(speakers) < _MANY_SPEAKERS
+    scale, offset = _fit(trials, prior, is_cautious)
+    if scale <= 0:
+        raise InputError("the targets score no higher than the non-targets, so there is nothing to calibrate")
+    shares = np.array([0, 0.25, 0.5, 0.75, 1] if is_calibrated else [0, 1])
+    costs = []  # [folds, shares]
+    for training, held in _folds(trials, speakers):
+        own_scale, own_offset = _fit(training, prior, is_cautious)
+        costs.append([held.cllr(1 + share * (own_scale - 1), share * own_offset) for share in shares])
+    if not costs:  # only a calibration that is worse than saying nothing is worth replacing on so little
+        share = float(not is_calibrated or trials.cllr() > 1)
+        return Recalibration(1 + share * (scale - 1), share * offset, len(speakers), None)
+    gains = np.array(costs)[:, :1] - costs
+    doubt = gains.std(0) * min(1.0, _MANY_SPEAKERS / 2 / len(speakers))
+    best = int((gains.mean(0) - doubt).argmax()) if is_calibrated else 1
+    before, after = np.mean(costs, 0)[[0, best]].tolist()
+    return Recalibration(
+        float(1 + shares[best] * (scale - 1)), float(shares[best] * offset), len(speakers), (before, after)
+    )
+
+
+def _fit(trials: LabelledScores, prior: float, is_cautious: bool) -> tuple[float, float]:
+    found = fit_calibration(torch.from_numpy(trials.scores), torch.from_numpy(trials.is_target), prior)
+    scale, offset = float(found.weights), float(found.offset)
+    excess = max(1.0, scale) if is_cautious else 1.0  # the threshold stays where it was fitted
+    return scale / excess, offset / excess
+
+
+def _folds(trials: LabelledScores, speakers: np.ndarray) -> list[tuple[LabelledScores, ...]]:
+    """Training and held-out trials that share no speaker."""
+    random = np.random.default_rng(0)
+    folds: list[tuple[LabelledScores, ...]] = []
+    kinds = (np.flatnonzero(trials.is_target == kind) for kind in (True, False))
+    trials = trials.at(np.concatenate([random.choice(rows, min(len(rows), _TRIALS_PER_KIND), False) for rows in kinds]))
+    for _ in range(_SPLITS):
+        is_first = random.random(trials.speakers.max() + 1) < 0.5  # impostors without target trials fall anywhere
+        is_first[speakers] = random.permutation(len(speakers)) % 2 == 0
+        halves = [trials.at((is_first[trials.speakers] == side).all(1)) for side in (True, False)]
+        if all(0 < half.is_target.sum() < len(half.scores) for half in halves):
+            folds += itertools.permutations(halves)
+    return folds

@@ -1,0 +1,92 @@
+"""Estimating the new domain's channel, and training the extractors further on the source as it sounds through it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ivector_torch.adaptation import ChannelMatch, match_channel, matching
+from ivector_torch.adaptation.profile import MIN_SECONDS
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import seeded_permutation
+from ivector_torch.frontend import BaseFrontend, Frontend
+from ivector_torch.io.audio import Clip
+from ivector_torch.runs.dataset import Dataset
+from ivector_torch.systems.embedders import IVectorExtractor, StatisticsExtractor
+from ivector_torch.systems.recordings import Recording, load
+from ivector_torch.systems.verifier import Verifier
+from ivector_torch.training.extractors import train_subspaces, train_ubms
+from ivector_torch.training.recipe import Recipe
+
+_MIN_RECORDINGS = 15  # to estimate a channel from
+_DENOISE = 2.0  # times the noise floor; chosen on development trials in simulated rooms
+
+
+class ChannelEstimate(NamedTuple):
+    match: ChannelMatch | None
+    note: str  # for the user
+
+
+def estimate_channel(source: Dataset | None, new: Dataset, system: Verifier, recipe: Recipe) -> ChannelEstimate:
+    if source is None or {source.kind, new.kind} != {"audio"}:
+        return ChannelEstimate(None, "The channel is not matched: that needs audio in data.train and data.adapt.")
+    rate, seed, is_asked, run = system.sample_rate, recipe.seed, recipe.adapt.channel, new.run
+    with run.console.stage(f"estimating the channel, {new.name}"):
+        samples = [_excerpts(dataset, rate, seed) for dataset in (source, new)]
+        if min(map(len, samples)) < _MIN_RECORDINGS:
+            if is_asked:
+                raise InputError(
+                    f"+adapt=channel needs {_MIN_RECORDINGS} recordings of {MIN_SECONDS} s or more in each domain"
+                )
+            return ChannelEstimate(None, "The channel is not matched: there are too few recordings.")
+        # One process decides for all: the choice among simulations is sensitive to rounding.
+        match = run.world.gather(
+            match_channel(samples[0], samples[1], rate, seed, is_asked) if run.world.leads else None
+        )[0]
+    if match is None:
+        return ChannelEstimate(None, "The channel is not matched: it is like the source.")
+    return ChannelEstimate(match, f"The new channel has {match.describe()}. It is simulated on the source.")
+
+
+def train_further(
+    matched: Dataset, extractors: Sequence[IVectorExtractor], system: Verifier, match: ChannelMatch, recipe: Recipe
+) -> list[IVectorExtractor]:
+    frontends = [_suited(extractor.frontend, match) for extractor in extractors]
+    ubms = train_ubms(matched, frontends, system.detector, recipe, [extractor.ubm for extractor in extractors])
+    views = [StatisticsExtractor(*pair) for pair in zip(frontends, ubms, strict=True)]
+    return train_subspaces(matched, views, system.detector, recipe, [extractor.subspace for extractor in extractors])
+
+
+def _excerpts(dataset: Dataset, rate: int, seed: int) -> list[Tensor]:
+    """The middle few seconds of a sample of the recordings, shuffled."""
+    excerpts = []
+    for utterance, header in dataset.sample(0, matching.SAMPLE, seed).entries:
+        source, length = utterance.source, min(header.seconds, matching.SECONDS)
+        start = (header.seconds - length) / 2
+        if isinstance(source, Clip):
+            found = load(source._replace(start=source.start + start, end=source.start + start + length))
+        else:
+            assert isinstance(source, Recording)
+            found = load(
+                source._replace(samples=source.samples[round(start * source.rate) :][: round(length * source.rate)])
+            )
+        if isinstance(found, Recording) and header.seconds >= MIN_SECONDS:
+            excerpts.append(found.at_rate(rate, torch.empty(0)))
+    return [excerpts[row] for row in seeded_permutation(seed, len(excerpts)).tolist()]
+
+
+def _suited(frontend: BaseFrontend, match: ChannelMatch) -> BaseFrontend:
+    """The front end with noise subtraction if there is noise, and without the bands that the channel leaves empty."""
+    if not isinstance(frontend, Frontend):
+        return frontend
+    options, (low, high) = frontend.options, match.band
+    if "noise" in match.effects:
+        options = dataclasses.replace(options, denoise=max(options.denoise, _DENOISE))
+    low, high = max(low, options.low_hz), min(high, frontend.highest_frequency)
+    try:
+        narrow = Frontend(dataclasses.replace(options, low_hz=low, high_hz=high))
+    except InputError:  # its bands do not fit into what is left
+        narrow = Frontend(options)
+    return narrow.to(frontend.placement.device)

@@ -1,0 +1,125 @@
+"""Training the UBM and T of each view, and adapting T. Every EM iteration is a checkpoint."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from ivector_torch.adaptation.total_variability import SubspaceAdaptation
+from ivector_torch.frontend import BaseFrontend, SpeechDetector
+from ivector_torch.gmm import Aligner, DiagonalGMM, refine_ubm, train_ubm, with_shortlists
+from ivector_torch.runs.cache import digest
+from ivector_torch.runs.dataset import Dataset
+from ivector_torch.runs.passes import CachedStatistics, sample_frames
+from ivector_torch.systems.embedders import IVectorExtractor, StatisticsExtractor, analyzer_of
+from ivector_torch.training.recipe import Recipe
+from ivector_torch.tv import Subspace, refine_subspace, spectral_subspace, train_subspace
+
+_SAMPLED_UTTERANCES = 400  # at least so many give frames to the UBM, so that it covers many speakers
+
+
+def train_ubms(
+    source: Dataset,
+    frontends: Sequence[BaseFrontend],
+    detector: SpeechDetector | None,
+    recipe: Recipe,
+    starts: Sequence[Aligner] = (),
+) -> list[Aligner]:
+    """One per front end: from scratch, or by more EM from `starts`."""
+    wanted = (len(starts[0].means) if starts else recipe.ubm.components or 1) * recipe.ubm.frames_per_gaussian
+    sample = source.sample(2 * wanted * frontends[0].hop_seconds, _SAMPLED_UTTERANCES, recipe.seed)
+    analyzer = analyzer_of(frontends, detector)
+    frames = functools.cache(lambda: sample_frames(sample, analyzer, wanted, recipe.seed))  # unless all is cached
+    key = digest([entry.key for entry in sample.entries], analyzer.identity, source.channel_key)
+    return [
+        _train_ubm(
+            f"UBM, {_view_name(source, index, len(frontends))}",
+            source,
+            digest(key, frontend.identity),
+            functools.partial(lambda identity: frames()[identity], frontend.identity),
+            recipe,
+            starts[index] if starts else None,
+        )
+        for index, frontend in enumerate(frontends)
+    ]
+
+
+def _train_ubm(
+    stage: str, source: Dataset, key: str, frames: Callable[[], Tensor], recipe: Recipe, start: Aligner | None
+) -> Aligner:
+    if start is not None and not isinstance(start, DiagonalGMM):
+        return start  # an imported UBM stays as it is
+    run, size, seed = source.run, recipe.ubm.shortlist, recipe.seed
+    options = dataclasses.replace(recipe.ubm, shortlist=None)  # a sweep over its size shares the mixture
+    grow, once = (dataclasses.replace(options, iterations=n) for n in (0, 1))
+    exact = run.iterate(
+        stage,
+        digest(key, options, seed, start),
+        options.iterations,
+        lambda: start or train_ubm(frames(), grow, seed, run.world),
+        lambda gmm, observe: refine_ubm(gmm, frames(), once, run.world, observe),
+        before=frames,
+    )
+    if size is None:
+        return exact
+    return run.iterate(
+        f"shortlists of the {stage}",
+        digest(key, exact, size, seed),
+        0,
+        lambda: with_shortlists(exact, frames(), size, seed, run.world),
+        lambda gmm, observe: gmm,
+        before=frames,
+    )
+
+
+def train_subspaces(
+    source: Dataset,
+    views: Sequence[StatisticsExtractor],
+    detector: SpeechDetector | None,
+    recipe: Recipe,
+    starts: Sequence[Subspace] = (),
+) -> list[IVectorExtractor]:
+    """One per view: from scratch, or by more EM from `starts`."""
+    run, cached = source.run, CachedStatistics(source, views, detector).compute()
+    begin, once = (dataclasses.replace(recipe.tv, iterations=n) for n in (0, 1))
+
+    def train(index: int, view: StatisticsExtractor) -> Subspace:
+        ubm, statistics, start = view.ubm, cached.of(view), starts[index] if starts else None
+
+        def first() -> Subspace:
+            if start is None:
+                return train_subspace(ubm, statistics, begin, recipe.seed, run.world)
+            moved = Subspace(start.matrix, ubm.variances.clone(), ubm.variances.clone(), ubm.fingerprint())
+            return spectral_subspace(moved, statistics, run.world)
+
+        return run.iterate(
+            f"subspace, {_view_name(source, index, len(views))}",
+            digest(cached.shards.key, view.summary_identity, recipe.tv, recipe.seed, start),
+            recipe.tv.iterations,
+            first,
+            lambda subspace, observe: refine_subspace(subspace, statistics, once, run.world, observe),
+        )
+
+    return [IVectorExtractor(view.frontend, view.ubm, train(index, view)) for index, view in enumerate(views)]
+
+
+def adapt_subspaces(
+    new: Dataset, extractors: Sequence[IVectorExtractor], detector: SpeechDetector | None, recipe: Recipe
+) -> list[IVectorExtractor]:
+    adapted, run, options = [], new.run, recipe.adapt
+    cached = CachedStatistics(new, extractors, detector).compute()
+    for index, extractor in enumerate(extractors):
+        statistics = cached.of(extractor)
+        steps = SubspaceAdaptation(
+            extractor.subspace, extractor.ubm, statistics, options, recipe.tv, recipe.seed, run.world
+        )
+        key = digest(cached.shards.key, extractor, options, recipe.tv, recipe.seed)
+        stage = f"{options.method} adaptation, {_view_name(new, index, len(extractors))}"
+        subspace = run.iterate(stage, key, options.iterations, steps.start, steps.step)
+        adapted.append(extractor.replace(subspace=steps.finish(subspace)))
+    return adapted
+
+
+def _view_name(dataset: Dataset, index: int, count: int) -> str:
+    return f"{dataset.name}, view {index + 1}" if count > 1 else dataset.name

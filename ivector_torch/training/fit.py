@@ -1,0 +1,139 @@
+"""Training a whole system on a source dataset."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from ivector_torch.backend.labels import number_speakers, require_trainable
+from ivector_torch.core.errors import InputError
+from ivector_torch.frontend import BaseFrontend, EnergyDetector, SpeechDetector
+from ivector_torch.runs.dataset import Dataset
+from ivector_torch.systems.embedders import Embedder, PrecomputedEmbedder, analyzer_of
+from ivector_torch.systems.provenance import require_one_extractor
+from ivector_torch.systems.verifier import Verifier
+from ivector_torch.training import genders, modules, sizes
+from ivector_torch.training.backends import train_backends
+from ivector_torch.training.extractors import train_subspaces, train_ubms
+from ivector_torch.training.history import with_history
+from ivector_torch.training.kinds import KINDS
+from ivector_torch.training.recipe import Recipe
+
+
+class Plan(NamedTuple):
+    """All that is decided, and all that can be refused, before the long work starts."""
+
+    recipe: Recipe  # with its sizes filled in
+    frontends: list[BaseFrontend]  # each gets a UBM
+    detector: SpeechDetector | None
+    ready: list[Embedder]  # those that need no training
+
+
+def plan(
+    source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, embedder: modules.EmbedderChoice = None
+) -> Plan:
+    _check_source(source, recipe)
+    networks, wants_ivectors = modules.split_embedders(embedder)
+    own, device, kind = [*networks, *filter(None, [frontend])], source.run.device, recipe.system.kind
+    if own and (source.kind != "audio" or (networks and (kind != "ivector" or recipe.gender_dependent))):
+        raise InputError("a module of your own needs audio; as an embedder, also system=ivector and one system for all")
+    if own and source.run.shares_cache:
+        raise InputError("a shared cache cannot tell when the code of your module changes: leave `cache` out")
+    if frontend is not None and not wants_ivectors:
+        raise InputError('a front end is for i-vectors: add "ivector" to the list of embedders')
+    if source.kind == "embeddings":
+        return Plan(
+            dataclasses.replace(recipe, fusion=False), [], None, [PrecomputedEmbedder(source.vectors().shape[1])]
+        )
+    if own:
+        rate = modules.rate_of(own, recipe.frontend.sample_rate) or sizes.sample_rate_for([source])
+        recipe = dataclasses.replace(recipe, frontend=dataclasses.replace(recipe.frontend, sample_rate=rate))
+    ready: list[Embedder] = [modules.as_embedder(network, rate, device) for network in networks]
+    if not wants_ivectors:
+        return Plan(dataclasses.replace(recipe, fusion=False), [], None, ready)
+    if frontend is None:
+        recipe, frontends = sizes.frontends_for(recipe, source)
+    else:
+        recipe, frontends = dataclasses.replace(recipe, fusion=False), [modules.as_frontend(frontend, rate, device)]
+    recipe = sizes.with_sizes(recipe, source, frontends)
+    components, dimension = recipe.ubm.components or 1, max(one.dimension for one in frontends)
+    if kind == "ivector":
+        sizes.require_room_for_subspace(components, dimension, recipe.adapt.adapted_rank(recipe.tv.rank or 1), device)
+    elif KINDS[kind].needs_speakers:  # these keep all the statistics in memory, in a few copies
+        keys = f"system={kind}, ubm.components={components} and {len(source.entries):,} utterances"
+        sizes.require_room(16 * components * dimension * len(source.entries), keys, device)
+    options, detector = recipe.frontend, None
+    if options.detect_speech and (recipe.fusion or frontend is not None):
+        detector = EnergyDetector(options.speech_margin_db, options.hangover).to(device)
+    return Plan(recipe, [one.to(device) for one in frontends], detector, ready)
+
+
+def fit(source: Dataset, planned: Plan) -> Verifier:
+    recipe, frontends, detector, _ = planned
+    if 0 < (labelled := sum(one.speaker is not None for one in source.utterances)) < len(source.entries):
+        share = f"{labelled:,} of {len(source.entries):,} utterances have a speaker"
+        if source.run.world.leads:
+            warnings.warn(f"{source.place}: only {share}, and the back end is trained on those alone", stacklevel=3)
+    if frontends:
+        source.run.console.say(_describe(planned, source))
+        if source.run.world.leads:
+            analyzer_of(frontends, detector).warn_if_narrow(source.rates)
+    parts = genders.by_labelled_gender(source) if recipe.gender_dependent else [source]
+    system = genders.joined([_fit_one(part, planned) for part in parts])
+    return with_history(system, {}, recipe, [source], [part.id_digest for part in parts])
+
+
+def _fit_one(source: Dataset, planned: Plan) -> Verifier:
+    recipe, frontends, detector, ready = planned
+    trained: Sequence[Embedder] = []
+    if frontends:
+        ubms = train_ubms(source, frontends, detector, recipe)
+        trained = views = [KINDS[recipe.system.kind].extractor(*pair) for pair in zip(frontends, ubms, strict=True)]
+        if recipe.system.kind == "ivector":
+            trained = train_subspaces(source, views, detector, recipe)
+    return train_backends(source, [*trained, *ready], detector, recipe, trained_on_source=True)
+
+
+def refit(system: Verifier, source: Dataset, recipe: Recipe) -> Verifier:
+    """The same embedders, with back ends, cohorts and a calibration that are trained again."""
+    _check_source(source, recipe)
+    require_one_extractor(system, source.utterances)
+    halves, seen = genders.halves_of(system), system.info.get("subspace_data", [])
+    parts = genders.by_labelled_gender(source) if len(halves) > 1 else [source]
+    trained = [
+        train_backends(
+            part, half.embedders, half.detector, recipe, part.id_digest in seen and part.kind != "embeddings"
+        )
+        for half, part in zip(halves, parts, strict=True)
+    ]
+    return with_history(genders.joined(trained), system.info, recipe, [source], seen)
+
+
+def _check_source(source: Dataset, recipe: Recipe) -> None:
+    kind = recipe.system.kind
+    if recipe.ubm.shortlist and kind == "gmm_ubm":
+        raise InputError("ubm.shortlist is for statistics, and system=gmm_ubm scores frames: see system.top_gaussians")
+    if source.kind == "embeddings" and (kind != "ivector" or recipe.gender_dependent):
+        raise InputError(f"{source.place}: embeddings cannot train system={kind}, or two genders' systems")
+    if recipe.gender_dependent:
+        genders.by_labelled_gender(source)
+    if not source.labelled and KINDS[kind].needs_speakers:
+        raise InputError(f"{source.place}: has no speaker labels, which system={kind} needs")
+    if source.labelled and kind != "gmm_ubm":
+        try:
+            require_trainable(number_speakers([u.speaker for u in source.utterances if u.speaker is not None]))
+        except InputError as error:
+            raise InputError(f"{source.place}: {error}") from None
+
+
+def _describe(planned: Plan, source: Dataset) -> str:
+    recipe, frontends, *_ = planned
+    rate = f"{frontends[0].sample_rate} Hz, " if source.kind == "audio" else ""
+    views = f"{len(frontends)} fused views of " * (len(frontends) > 1)
+    rank = f", rank {recipe.tv.rank}" * (recipe.system.kind == "ivector")
+    features = f"{', '.join(str(frontend.dimension) for frontend in frontends)} features"
+    processes = f", {source.run.world.size} processes" * (source.run.world.size > 1)
+    where = f"on {source.run.device}{processes}"
+    return f"{recipe.system.kind}: {rate}{views}{features}, {recipe.ubm.components} Gaussians{rank}; {where}"

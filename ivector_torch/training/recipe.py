@@ -1,0 +1,120 @@
+"""The recipe holds every option that decides a model. Keys and groups compose into one, with no need of Hydra."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import field
+from typing import Annotated, Any
+
+import yaml
+from pydantic import Field
+
+from ivector_torch.adaptation import AdaptOptions
+from ivector_torch.backend import BackendOptions, NormOptions
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.options import CONF, option_set, validate
+from ivector_torch.frontend import FrontendOptions
+from ivector_torch.gmm import UBMOptions
+from ivector_torch.systems.baselines import SystemOptions
+from ivector_torch.tv import SubspaceOptions
+
+Keys = dict[str, Any]  # by their dotted names, such as {"tv.rank": 50}
+
+_GROUPS = ("system", "frontend", "backend", "norm", "adapt")
+_SETTLED = ("frontend", "ubm", "system", "gender_dependent", "fusion", "tv.rank", "tv.iterations")  # in a trained model
+
+
+@option_set
+class Recipe:
+    seed: Annotated[int, Field(ge=0, lt=2**62)] = 0  # of every random choice
+    gender_dependent: bool = False  # one system and cohort per gender, from spk2gender
+    fusion: bool | None = None  # of several views. None: unless tv.rank or the front end is set, or it does not apply
+    calibration_folds: Annotated[int, Field(ge=0, le=4)] = 4  # each holds out a quarter of the speakers; 0: none
+    system: SystemOptions = field(default_factory=SystemOptions)
+    frontend: FrontendOptions = field(default_factory=FrontendOptions)
+    ubm: UBMOptions = field(default_factory=UBMOptions)
+    tv: SubspaceOptions = field(default_factory=SubspaceOptions)
+    adapt: AdaptOptions = field(default_factory=AdaptOptions)
+    backend: BackendOptions = field(default_factory=BackendOptions)
+    norm: NormOptions = field(default_factory=NormOptions)
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> Keys:
+    keys: Keys = {}
+    for name, value in values.items():
+        keys |= flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return keys
+
+
+def nested(keys: Keys) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in keys.items():
+        section, dot, name = key.partition(".")
+        values[section] = values.get(section, {}) | {name: value} if dot else value
+    return values
+
+
+def keys_of(recipe: Recipe) -> Keys:
+    """Of a recipe, or of a command's options that include one."""
+    values = dataclasses.asdict(recipe)
+    return flattened({field.name: values[field.name] for field in dataclasses.fields(Recipe)})
+
+
+def expand_groups(options: Mapping[str, Any]) -> Keys:
+    """Every key that `options` sets. As on the command line, a key overrides a recipe, and a recipe its groups."""
+    keys = flattened({name.lstrip("+"): value for name, value in options.items()})
+    choice, defaults = keys.pop("recipe", None), keys_of(Recipe())
+    recipe = _choice("recipe", choice) if choice else {}
+    choices = {
+        name.removeprefix("override /"): one for line in recipe.pop("defaults", []) for name, one in line.items()
+    }
+    found = defaults.copy() if choice else {}
+    for group in _GROUPS:
+        if chosen := keys.pop(group, None) or choices.get(group):
+            found |= {key: value for key, value in defaults.items() if key.startswith(f"{group}.")}
+            names = [chosen] if isinstance(chosen, str) else list(chosen)
+            found |= merged_choices(group, names)
+    return found | flattened(recipe) | keys
+
+
+def merged_choices(group: str, names: list[str]) -> Keys:
+    """Only adaptation takes several choices at once, and no two of them may set one key differently."""
+    keys: Keys = {}
+    for name in names:
+        own = flattened(_choice(group, name), f"{group}.")
+        if len(names) > 1 and (group != "adapt" or any(keys.get(key, value) != value for key, value in own.items())):
+            raise InputError(f"{group}=[{','.join(names)}]: {name} cannot be combined with the others; choose one")
+        keys |= own
+    return keys
+
+
+def _choice(group: str, name: str) -> dict[str, Any]:
+    files = {path.stem: path for path in sorted((CONF / group).glob("*.yaml"))}
+    if name not in files:
+        raise InputError(f"{group}={name}: choose from {', '.join(files)}")
+    return yaml.safe_load(files[name].read_text())
+
+
+def recipe_of(keys: Keys) -> Recipe:
+    return validate(Recipe, nested(keys))
+
+
+def stored_recipe(info: Mapping[str, Any]) -> Recipe:
+    """How a model was trained, without the adaptation that it may have had since."""
+    try:
+        return dataclasses.replace(recipe_of(flattened(info.get("recipe", {}))), adapt=AdaptOptions())
+    except InputError as error:
+        raise InputError(f"the model's recipe is damaged, or needs a newer release: {error}") from None
+
+
+def inherited_recipe(info: Mapping[str, Any], keys: Keys) -> Recipe:
+    """A trained model's recipe with `keys` changed. Those that its UBM and T have settled cannot change."""
+    before = keys_of(stored_recipe(info))
+    wanted = keys_of(recipe_of(before | keys))
+    for key in keys:
+        if {key, key.partition(".")[0]} & set(_SETTLED) and wanted[key] != before[key]:
+            if wanted[key] is not None:
+                raise InputError(
+                    f"{key}={wanted[key]}: the model was trained with {before[key]}, and is not trained again"
+                )
+            wanted[key] = before[key]
+    return recipe_of(wanted)

@@ -1,0 +1,72 @@
+"""Settling what a recipe leaves to the data: the sample rate, the front ends, the Gaussians and the rank."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.memory import GB, budget_bytes
+from ivector_torch.frontend import BaseFrontend, Frontend, FrontendOptions, KaldiFrontend, KaldiFrontendOptions
+from ivector_torch.frontend.views import views
+from ivector_torch.io.sources import StoredFeatures
+from ivector_torch.runs.dataset import Dataset
+from ivector_torch.training.recipe import Recipe
+
+_NARROW_SHARE = 0.25  # fewer narrow-band recordings than this are strays, which should not cost the rest their band
+
+
+def sample_rate_for(datasets: Sequence[Dataset]) -> int:
+    """16 kHz, or 8 kHz if one of the datasets has much audio below 16 kHz."""
+    for dataset in datasets:
+        narrow = sum(rate < 16000 for rate in dataset.rates.values())
+        if narrow >= max(min(2, len(dataset.entries)), _NARROW_SHARE * len(dataset.entries)):
+            return 8000
+    return 16000
+
+
+def frontends_for(recipe: Recipe, source: Dataset) -> tuple[Recipe, list[BaseFrontend]]:
+    options, fusion = recipe.frontend, recipe.fusion
+    can_fuse = source.kind == "audio" and recipe.system.kind == "ivector" and not recipe.gender_dependent
+    if fusion and not can_fuse:
+        raise InputError("fusion=true needs audio, system=ivector and gender_dependent=false")
+    if isinstance(first := source.utterances[0].source, StoredFeatures):
+        stored = KaldiFrontendOptions(
+            statics=max(1, first.features.read().shape[-1]),
+            delta_order=options.deltas,
+            delta_window=options.delta_window,
+            cmn_window=300 if options.normalize else 0,
+        )
+        return dataclasses.replace(recipe, fusion=False), [KaldiFrontend(stored)]
+    if fusion is None:
+        is_usual = options in (FrontendOptions(sample_rate=rate) for rate in (None, 8000, 16000))
+        fusion = can_fuse and is_usual and recipe.tv.rank is None
+    options = dataclasses.replace(options, sample_rate=options.sample_rate or sample_rate_for([source]))
+    frontends: list[BaseFrontend] = [Frontend(view) for view in (views(options) if fusion else [options])]
+    return dataclasses.replace(recipe, frontend=options, fusion=fusion), frontends
+
+
+def with_sizes(recipe: Recipe, source: Dataset, frontends: Sequence[BaseFrontend]) -> Recipe:
+    halves = 2 if recipe.gender_dependent else 1
+    frames = int(source.seconds / frontends[0].hop_seconds) // halves
+    # Fused views gain nothing from as many Gaussians as a single system has.
+    components = recipe.ubm.components_for(frames // 2 if recipe.fusion and not recipe.ubm.components else frames)
+    rank = recipe.tv.rank_for(len(source.entries) // halves, components * min(f.dimension for f in frontends))
+    ubm, tv = dataclasses.replace(recipe.ubm, components=components), dataclasses.replace(recipe.tv, rank=rank)
+    return dataclasses.replace(recipe, ubm=ubm, tv=tv)
+
+
+def require_room_for_subspace(components: int, dimension: int, rank: int, device: torch.device) -> None:
+    """One R×R matrix per Gaussian, which a CPU packs into half and a GPU keeps twice, and a few copies of T."""
+    matrices = 0.5 if device.type == "cpu" else 2
+    needed = 4 * components * rank * (matrices * rank + 4 * dimension)
+    require_room(needed, f"ubm.components={components} and tv.rank={rank}", device)
+
+
+def require_room(needed: float, keys: str, device: torch.device) -> None:
+    """Refuse, before the work starts, sizes that cannot fit in memory."""
+    if needed > budget_bytes(device):
+        raise InputError(
+            f"{keys} need about {needed / GB:.1f} GB on {device}; the budget is {budget_bytes(device) / GB:.1f} GB. "
+            "Lower one of them, or raise memory= if the machine has more"
+        )

@@ -1,0 +1,95 @@
+"""The stages of an adaptation, in their order: the channel, then T, then the back end."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ivector_torch.adaptation import ChannelMatch, Shift, adapt_backends
+from ivector_torch.backend import Scorer, fit_norm
+from ivector_torch.runs.dataset import Dataset, require_mostly_usable
+from ivector_torch.runs.passes import embed_dataset
+from ivector_torch.systems.embedders import Embedder, IVectorExtractor
+from ivector_torch.systems.embeddings import Embeddings
+from ivector_torch.systems.verifier import Verifier
+from ivector_torch.training.backends import embed_source, train_backends
+from ivector_torch.training.channel import estimate_channel, train_further
+from ivector_torch.training.extractors import adapt_subspaces
+from ivector_torch.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """A system on its way to the new domain. Each stage returns a new one of these."""
+
+    system: Verifier
+    source: Dataset | None  # as the system's back end was trained on it: through the matched channel, if there is one
+    new: Dataset
+    recipe: Recipe
+    trained_on_source: bool  # whether T has seen `source`, and nothing else
+    match: ChannelMatch | None = None
+    recoloured: bool = False  # by CORAL
+    notes: tuple[str, ...] = ()  # what was done, for the user
+    shifts: Mapping[str, Shift] = field(default_factory=dict)  # how far the new domain lay, at each step
+
+    def noting(self, text: str) -> "Adaptation":
+        return dataclasses.replace(self, notes=(*self.notes, text))
+
+    def new_embeddings(self, embedders: Sequence[Embedder] | None = None) -> Embeddings:
+        utterances, embeddings = embed_dataset(self.new, embedders or self.system.embedders, self.system.detector)
+        failed = self.new.problems.keys() & {utterance.id for utterance in self.new.utterances}
+        require_mostly_usable(
+            self.new.name, len(utterances), {name: self.new.problems[name] for name in sorted(failed)}
+        )
+        return embeddings
+
+    def with_scorers(self, scorers: Sequence[Scorer], new: Embeddings) -> "Adaptation":
+        """A cohort belongs to its scorer, so it is drawn again: from the source, or else from the new domain."""
+        system, cohorts, speakers = self.system, new.items, None
+        if self.source and any(part.norm for part in system.subsystems):
+            corpus = embed_source(
+                self.source, system.embedders, system.detector, self.recipe, new if self.recoloured else None
+            )
+            cohorts, speakers = corpus.embeddings.items, corpus.speakers
+        parts = [
+            part.replace(
+                scorer=scorer,
+                norm=part.norm and fit_norm(scorer, cohort, speakers, part.norm.options, self.recipe.seed),
+            )
+            for part, scorer, cohort in zip(system.subsystems, scorers, cohorts, strict=True)
+        ]
+        return dataclasses.replace(self, system=system.replace(subsystems=parts).marked_calibrated(system.calibrated))
+
+
+def adapt_extractors(state: Adaptation) -> Adaptation:
+    """The channel and T, as far as the recipe asks. With the source, the back ends are then trained again."""
+    system, recipe, options = state.system, state.recipe, state.recipe.adapt
+    extractors = [embedder for embedder in system.embedders if isinstance(embedder, IVectorExtractor)]
+    if options.channel or options.auto:
+        match, note = estimate_channel(state.source, state.new, system, recipe)
+        state = state.noting(note)
+        if match and state.source:
+            matched = dataclasses.replace(state.source, name=f"{state.source.name} (matched)", channel=match)
+            extractors = train_further(matched, extractors, system, match, recipe) if extractors else []
+            state = dataclasses.replace(state, source=matched, match=match, trained_on_source=True)
+    if options.method != "none":
+        extractors = adapt_subspaces(state.new, extractors, system.detector, recipe)
+        state = dataclasses.replace(state, trained_on_source=False)
+    if not (state.match or options.method != "none" or options.coral):
+        return state
+    changed = iter(extractors)
+    embedders = [next(changed) if isinstance(one, IVectorExtractor) else one for one in system.embedders]
+    if state.source is None:  # map keeps the coordinates that the back end reads
+        parts = [part.replace(embedder=embedder) for part, embedder in zip(system.subsystems, embedders, strict=True)]
+        return dataclasses.replace(state, system=system.replace(subsystems=parts).marked_calibrated(system.calibrated))
+    recolour_as = state.new_embeddings(embedders) if options.coral else None
+    system = train_backends(state.source, embedders, system.detector, recipe, state.trained_on_source, recolour_as)
+    return dataclasses.replace(state, system=system, recoloured=options.coral)
+
+
+def adapt_scorers(state: Adaptation) -> Adaptation:
+    """The single stages that change a trained back end."""
+    if not state.recipe.adapt.changes_scorers:
+        return state
+    new = state.new_embeddings()
+    scorers = adapt_backends([part.scorer for part in state.system.subsystems], new.items, state.recipe.adapt)
+    return state.with_scorers(scorers, new)
