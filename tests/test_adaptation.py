@@ -93,7 +93,7 @@ def test_the_map_update_matches_its_equations_and_its_limits(device):
 
     def adapt(method, weight):
         options = AdaptOptions(method=method, iterations=1, source_weight=weight)
-        return adapt_subspace(source, gmm, new, options, SubspaceOptions(minimum_divergence=False))
+        return adapt_subspace(source, gmm, new, options, SubspaceOptions(minimum_divergence=False, damping=0))
 
     counts, first, old = array(new.counts), array(new.first), array(matrix)
     posteriors = [

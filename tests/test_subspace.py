@@ -20,6 +20,8 @@ from ivector_torch.tv import (
     train_subspace,
 )
 
+PUBLISHED = SubspaceOptions(damping=0)
+
 
 def problem(device, components=12, dimension=5, rank=4, utterances=300):
     gmm, matrix = random_gmm(components, dimension), 0.5 * torch.randn(components, dimension, rank) / rank**0.5
@@ -139,7 +141,7 @@ def test_iterative_starts_from_the_source_and_leaves_it_unchanged(device):
     gmm, source, _ = problem(device)
     *_, new = problem(device)
     before = copy.deepcopy(source)
-    adapted = adapt_subspace(source, gmm, new, AdaptOptions(method="iterative", iterations=1))
+    adapted = adapt_subspace(source, gmm, new, AdaptOptions(method="iterative", iterations=1), PUBLISHED)
     inputs = new.counts, new.first, new.second, before.matrix, before.variances
     matrix, variances, _ = reference.subspace_em(*map(array, inputs), minimum_divergence=True)
     close(adapted.matrix, matrix)
@@ -148,18 +150,19 @@ def test_iterative_starts_from_the_source_and_leaves_it_unchanged(device):
 
 
 @pytest.mark.parametrize(("method", "rank", "total"), [("concat", None, 8), ("concat", 2, 6), ("combined", None, 8)])
-def test_a_concatenated_subspace_has_one_joint_posterior(method, rank, total, device):
+@pytest.mark.parametrize("training", [PUBLISHED, SubspaceOptions()], ids=["published", "damped"])
+def test_a_concatenated_subspace_has_one_joint_posterior(method, rank, total, training, device):
     gmm, source, _ = problem(device)
     *_, new = problem(device)
-    adapted = adapt_subspace(source, gmm, new, AdaptOptions(method=method, rank=rank))
+    adapted = adapt_subspace(source, gmm, new, AdaptOptions(method=method, rank=rank), training)
     assert adapted.rank == total and torch.equal(adapted.matrix[..., :4], source.matrix)
     close(adapted(new), expected_ivectors(adapted, new))
     alone = Subspace(source.matrix, adapted.variances)(new)
     assert (adapted(new)[:, :4] - alone).abs().max() > 0.1
     if method == "combined":
-        iterative = adapt_subspace(source, gmm, new, AdaptOptions(method="iterative"))
+        iterative = adapt_subspace(source, gmm, new, AdaptOptions(method="iterative"), training)
         close(adapted.matrix[..., 4:], iterative.matrix)
         close(adapted.variances, iterative.variances)
     assert not torch.equal(adapted.variances, source.variances)
-    kept = adapt_subspace(source, gmm, new, AdaptOptions(method=method, variances="source"))
+    kept = adapt_subspace(source, gmm, new, AdaptOptions(method=method, variances="source"), training)
     assert torch.equal(kept.variances, source.variances)

@@ -13,5 +13,6 @@ tv:
   iterations: 6
   start: random
   minimum_divergence: false
+  damping: 0
 backend:
   shrinkage: 0

@@ -35,7 +35,12 @@ class AdaptOptions:
     @property
     def needs_source(self) -> bool:
         """Whether the back end must be trained again."""
-        return self.channel or self.coral or self.method not in ("none", "map")
+        return self.channel or self.coral or self.is_published
+
+    @property
+    def is_published(self) -> bool:
+        """Whether T is adapted in one of Li et al.'s three ways."""
+        return self.method not in ("none", "map")
 
     @property
     def needs_plda(self) -> bool:

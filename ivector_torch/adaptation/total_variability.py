@@ -1,4 +1,7 @@
-"""Adapting T: the three ways of Li, Zhang, He and Liu (2014), and a MAP update. The UBM stays as it is."""
+"""Adapting T: the three ways of Li, Zhang, He and Liu (2014), and a MAP update. The UBM stays as it is.
+
+An hour or two of audio cannot determine a whole T, so the three ways are damped unless `SubspaceOptions.damping` is 0.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,15 +9,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from ivector_torch.adaptation.options import AdaptOptions
 from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import fitting
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.gmm import Aligner
 from ivector_torch.tv import Subspace, SubspaceOptions, refine_subspace, train_subspace
-from ivector_torch.tv.em import Batches
+from ivector_torch.tv.em import Batches, rescale_subspace
 
 _ASSUMED_FRAMES = 10_000.0  # per Gaussian, behind a subspace that does not know, such as an imported one
+_LARGEST_NEW_SCALE = 0.5  # of a damped concat's new half, which has learnt nothing from the source
 
 
 def concatenate_subspaces(source: Subspace, new: Subspace, variances: Literal["new", "source"] = "new") -> Subspace:
@@ -24,6 +30,22 @@ def concatenate_subspaces(source: Subspace, new: Subspace, variances: Literal["n
     chosen = new if variances == "new" else source
     matrix = torch.cat([source.matrix, new.matrix], 2)
     return source.replace(matrix=matrix, variances=chosen.variances.clone())
+
+
+@fitting
+def strongest_directions(subspace: Subspace, count: int) -> Tensor:
+    """The orthonormal directions of w [R, count] that move the Gaussians' means furthest.
+
+    The halves of a concatenated T overlap. What tells them apart is mostly noise, which whitening would magnify.
+    """
+    gram = subspace.precisions(_frames_behind(subspace)[None]).dense()[0].double()
+    directions = torch.linalg.eigh(gram).eigenvectors[:, -count:].flip(1)
+    return directions * directions.gather(0, directions.abs().argmax(0, keepdim=True)).sign()  # alike on every device
+
+
+def _frames_behind(subspace: Subspace) -> Tensor:
+    """[C]: the frames that it was trained on."""
+    return torch.full_like(subspace.variances[:, 0], _ASSUMED_FRAMES) if subspace.counts is None else subspace.counts
 
 
 @dataclass(frozen=True)
@@ -45,21 +67,36 @@ class SubspaceAdaptation:
         return train_subspace(self.ubm, self.statistics, fresh, self.seed + 1, self.world).replace(ubm=self.source.ubm)
 
     def step(self, subspace: Subspace, observe: Callable[[float], None] | None = None) -> Subspace:
-        once, prior = dataclasses.replace(self.training, iterations=1), None
-        if self.options.method == "map":
-            counts = self.source.counts
-            counts = torch.full_like(subspace.variances[:, 0], _ASSUMED_FRAMES) if counts is None else counts
-            # Without minimum divergence the coordinates stay those that the source's back end reads.
-            once, prior = (
-                dataclasses.replace(once, minimum_divergence=False),
-                (self.source, self.options.source_weight * counts),
-            )
-        return refine_subspace(subspace, self.statistics, once, self.world, observe, prior)
+        once, frames = dataclasses.replace(self.training, iterations=1), self._prior_frames()
+        if self.options.method == "concat" or frames is None:
+            return refine_subspace(subspace, self.statistics, once, self.world, observe)
+        # Without minimum divergence the coordinates stay those of the prior, and of the source's back end.
+        once = dataclasses.replace(once, minimum_divergence=False)
+        return refine_subspace(subspace, self.statistics, once, self.world, observe, (self.source, frames))
 
     def finish(self, subspace: Subspace) -> Subspace:
-        if self.options.method in ("concat", "combined"):
+        method, frames = self.options.method, self._prior_frames()
+        if method == "concat" and frames is not None:
+            subspace = self._weakened(subspace, frames)
+        elif method != "map" and frames is not None and self.training.minimum_divergence:
+            subspace = rescale_subspace(subspace, self.statistics, subspace.rank, self.world)
+        if method in ("concat", "combined"):
             return concatenate_subspaces(self.source, subspace, self.options.variances)
         return subspace
+
+    def _prior_frames(self) -> Tensor | None:
+        """[C]: how many frames the source's T weighs as. A Gaussian's block of T needs more the higher its rank is."""
+        if self.options.method == "map":
+            return self.options.source_weight * _frames_behind(self.source)
+        frames = self.training.damping * self.source.rank
+        return torch.full_like(self.source.variances[:, 0], frames) if frames else None
+
+    def _weakened(self, new: Subspace, prior_frames: Tensor) -> Subspace:
+        """A T from scratch has no prior to lean on. So it and its Σ count by the new domain's share of the frames."""
+        frames = _frames_behind(new).sum()
+        share = frames / (frames + prior_frames.sum())
+        variances = torch.lerp(self.source.variances, new.variances, share)
+        return new.replace(matrix=_LARGEST_NEW_SCALE * share * new.matrix, variances=variances)
 
 
 def adapt_subspace(

@@ -1,7 +1,7 @@
 """Training a back end from its options."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -42,9 +42,18 @@ def fit_backend(
     options: BackendOptions | None = None,
     seed: int = 0,
     observe: Callable[[float], None] | None = None,
+    directions: Tensor | None = None,
 ) -> Scorer:
-    """Fit a scorer to embeddings [N, R] and their speakers, in float64. Without labels it is the centred cosine."""
+    """Fit a scorer to embeddings [N, R] and their speakers, in float64. Without labels it is the centred cosine.
+
+    With `directions` [R, K], it reads the embeddings only along those.
+    """
     options, vectors = options or BackendOptions(), vectors.double()
+    if directions is not None:
+        directions = directions.to(vectors)
+        scorer: Any = fit_backend(vectors @ directions, labels, options, seed, observe)
+        inner = scorer.projection
+        return scorer.replace(projection=inner.replace(mean=vectors.mean(0), matrix=directions @ inner.matrix))
     if not vectors.sum(0).isfinite().all():
         raise InputError("the training embeddings hold NaN or infinite values")
     if labels is None:

@@ -8,6 +8,8 @@ from ivector_torch.systems.provenance import require_one_extractor
 from ivector_torch.systems.verifier import Verifier
 from ivector_torch.training import genders
 from ivector_torch.training.auto import adapt_automatically
+from ivector_torch.training.centring import centred
+from ivector_torch.training.damping import with_source_rank
 from ivector_torch.training.fit import refit
 from ivector_torch.training.history import with_history
 from ivector_torch.training.recipe import Recipe, stored_recipe
@@ -23,6 +25,7 @@ def adapt(system: Verifier, new: Dataset, source: Dataset | None, recipe: Recipe
         system.analyzer.warn_if_narrow(new.rates)
     if source and changes_scoring(recipe, system):
         system = refit(system, source, recipe)
+    recipe = with_source_rank(recipe, system)
     halves, seen = genders.halves_of(system), system.info.get("subspace_data", [])
     sources: list[Dataset | None] = [source] * len(halves)
     if len(halves) > 1 and source:
@@ -33,7 +36,9 @@ def adapt(system: Verifier, new: Dataset, source: Dataset | None, recipe: Recipe
     ):
         is_seen = own_source is not None and own_source.kind != "embeddings" and own_source.id_digest in seen
         state = Adaptation(half, own_source, own_new, recipe, is_seen)
-        results.append(adapt_automatically(state) if recipe.adapt.auto else adapt_scorers(adapt_extractors(state)))
+        results.append(
+            adapt_automatically(state) if recipe.adapt.auto else adapt_scorers(centred(adapt_extractors(state)))
+        )
     return with_history(
         genders.joined([result.system for result in results]),
         system.info,

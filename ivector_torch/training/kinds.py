@@ -11,6 +11,7 @@ from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.run import Observer
 from ivector_torch.systems.baselines import GMMUBM, fit_jfa, fit_supervector_svm
 from ivector_torch.systems.embedders import FrameExtractor, StatisticsExtractor
+from ivector_torch.training.damping import directions_to_read
 from ivector_torch.training.recipe import Recipe
 
 _FRAME_SCORED = 600  # gmm_ubm keeps frames in memory, and needs only so many utterances for a calibration
@@ -37,7 +38,9 @@ def _cohort_and_calibration_part(source: Dataset, recipe: Recipe) -> Dataset:
 KINDS = {
     "ivector": SystemKind(
         StatisticsExtractor,
-        lambda items, speakers, _, recipe, observe: fit_backend(items, speakers, recipe.backend, recipe.seed, observe),
+        lambda items, speakers, embedder, recipe, observe: fit_backend(
+            items, speakers, recipe.backend, recipe.seed, observe, directions_to_read(embedder, recipe)
+        ),
     ),
     "gmm_ubm": SystemKind(
         FrameExtractor,

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.linalg import fitting
+from ivector_torch.core.linalg import fitting, identity
 from ivector_torch.core.memory import allocate, shrinking
-from ivector_torch.core.options import Count, Natural, Positive, option_set
+from ivector_torch.core.options import Count, Natural, NonNegative, Positive, option_set
 from ivector_torch.core.spans import spans
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.gmm.statistics import Statistics, merged
@@ -31,6 +31,8 @@ class SubspaceOptions:
     minimum_divergence: bool = True  # rescale T after each iteration, so that EM converges sooner
     variance_floor: Positive = 0.1  # of Σ, as a share of the UBM's variances
     min_count: Positive = 10.0  # a Gaussian with fewer frames keeps its T and Σ
+    # iterative, concat and combined: the source's T weighs as so many frames per Gaussian and rank. 0: as published
+    damping: NonNegative = 100.0
 
     def rank_for(self, utterances: int, supervector: int) -> int:
         """The chosen rank, or one that leaves about 25 utterances to a dimension."""
@@ -103,7 +105,7 @@ class SubspaceAccumulator:
             raise InputError("updating Σ needs second-order statistics: collect them, or set update_variances=False")
         if not (self.utterances > 0 and self.totals.isfinite().all()):
             raise InputError("the statistics are empty, or hold NaN, infinite or negative values")
-        rescaling = self._minimum_divergence() if options.minimum_divergence else None
+        rescaling = self.minimum_divergence() if options.minimum_divergence else None
         matrix, variances = allocate(old.matrix, *old.matrix.shape), torch.zeros_like(old.variances)
         share = world.share(len(matrix))
         own = slice(share.start, share.stop)
@@ -122,9 +124,13 @@ class SubspaceAccumulator:
         world.add(matrix, variances)
         return old.replace(matrix=matrix, variances=variances, counts=self.counts.to(matrix.dtype, copy=True))
 
-    def _minimum_divergence(self) -> Tensor:
-        """chol(mean_u E[w wᵀ]): multiplying T by it returns the prior of w to N(0, I) (10)."""
-        mean = self.moments[-1:].dense()[0].double() / self.utterances
+    def minimum_divergence(self, prior_utterances: float = 0) -> Tensor:
+        """chol(mean_u E[w wᵀ]): multiplying T by it returns the prior of w to N(0, I) (10).
+
+        The mean also counts `prior_utterances` with E[w wᵀ] = I.
+        """
+        total = self.moments[-1:].dense()[0].double()
+        mean = (total + prior_utterances * identity(len(total), total)) / (self.utterances + prior_utterances)
         return torch.linalg.cholesky_ex(mean).L.to(self.cross.dtype)
 
 
@@ -155,6 +161,16 @@ def refine_subspace(
         if observe:
             observe(objective)
     return subspace
+
+
+@fitting
+def rescale_subspace(
+    subspace: Subspace, statistics: Batches, prior_utterances: float, world: World = ALONE
+) -> Subspace:
+    """The minimum-divergence step alone: the same directions, with the spread that `statistics` show along them."""
+    accumulator = _e_step(subspace, statistics)
+    accumulator.reduce(world)
+    return subspace.replace(matrix=subspace.matrix @ accumulator.minimum_divergence(prior_utterances))
 
 
 @shrinking

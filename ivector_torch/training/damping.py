@@ -1,0 +1,25 @@
+"""How a back end reads a concatenated T, unless `tv.damping` is 0: along as many directions as the source's T had."""
+
+import dataclasses
+
+from torch import Tensor
+
+from ivector_torch.adaptation.total_variability import strongest_directions
+from ivector_torch.systems.embedders import Embedder, IVectorExtractor
+from ivector_torch.systems.verifier import Verifier
+from ivector_torch.training.recipe import Recipe
+
+
+def with_source_rank(recipe: Recipe, system: Verifier) -> Recipe:
+    """The recipe of an imported model lacks the rank, which `directions_to_read` needs."""
+    if recipe.tv.rank or system.subspace is None:
+        return recipe
+    return dataclasses.replace(recipe, tv=dataclasses.replace(recipe.tv, rank=system.subspace.rank))
+
+
+def directions_to_read(embedder: Embedder, recipe: Recipe) -> Tensor | None:
+    """None stands for all of them."""
+    rank = recipe.tv.rank
+    if isinstance(embedder, IVectorExtractor) and recipe.tv.damping and rank and embedder.dimension > rank:
+        return strongest_directions(embedder.subspace, rank)
+    return None
