@@ -7,22 +7,36 @@ distance is weighed against what so many speakers would show by chance.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ivector_torch.adaptation.backend import at_most_clusterable, center, cluster, interpolate, mean_ratios, widen
 from ivector_torch.backend import PLDA, Projection, Scorer
+from ivector_torch.backend.near_cosine import is_near_cosine
 from ivector_torch.backend.projection import shrunk
 from ivector_torch.core.linalg import diagonalize, fitting
 
 MIN_UTTERANCES, MIN_SPEAKERS = 50, 8.0
 _CHANCE_MARGIN = 1.5  # a shift below this many times chance is ignored
 _SOURCE_SPEAKERS = 100  # the source's own mean is taken to be as uncertain as that of this many speakers
+_UNWHITENED_CHANCE = 2.0  # where a few directions hold most of the variance, chance often lies far above its mean
 _STRETCH = 1.4  # new utterances have smaller i-vectors than those that trained T, and would merge too readily
-_EXCESS_MARGIN, _EXCESS_SHARE = 3.0, 0.3
-_CLUSTER_WITHIN, _CLUSTER_BETWEEN = 0.4, 0.2
 _ROUNDS = 2  # of clustering, each with the last one's model
+
+
+class _Steps(NamedTuple):
+    """How far PLDA's covariances move at full weight."""
+
+    excess_margin: float  # variance up to this many times the model's is no excess
+    excess_share: float
+    cluster_within: float
+    cluster_between: float
+
+
+_WHITENED = _Steps(3.0, 0.3, 0.4, 0.2)
+_NEAR_COSINE = _Steps(10.0, 0.1, 0.15, 0.0)  # even the source's voices exceed a sphere in many directions
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,7 @@ def measure_shift(pldas: Sequence[PLDA], new: Sequence[Tensor]) -> Shift:
     if max(directions) < len(mean) / 2:  # clusters of a single voice are noise
         speakers = min(speakers, 1 + 2 * sum(directions) / len(directions))
     chance = (1 / speakers + 1 / count + 1 / _SOURCE_SPEAKERS) / 2  # about half of the variance is between speakers
+    chance *= _UNWHITENED_CHANCE if all(map(is_near_cosine, pldas)) else 1
     return Shift(count, speakers, sum(distances) / len(distances), chance)
 
 
@@ -85,8 +100,9 @@ def adapt_by_evidence(scorers: Sequence[Scorer], new: Sequence[Tensor], weight: 
     centred: list = [center(scorer, own, weight) for scorer, own in zip(scorers, new, strict=True)]  # type: ignore[type-var]
     if not all(isinstance(scorer, PLDA) for scorer in centred):
         return centred
-    new, share = at_most_clusterable(new), weight * _EXCESS_SHARE
-    pairs = [(widen(plda, own, share, share, _EXCESS_MARGIN), own) for plda, own in zip(centred, new, strict=True)]
+    steps = _NEAR_COSINE if all(map(is_near_cosine, centred)) else _WHITENED
+    new, share = at_most_clusterable(new), weight * steps.excess_share
+    pairs = [(widen(plda, own, share, share, steps.excess_margin), own) for plda, own in zip(centred, new, strict=True)]
     adapted = [plda for plda, _ in pairs]
     for _ in range(_ROUNDS):
         clusters = cluster(mean_ratios(adapted, new))
@@ -94,6 +110,7 @@ def adapt_by_evidence(scorers: Sequence[Scorer], new: Sequence[Tensor], weight: 
             1.0, (len(clusters) - int(clusters.max()) - 1) / (2 * len(adapted[0].mean))
         )  # few residuals count less
         adapted = [
-            interpolate(plda, own, clusters, seen * _CLUSTER_WITHIN, seen * _CLUSTER_BETWEEN) for plda, own in pairs
+            interpolate(plda, own, clusters, seen * steps.cluster_within, seen * steps.cluster_between)
+            for plda, own in pairs
         ]
     return list(adapted)

@@ -1,14 +1,16 @@
 """Training a back end from its options."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from ivector_torch.backend.cosine import Cosine
 from ivector_torch.backend.factor_plda import fit_factors
 from ivector_torch.backend.labels import Labels, Scatter, balanced_order, number_speakers, require_trainable
+from ivector_torch.backend.near_cosine import NearCosine
 from ivector_torch.backend.plda import PLDA, fit_two_covariance
 from ivector_torch.backend.projection import Projection, lda_wccn, radial_map, standardize, whitening
 from ivector_torch.backend.scorer import Scorer
@@ -33,6 +35,13 @@ class BackendOptions:
     channel_rank: Natural | None = None  # factor_plda; None: a quarter of the dimension
     background: Count = 1000  # svm: training utterances that stand for the impostors
     cost: Positive = 1.0  # svm: the weight of a margin error
+    # plda: how far it departs from the centred cosine, from 0 to 1. None: 1 for i-vectors, else by held-out speakers
+    reliance: Annotated[float, Field(ge=0, le=1)] | None = None
+
+    @property
+    def is_plain_plda(self) -> bool:
+        """Whether `reliance` applies: no other scorer, projection or score is asked for."""
+        return (self.kind, self.whiten, self.length, self.lda_dim, self.scoring) == ("plda", True, "unit", None, "llr")
 
 
 @fitting
@@ -62,6 +71,10 @@ def fit_backend(
         raise InputError(f"there are {len(vectors)} embeddings but {len(labels)} speaker labels")
     speakers = number_speakers(labels)
     require_trainable(speakers)
+    if options.reliance is not None and options.reliance < 1:
+        if not options.is_plain_plda:
+            raise InputError("backend.reliance needs backend=plda, with whiten, length, lda_dim and scoring left alone")
+        return NearCosine.of(vectors, speakers).plda(options.reliance)
     projection = _fit_projection(vectors, speakers, options)
     if options.kind == "cosine":
         return Cosine(projection)

@@ -64,12 +64,17 @@ def shrunk(covariance: Tensor, freedom: float, strength: float) -> Tensor:
     return torch.lerp(covariance, sphere, weight / (weight + freedom))
 
 
+def varying_columns(deviation: Tensor, mean: Tensor) -> Tensor:
+    """A mask, which must not be empty."""
+    if not (varies := deviation > 1e-9 * mean.abs()).any():
+        raise InputError("all the training embeddings are the same")
+    return varies
+
+
 def standardize(vectors: Tensor) -> Projection:
     """Zero mean and unit variance, without the constant columns."""
     deviation, mean = torch.std_mean(vectors, 0)
-    varies = deviation > 1e-9 * mean.abs()
-    if not varies.any():
-        raise InputError("all the training embeddings are the same")
+    varies = varying_columns(deviation, mean)
     return Projection(mean, torch.diag(1 / deviation.where(varies, 1.0))[:, varies])
 
 

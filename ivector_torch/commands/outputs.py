@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # `evaluate` starts without torch
 
 SCORE_FILES, METRIC_FILES = ("scores.txt", "scores.unadapted.txt"), ("metrics.json", "report.html")
 RESULT_FILES, SKIPPED = (*SCORE_FILES, *METRIC_FILES), "skipped.txt"
+COSINE = "cosine"  # names a baseline among the results, which gets no file of scores
 _CONDITIONS_PRINTED = 12
 
 
@@ -41,7 +42,7 @@ def publish(
     with_scores: bool = True,
     system: "IVectorSystem | None" = None,
 ) -> None:
-    """Print and write the results, and store `system`. The unadapted system's result comes first, if there is one."""
+    """Print and write the results, and store `system`. The plain cosine's and the unadapted one come first."""
     measured, written = [result for result in results if result.metrics], set()
     if measured:
         console.say("\n" + format_table(results_table(measured)) + "\n")
@@ -54,10 +55,10 @@ def publish(
     page = render_report(trials, measured, console.objectives, console.timings, notes, shifts)
     partial("report.html").write_text(page, encoding="utf-8")
     if trials is not None and with_scores:
-        for name, result in zip(SCORE_FILES, reversed(results), strict=False):
+        for name, result in zip(SCORE_FILES, [one for one in reversed(results) if one.name != COSINE], strict=False):
             write_scores(partial(name), trials, result.scores)
     if measured:
-        metrics = measured[-1].metrics | ({"unadapted": measured[0].metrics} if len(measured) > 1 else {})
+        metrics = measured[-1].metrics | {result.name: result.metrics for result in measured[:-1]}
         partial("metrics.json").write_text(json.dumps(metrics, indent=1) + "\n")
     out.commit(system)
     if system is not None:

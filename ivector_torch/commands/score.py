@@ -9,12 +9,13 @@ from dataclasses import field
 from ivector_torch.commands.claim import Claim
 from ivector_torch.commands.fingerprints import fingerprint
 from ivector_torch.commands.job import A_MODEL, JobOptions, notes_on, open_job
-from ivector_torch.commands.outputs import RESULT_FILES, publish, required
+from ivector_torch.commands.outputs import COSINE, RESULT_FILES, publish, required
 from ivector_torch.core.options import option_set
 from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, summarize
 from ivector_torch.systems import store
 from ivector_torch.systems.verifier import Verifier
+from ivector_torch.training.pretrained import are_pretrained, plain_cosine
 from ivector_torch.training.scoring import TrialOptions, TrialSet
 
 
@@ -52,7 +53,10 @@ def fingerprint_of(tests: TrialSet) -> str:
 
 
 def evaluate_systems(tests: TrialSet, systems: Mapping[str, Verifier], options: MetricOptions) -> list[Result]:
-    """Each named system's scores, with metrics if the trials have a key."""
+    """Each named system's scores, with metrics if the trials have a key. Others' embeddings also get their cosine."""
+    final = list(systems.values())[-1]
+    if tests.protocol.trials.labels is not None and are_pretrained(final.embedders):
+        systems = {COSINE: plain_cosine(final), **systems}
     scores, trials = dict(zip(systems, tests.score(list(systems.values())), strict=True)), tests.protocol.trials
     console = tests.dataset.run.console
     if trials.labels is None or not tests.dataset.run.world.leads:

@@ -20,6 +20,7 @@ from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.subsystem import Subsystem
 from ivector_torch.systems.verifier import Verifier
 from ivector_torch.training.kinds import KINDS
+from ivector_torch.training.pretrained import with_reliance
 from ivector_torch.training.recipe import Recipe
 from ivector_torch.tv import spectral_subspace
 
@@ -53,6 +54,7 @@ def train_backends(
     """The whole system around `embedders`. `trained_on_source` says that their T has seen the source, and only that."""
     corpus = embed_source(source, embedders, detector, recipe, recolour_as)
     speakers, console = corpus.speakers, source.run.console
+    recipe = with_reliance(recipe, source, embedders, corpus)
 
     def fit(embeddings: Embeddings, labels: Tensor | None, observe: Observer | None = None) -> Verifier:
         parts = []
