@@ -11,7 +11,7 @@ from ivector_torch.commands import cli
 from ivector_torch.gmm import DiagonalGMM, Statistics
 
 ROOT = Path(__file__).parents[1]
-SMALL = ("ubm.components=16", "tv.rank=20", "metrics.resamples=50")
+SMALL = ("ubm.components=16", "tv.rank=20", "metrics.resamples=50", "augmentation=0", "speech_detector=energy")
 
 
 def command_module(name):

@@ -11,11 +11,12 @@ import torch
 
 from ivector_torch import IVectorSystem, Speakers
 from ivector_torch.backend import NormOptions, fit_norm
+from ivector_torch.backend.fusion import ChannelTraits, Fusion
 from ivector_torch.core.linalg import seeded_normal
-from ivector_torch.frontend import EnergyDetector
+from ivector_torch.frontend import EnergyDetector, SileroDetector
 from ivector_torch.frontend.custom import ModuleFrontend
 from ivector_torch.systems import store
-from ivector_torch.systems.combiners import GenderRouter, WeightedSum
+from ivector_torch.systems.combiners import FusedScores, GenderRouter, WeightedSum
 from ivector_torch.systems.embedders import ModuleEmbedder, PrecomputedEmbedder
 from ivector_torch.systems.subsystem import Subsystem
 
@@ -77,13 +78,28 @@ def system_of_every_type():
     ]
     combiners = [WeightedSum.of([1.0]) for _ in parts]
     parts, combiners = [*parts, *parts[:2]], [*combiners, GenderRouter([WeightedSum.of([1.0]), WeightedSum.of([2.0])])]
+    parts, combiners = [*parts, first.replace(clean_scorer=plda)], [*combiners, fused(rank)]
     return IVectorSystem(parts, WeightedSum.of([1.0] * len(combiners), parts=combiners), EnergyDetector())
+
+
+def fused(rank):
+    """A fusion of two scores, with random weights."""
+
+    def random(*shape):
+        return 0.1 * seeded_normal(0, torch.zeros(1), *shape)
+
+    traits = ChannelTraits(random(rank), random(rank, 2), random(2).abs(), random(3), torch.tensor([5000.0, 3, 9]))
+    weights = random(10), random(11, 3), random(14, 4)
+    return FusedScores(Fusion(traits, torch.ones(2, 2), torch.ones(2), torch.tensor([0.0, 5]), *weights), 1)
 
 
 def write_fixture(folder):
     system = system_of_every_type()
     shutil.rmtree(folder, ignore_errors=True)
     system.save(folder / "model")
+    IVectorSystem(
+        system.subsystems[:1], detector=SileroDetector(), least_known_band=2500.0, pools_enrolments=True
+    ).save(folder / "neural")
     IVectorSystem([Subsystem(PrecomputedEmbedder(system.subspace.rank), system.scorer)]).save(folder / "embeddings")
     speakers = Speakers(system)
     speakers.enroll("a", AUDIO[0])

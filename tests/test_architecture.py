@@ -23,7 +23,7 @@ LEVELS = {name: level for level, layer in enumerate(LAYERS) for name in layer.sp
 HOMES = {
     "hydra": {"commands"},
     "omegaconf": {"commands"},
-    "soundfile": {"io", "training"},
+    "soundfile": {"io", "adaptation", "training"},
     "av": {"io"},
     "kaldiio": {"io"},
     "pyarrow": {"io"},

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ivector_torch import InputError
 from ivector_torch.frontend import Frontend, FrontendOptions, normalize, resample
 from ivector_torch.frontend.speech import detect_speech, drop_quietest, subtract_noise
-from ivector_torch.frontend.views import views
+from ivector_torch.frontend.views import ALL_VIEWS
 from ivector_torch.io.audio import Clip, read_audio
 
 
@@ -86,7 +86,7 @@ def test_noise_subtraction_matches_the_reference(device):
 
 @pytest.mark.parametrize("rate", [8000, 16000])
 def test_every_default_view_is_the_same_alone_and_in_a_batch(speech, rate, device):
-    for options in views(FrontendOptions(sample_rate=rate)):
+    for options in (view.of(FrontendOptions(sample_rate=rate)) for view in ALL_VIEWS):
         module = Frontend(options).to(device)
         close(module([0.1 * speech[2]]).values, module(speech).unpack()[2], 1e-3)
 

@@ -17,7 +17,7 @@ from ivector_torch.evaluation import eer
 from ivector_torch.gmm import collect_statistics
 from ivector_torch.training.recipe import expand_groups, keys_of, recipe_of
 
-ONE_VIEW = {"ubm.components": 16, "tv.rank": 20}
+ONE_VIEW = {"ubm.components": 16, "tv.rank": 20, "augmentation": 0, "speech_detector": "energy"}
 LABELS = torch.arange(10).repeat_interleave(4)  # of `recordings`
 
 

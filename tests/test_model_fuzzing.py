@@ -80,7 +80,7 @@ def samples():
     whole = store.read_description(folder)["system"]
     subsystems = iter(whole["subsystems"])
     for index, combiner in enumerate(whole["combiner"]["parts"]):
-        own = [next(subsystems) for _ in combiner.get("parts") or combiner["weights"].values()]
+        own = [next(subsystems) for _ in combiner.get("parts") or [combiner]]
         if "user_module" not in json.dumps(own):
             tree = whole | {"subsystems": own, "combiner": combiner}
             yield pytest.param(folder, tree, id=f"{index}-{own[0]['scorer']['type']}")

@@ -5,6 +5,8 @@ defaults:
   - override /backend: factor_plda
 
 fusion: false
+augmentation: 0
+speech_detector: energy
 ubm:
   components: 1024
 tv:

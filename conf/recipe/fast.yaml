@@ -1,6 +1,8 @@
 # @package _global_
 # The quickest way to Kaldi's accuracy: one front end, a small UBM, and one EM iteration after the spectral start.
 fusion: false
+augmentation: 0
+speech_detector: energy
 calibration_folds: 2
 ubm:
   components: 128

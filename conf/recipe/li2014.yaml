@@ -6,6 +6,8 @@ defaults:
   - override /norm: zt
 
 fusion: false
+augmentation: 0
+speech_detector: energy
 ubm:
   components: 1024
 tv:

@@ -1,15 +1,22 @@
-"""A simulated recording channel: a room, other talkers, clipping, a filter and steady noise."""
+"""A simulated recording channel: a room, other talkers, clipping, a filter, noise and a codec."""
 
+import io
 import math
 from typing import NamedTuple
 
 import scipy
+import soundfile
 import torch
 from torch import Tensor
 
+from ivector_torch.frontend.filters import resample
+
 BANDS = 48
+TELEPHONE_RATE = 8000
 OFF = -60.0  # dB: a level at which an effect is left out
 _QUANTISATION_DB = -75.0
+_SWINGS_PER_SECOND = 6
+_HUM_SHARPNESS = 40
 
 
 class Channel(NamedTuple):
@@ -22,6 +29,11 @@ class Channel(NamedTuple):
     noise: float
     response: Tensor  # [BANDS]
     noise_spectrum: Tensor  # [BANDS]
+    noise_swing: float = 0.0  # the standard deviation of the noise's level over time
+    hum_hz: float = 0.0  # if set, the noise gathers at the multiples of this frequency, as an engine's does
+    room: int | None = None  # the seed of the room's echoes; None gives each recording its own
+    telephone: bool = False  # whether the sound is carried at 8 kHz
+    codec: str | None = None  # one of soundfile's WAV subtypes, such as ULAW
 
 
 def band_position(bins: int) -> Tensor:
@@ -63,14 +75,36 @@ def _mix(speech: Tensor, other: Tensor, decibels: float) -> Tensor:
     return speech + other * (10 ** (decibels / 20) * speech.norm() / other.norm().clamp_min(1e-20))
 
 
+def _swinging(noise: Tensor, rate: int, decibels: float, generator: torch.Generator) -> Tensor:
+    """The noise with a level that rises and falls at random, and the same mean power."""
+    levels = torch.randn(2 + len(noise) * _SWINGS_PER_SECOND // rate, generator=generator)
+    gains = torch.nn.functional.interpolate(10 ** (decibels / 20 * levels)[None, None], len(noise), mode="linear")
+    return noise * gains[0, 0] / gains.square().mean().sqrt()
+
+
+def _transmit(samples: Tensor, rate: int, channel: Channel) -> Tensor:
+    """The samples after the telephone's rate and the codec, at their own rate again."""
+    line_rate = min(rate, TELEPHONE_RATE) if channel.telephone else rate
+    sent = resample(samples, rate, line_rate)
+    if channel.codec and (gain := 2 * float(sent.abs().max())) > 0:
+        buffer = io.BytesIO()
+        soundfile.write(buffer, (sent / gain).numpy(), line_rate, channel.codec, format="WAV")
+        buffer.seek(0)
+        with soundfile.SoundFile(buffer) as file:
+            sent = gain * torch.from_numpy(file.read(len(sent), "float32"))
+    return resample(sent, line_rate, rate)[: len(samples)]
+
+
 def simulate(samples: Tensor, rate: int, channel: Channel, talkers: Tensor, seed: int) -> Tensor:
     """`samples` as heard through the channel, on the CPU. Babble is drawn from `talkers`, a stretch of speech."""
     generator, length = torch.Generator().manual_seed(seed), len(samples)
-    step = 2 ** max(8, (length + rate).bit_length() - 3)
-    size = step * math.ceil((length + rate) / step)  # a small multiple of a power of two, with room for the tail
+    with_tail = length + int(rate * max(1.0, channel.decay))
+    step = 2 ** max(8, with_tail.bit_length() - 3)
+    size = step * math.ceil(with_tail / step)  # a small multiple of a power of two
     spectrum = _transform(samples.float(), size)
     if channel.reverb > OFF:
-        spectrum *= _transform(_room(channel, rate, generator), size)
+        echoes = generator if channel.room is None else torch.Generator().manual_seed(channel.room)
+        spectrum *= _transform(_room(channel, rate, echoes), size)
     if channel.babble > OFF or channel.clipped:
         sound = _restore(spectrum)[:length]
         if channel.babble > OFF:
@@ -85,7 +119,14 @@ def simulate(samples: Tensor, rate: int, channel: Channel, talkers: Tensor, seed
         spectrum = _transform(sound, size)
     torch.view_as_real(spectrum).mul_(_gains(channel.response, len(spectrum))[:, None])
     shape = _gains(channel.noise_spectrum, len(spectrum))
+    if channel.hum_hz:
+        offsets = (torch.linspace(0, rate / 2 / channel.hum_hz, len(shape)) + 0.5).frac() - 0.5
+        shape = shape * (0.02 + 1 / (1 + (_HUM_SHARPNESS * offsets).square()))
     shape = (10 ** (channel.noise / 10) * shape.square() / shape.square().mean() + 10 ** (_QUANTISATION_DB / 10)).sqrt()
     level = torch.view_as_real(spectrum).norm() / math.sqrt(2 * len(spectrum) * length / size)
-    noise = torch.view_as_complex(torch.randn(len(spectrum), 2, generator=generator))
-    return _restore(spectrum + noise * (shape * level))[:length]
+    noise = torch.view_as_complex(torch.randn(len(spectrum), 2, generator=generator)) * (shape * level)
+    if channel.noise_swing:
+        sound = _restore(spectrum)[:length] + _swinging(_restore(noise)[:length], rate, channel.noise_swing, generator)
+    else:
+        sound = _restore(spectrum + noise)[:length]
+    return _transmit(sound, rate, channel)

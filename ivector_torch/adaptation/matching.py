@@ -74,7 +74,7 @@ def match_channel(
     def channels(settings: Tensor) -> list[Channel]:
         """Row i takes the filter and the noise of new recording i, counted round."""
         return [
-            Channel._make([*row, responses[i % len(new)], target.quiet[i % len(new)]])
+            Channel(*row, responses[i % len(new)], target.quiet[i % len(new)])  # type: ignore[call-arg]
             for i, row in enumerate(settings.tolist())
         ]
 

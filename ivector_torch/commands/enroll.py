@@ -49,7 +49,7 @@ def run(config: Config) -> None:
             names = [config.name or utterance.speaker or "" for utterance in corpus.utterances]
             if unnamed := [u.id for u, name in zip(corpus.utterances, names, strict=True) if not name]:
                 raise InputError(f"{corpus.path}: no speaker for {first_few(unnamed)}. If it is one speaker, set name=")
-            (embedded,) = embed_for([system], dataset := Dataset.of("data.enroll", corpus, job.run))
+            (embedded,) = embed_for([system], dataset := Dataset.of("data.enroll", corpus, job.run), system.guard)
             dataset.require_all_usable()
             added = names, embedded.embeddings
         if not job.run.world.leads:

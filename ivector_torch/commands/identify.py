@@ -4,7 +4,7 @@ ivector-torch identify model=RUN/model speakers=FILE test=B.wav
 """
 
 from ivector_torch.commands.outputs import required
-from ivector_torch.commands.verify import QuestionOptions
+from ivector_torch.commands.verify import QuestionOptions, caution_on
 from ivector_torch.core.options import Count, Fraction, option_set
 from ivector_torch.runs.console import Console, format_table
 from ivector_torch.systems.speakers import Speakers
@@ -19,7 +19,8 @@ class Config(QuestionOptions):
 def run(config: Config) -> None:
     path = required(config.speakers, "speakers", "the file of enrolled speakers")
     system, test = config.load()
-    found = Speakers.load(path, system).identify(test, config.top, config.unknown_prior, channel=config.channel)
+    speakers, tested = Speakers.load(path, system), system.embeddings([test], channel=config.channel)
+    found = speakers.identify_embedded(tested, config.top, config.unknown_prior)
     rows = [
         [one.name, f"{one.score:.2f}", "" if one.probability is None else f"{one.probability:.3f}"]
         for one in found.ranking
@@ -28,5 +29,7 @@ def run(config: Config) -> None:
         verdict = "The scores are not calibrated, so this is only the closest speaker."
     else:
         verdict = f"None of them, with probability {found.unknown_probability:.3f}."
+    if caution := caution_on(system, tested, found.ranking[0].score):
+        verdict += f"\n{caution}"
     table = format_table([["enrolled", "score", "probability"], *rows])
     Console().say(f"speaker: {found.speaker or 'unknown'}\n\n{table}\n\n{verdict}")

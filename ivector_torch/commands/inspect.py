@@ -81,14 +81,14 @@ def _data_lines(name: str, path: Path, options: TrainData) -> list[str]:
     """Every file is decoded, so that this finds what a training run would."""
     corpus = read_corpus(path, options)
     with start_run(RunOptions(device="cpu"), None, verbose=False) as quiet_run:
-        check_audio(dataset := Dataset.of(name, corpus, quiet_run), tolerant=True)
+        check_audio(dataset := Dataset.of(name, corpus, quiet_run), thorough=True)
     lines = [f"{path}: {len(corpus.utterances):,} utterances of {corpus.kind}"]
     if isinstance(first := corpus.utterances[0].source, Embedding):
         lines.append(f"dimensions: {len(first.values)}")
-    elif seconds := [header.seconds for _, header in dataset.entries]:
+    elif seconds := [header.seconds for _, header, _ in dataset.entries]:
         lengths = f"{min(seconds):.1f} to {max(seconds):.1f} s, median {statistics.median(seconds):.1f}"
         lines.append(f"hours: {dataset.seconds / 3600:.2f}; lengths: {lengths}")
-    if rates := Counter(header.rate for _, header in dataset.entries if header.rate):
+    if rates := Counter(header.rate for _, header, _ in dataset.entries if header.rate):
         lines.append("sample rates: " + ", ".join(f"{rate} Hz ({count:,})" for rate, count in rates.most_common()))
     sizes = sorted(Counter(u.speaker for u in corpus.utterances if u.speaker is not None).values())
     each = (

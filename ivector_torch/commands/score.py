@@ -9,7 +9,7 @@ from dataclasses import field
 from ivector_torch.commands.claim import Claim
 from ivector_torch.commands.fingerprints import fingerprint
 from ivector_torch.commands.job import A_MODEL, JobOptions, notes_on, open_job
-from ivector_torch.commands.outputs import COSINE, RESULT_FILES, publish, required
+from ivector_torch.commands.outputs import COSINE, RESULT_FILES, SKIPPED, list_skipped, publish, required
 from ivector_torch.core.options import option_set
 from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, summarize
@@ -40,11 +40,12 @@ def run(config: Config) -> None:
         system, stored = job.load(config.model), store.checksum(model)
         tests = TrialSet.read(data, config.data, job.run, system.gender_dependent)
         inputs = fingerprint("score", stored, fingerprint_of(tests), config.metrics)
-        job.claim(Claim("score", inputs, RESULT_FILES, [model, data, config.data.trials], stored))
+        job.claim(Claim("score", inputs, (*RESULT_FILES, SKIPPED), [model, data, config.data.trials], stored))
         for note in (notes := notes_on(system)):
             job.run.console.say(note)
         results = evaluate_systems(tests, {"result": system}, config.metrics)
         if job.run.world.leads:
+            list_skipped(job.out, job.run.console, list(tests.dataset.problems.values()))
             publish(job.out, job.run.console, tests.protocol.trials, results, notes)
 
 

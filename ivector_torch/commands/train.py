@@ -72,11 +72,12 @@ def run(config: Config, chosen: Collection[str] = ()) -> None:
         for note in notes_on(final):
             console.say(note)
         final.info |= {"fingerprint": fingerprint, "notes": notes + final.info["notes"]}
-        if job.run.world.leads:
-            problems = [problem for dataset in datasets for problem in dataset.problems.values()]
-            list_skipped(job.out, console, list(dict.fromkeys(problems)))
         results = evaluate_systems(tests, systems, config.metrics) if tests else []
         if job.run.world.leads:
+            read = [*datasets, tests.dataset] if tests else datasets
+            list_skipped(
+                job.out, console, list(dict.fromkeys(cause for one in read for cause in one.problems.values()))
+            )
             publish(job.out, console, tests.protocol.trials if tests else None, results, notes_on(final), system=final)
 
 

@@ -13,7 +13,10 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.memory import choose_device
 from ivector_torch.core.options import Natural, Probability, as_tuple, option_set
 from ivector_torch.system import IVectorSystem
+from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.speakers import Speakers
+
+_WEAK_ODDS, _SHORT_SECONDS = 10, 3.0
 
 
 @option_set
@@ -43,15 +46,36 @@ def run(config: Config) -> None:
         )
     system, test = config.load()
     if config.speakers:
-        score = Speakers.load(Path(config.speakers).expanduser(), system).verify(
-            enrolled[0], test, channel=config.channel
-        )
+        speaker = Speakers.load(Path(config.speakers).expanduser(), system).embeddings_of(enrolled[0])
+        tested = system.embeddings([test], channel=config.channel)
     else:
-        score = system.verify([Path(path).expanduser() for path in enrolled], test, channel=config.channel)
-    if not system.calibrated:
+        both = system.embeddings([*(Path(path).expanduser() for path in enrolled), test], channel=config.channel)
+        speaker, tested = both[:-1], both[-1:]
+    score = system.score_one(speaker, tested)
+    if system.calibrated:
+        log_odds = score - system.threshold(config.prior)
+        decision, probability = (
+            "same speaker" if log_odds >= 0 else "different speakers",
+            (1 + math.tanh(log_odds / 2)) / 2,
+        )
+        print(f"log-likelihood ratio: {score:.4f}")
+        print(f"decision: {decision} (the same with probability {probability:.3f}, at a prior of {config.prior:g})")
+    else:
         print(f"score: {score:.4f}\nThe scores are not calibrated, so there is no decision.")
-        return
-    log_odds = score - system.threshold(config.prior)
-    decision, probability = "same speaker" if log_odds >= 0 else "different speakers", (1 + math.tanh(log_odds / 2)) / 2
-    print(f"log-likelihood ratio: {score:.4f}")
-    print(f"decision: {decision} (the same with probability {probability:.3f}, at a prior of {config.prior:g})")
+    seconds = [float(side.speech_seconds.sum()) for side in (speaker, tested)]
+    print(f"speech: {'' if math.isnan(seconds[0]) else f'{seconds[0]:.1f} s enrolled, '}{seconds[1]:.1f} s tested")
+    if caution := caution_on(system, Embeddings.concatenate([speaker, tested]), score):
+        print(caution)
+
+
+def caution_on(system: IVectorSystem, recordings: Embeddings, score: float) -> str | None:
+    """Why the answer should not be relied on, if it should not."""
+    if (is_unknown := system.has_unknown_band(recordings)).any():
+        return (
+            f"The evidence is weak: the speech ends at {float(recordings.bands[is_unknown].min()):.0f} Hz, and the "
+            "model has not seen such a narrow band. Adapt or calibrate it on audio like this."
+        )
+    if system.calibrated and abs(score) < math.log(_WEAK_ODDS):
+        is_short = (recordings.speech_seconds < _SHORT_SECONDS).any()
+        return f"The evidence is weak: it is less than {_WEAK_ODDS} to 1.{' More speech would help.' * bool(is_short)}"
+    return None

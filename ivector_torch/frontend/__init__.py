@@ -5,6 +5,7 @@ from ivector_torch.frontend.filters import resample
 from ivector_torch.frontend.frontend import BaseFrontend, Frontend
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions
 from ivector_torch.frontend.options import FrontendOptions
+from ivector_torch.frontend.silero import SileroDetector
 
 __all__ = [
     "BaseFrontend",
@@ -13,6 +14,7 @@ __all__ = [
     "FrontendOptions",
     "KaldiFrontend",
     "KaldiFrontendOptions",
+    "SileroDetector",
     "SpeechDetector",
     "resample",
 ]

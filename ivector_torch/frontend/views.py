@@ -1,21 +1,60 @@
 """The front ends of the default system. Each covers another aspect of the voice, so their fusion beats any one."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from ivector_torch.frontend.options import FrontendOptions
 
+
+class View(NamedTuple):
+    """All but `changes` applies only to a system that is trained through simulated channels."""
+
+    changes: dict[str, Any]  # to the base front end
+    is_small: bool = False  # it does as well with half the Gaussians and a lower rank
+    has_clean_backend: bool = False  # a second PLDA, trained without the simulated channels
+    scores_wide_band: bool = True
+    scores_narrow_band: bool = True
+    is_robust: bool = True  # a fixed filter does not move its scores
+
+    def of(self, base: FrontendOptions) -> FrontendOptions:
+        return dataclasses.replace(base, **self.changes)
+
+
+ANY_VIEW = View({})  # the role of a single front end, or of a user's own embedder
+
 # Without mean normalisation a view also keeps the long-term spectrum, which is the voice and the microphone together.
-# The two views that have it keep the system working when the microphone changes.
+# The views that have it keep the system working when the microphone changes.
 _PLAIN: dict[str, Any] = {"normalize": (), "denoise": 1.0}
-_VIEWS: list[dict[str, Any]] = [
-    _PLAIN | {"mel_bands": 64, "cepstra": 40, "deltas": 1},  # fine detail
-    {"scale": "linear", "mel_bands": 36, "cepstra": 28, "frame_ms": 16},  # the upper formants, in short frames
-    _PLAIN | {"high_hz": 1500, "mel_bands": 40, "cepstra": 30, "deltas": 1, "frame_ms": 50},  # the pitch
-    _PLAIN | {"scale": "linear", "low_hz": 2000, "cepstra": 20, "denoise": 2.0},  # the treble
-    {"frame_ms": 20, "delta_window": 3},  # the classic front end
-]
+_WIDE = View({}, has_clean_backend=True, scores_narrow_band=False)
+_FINE_DETAIL = _WIDE._replace(changes=_PLAIN | {"mel_bands": 64, "cepstra": 40, "deltas": 1}, is_robust=False)
+_UPPER_FORMANTS = _WIDE._replace(changes={"scale": "linear", "mel_bands": 36, "cepstra": 28, "frame_ms": 16})
+_PITCH = View(
+    _PLAIN | {"high_hz": 1500, "mel_bands": 40, "cepstra": 30, "deltas": 1, "frame_ms": 50},
+    is_small=True,
+    has_clean_backend=True,
+    is_robust=False,
+)
+_TREBLE = _WIDE._replace(
+    changes=_PLAIN | {"scale": "linear", "low_hz": 2000, "cepstra": 20, "denoise": 2.0}, is_small=True, is_robust=False
+)
+_CLASSIC = _WIDE._replace(changes={"frame_ms": 20, "delta_window": 3}, scores_narrow_band=True)
+_TELEPHONE_PLAIN = View(
+    _PLAIN
+    | {"scale": "linear", "low_hz": 100, "high_hz": 3800, "mel_bands": 40, "cepstra": 30, "deltas": 1, "frame_ms": 20},
+    is_small=True,
+    is_robust=False,
+)
+_TELEPHONE_CLASSIC = View(
+    {"low_hz": 250, "high_hz": 3400, "mel_bands": 24, "cepstra": 20, "frame_ms": 20, "delta_window": 3},
+    is_small=True,
+    scores_wide_band=False,
+)
+FULL_BAND_VIEWS = [_FINE_DETAIL, _UPPER_FORMANTS, _PITCH, _TREBLE, _CLASSIC]
+ALL_VIEWS = [*FULL_BAND_VIEWS, _TELEPHONE_PLAIN, _TELEPHONE_CLASSIC]
 
 
-def views(base: FrontendOptions) -> list[FrontendOptions]:
-    return [dataclasses.replace(base, **changes) for changes in _VIEWS]
+def roles_of(count: int) -> list[View]:
+    """Of the `count` i-vector extractors of a system. Without the telephone's views, each scores every band."""
+    if count == len(FULL_BAND_VIEWS):
+        return [view._replace(scores_narrow_band=True) for view in FULL_BAND_VIEWS]
+    return ALL_VIEWS if count == len(ALL_VIEWS) else [ANY_VIEW] * count

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ivector_torch.adaptation.augmentation import Augmentation, Copy
 from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.core.linalg import seeded_permutation
 from ivector_torch.io.audio import Clip, Header, file_stamp, read_header
@@ -27,12 +28,18 @@ _FRAMES_PER_SECOND = 100  # of stored features, for planning only
 class Entry(NamedTuple):
     utterance: Utterance
     header: Header
+    copies: tuple[Copy, ...] = ()  # through simulated channels
+
+    @property
+    def seconds(self) -> float:
+        """With the copies."""
+        return self.header.seconds + sum(min(copy.seconds, self.header.seconds) for copy in self.copies)
 
     @property
     def key(self) -> str:
         """Changes with the audio. For samples in memory, the header holds their checksum."""
         source = self.utterance.source
-        return ascii((self.utterance.id, None if isinstance(source, Recording) else source, self.header))
+        return ascii((self.utterance.id, None if isinstance(source, Recording) else source, self.header, self.copies))
 
 
 class SimulatedChannel(Protocol):
@@ -53,6 +60,7 @@ class Dataset:
     problems: dict[str, str]  # why an utterance is unusable, by id. Each pass adds to it, and parts share it
     run: Run
     channel: SimulatedChannel | None = None  # that all the audio passes through
+    augmentation: Augmentation | None = None  # that makes the entries' copies
 
     @staticmethod
     def of(name: str, corpus: Corpus, run: Run) -> "Dataset":
@@ -82,7 +90,7 @@ class Dataset:
     @property
     def rates(self) -> dict[str, int]:
         """The sample rate of each utterance that is audio, by id."""
-        return {utterance.id: header.rate for utterance, header in self.entries if header.rate}
+        return {utterance.id: header.rate for utterance, header, _ in self.entries if header.rate}
 
     @property
     def key(self) -> str:
@@ -90,8 +98,8 @@ class Dataset:
         return digest([f"{entry.key} {entry.utterance.speaker} {entry.utterance.gender}" for entry in self.entries])
 
     @property
-    def channel_key(self) -> str | None:
-        return self.channel.fingerprint() if self.channel else None
+    def channel_key(self) -> list[str | None]:
+        return [one.fingerprint() if one else None for one in (self.channel, self.augmentation)]
 
     @property
     def id_digest(self) -> str:
@@ -101,9 +109,29 @@ class Dataset:
     def part(self, entries: Iterable[Entry], name: str | None = None) -> "Dataset":
         return dataclasses.replace(self, name=name or self.name, entries=list(entries))
 
+    def without_copies(self) -> "Dataset":
+        return dataclasses.replace(self, entries=[one._replace(copies=()) for one in self.entries], augmentation=None)
+
+    def excerpts(self, count: int, seconds: float, rate: int, seed: int, shortest: float = 0.0) -> list[Tensor]:
+        """The middle `seconds` of about `count` random recordings, shuffled. Unusable ones are passed over."""
+        excerpts = []
+        for utterance, header, _ in self.sample(0, count, seed).entries:
+            source, length = utterance.source, min(header.seconds, seconds)
+            start = (header.seconds - length) / 2
+            if isinstance(source, Clip):
+                found = load(source._replace(start=source.start + start, end=source.start + start + length))
+            else:
+                assert isinstance(source, Recording)
+                found = load(
+                    source._replace(samples=source.samples[round(start * source.rate) :][: round(length * source.rate)])
+                )
+            if isinstance(found, Recording) and header.seconds >= shortest:
+                excerpts.append(found.at_rate(rate, torch.empty(0)))
+        return [excerpts[row] for row in seeded_permutation(seed, len(excerpts)).tolist()]
+
     def sample(self, seconds: float, least: int, seed: int) -> "Dataset":
         """Random utterances, at least `least` of them, that hold about `seconds`."""
-        count = max(least, math.ceil(len(self.entries) * seconds / max(self.seconds, 1e-9)))
+        count = max(least, math.ceil(len(self.entries) * seconds / max(sum(one.seconds for one in self.entries), 1e-9)))
         chosen = seeded_permutation(seed, len(self.entries))[:count].sort().values
         return self.part(self.entries[position] for position in chosen.tolist())
 

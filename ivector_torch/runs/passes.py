@@ -1,34 +1,45 @@
 """Passes over a dataset. What a later pass or run can use again is kept in the cache, shard by shard."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ivector_torch.backend.fusion_trials import UNCHANGED
 from ivector_torch.backend.labels import number_speakers
 from ivector_torch.backend.scorer import Items
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import seeded_sample
 from ivector_torch.core.memory import send
 from ivector_torch.core.parallel import read_ahead
-from ivector_torch.frontend import SpeechDetector
+from ivector_torch.frontend import SileroDetector, SpeechDetector
+from ivector_torch.frontend.silero_network import RATE as SILERO_RATE
 from ivector_torch.gmm import Statistics
 from ivector_torch.io.sources import Utterance
 from ivector_torch.runs.cache import Entry, digest
 from ivector_torch.runs.dataset import Dataset, by_recording, located, require_mostly_usable
+from ivector_torch.runs.dataset import Entry as DatasetEntry
 from ivector_torch.runs.shards import Shard, Shards
 from ivector_torch.systems.analysis import Analyzer, Rereadable
 from ivector_torch.systems.combiners import with_genders
 from ivector_torch.systems.embedders import Embedder, analyzer_for, summaries
 from ivector_torch.systems.embeddings import Embeddings, as_tensors, from_tensors
 from ivector_torch.systems.provenance import require_one_extractor
+from ivector_torch.systems.recordings import LongRecording, Recording
 from ivector_torch.systems.verifier import Verifier
 
 
 class EmbeddedCorpus(NamedTuple):
-    utterances: list[Utterance]  # the usable ones
+    utterances: list[Utterance]  # of each row: the usable ones, each repeated for its copies
     embeddings: Embeddings
+    channels: Tensor  # the number of each row's simulated channel
+
+    def at(self, rows: Tensor) -> "EmbeddedCorpus":
+        return EmbeddedCorpus(
+            [self.utterances[row] for row in rows.tolist()], self.embeddings[rows], self.channels[rows]
+        )
 
     @property
     def speakers(self) -> Tensor | None:
@@ -38,18 +49,15 @@ class EmbeddedCorpus(NamedTuple):
     def with_labels(self) -> "EmbeddedCorpus":
         """Where only some utterances have a speaker, only those."""
         rows = [row for row, utterance in enumerate(self.utterances) if utterance.speaker is not None]
-        if len(rows) in (0, len(self.utterances)):
-            return self
-        return EmbeddedCorpus([self.utterances[row] for row in rows], self.embeddings[torch.tensor(rows)])
+        return self if len(rows) in (0, len(self.utterances)) else self.at(torch.tensor(rows))
 
 
 def sample_frames(dataset: Dataset, analyzer: Analyzer, count: int, seed: int) -> dict[str, Tensor]:
     """By front end: `count` random frames of the dataset or all that it has, the same in every process."""
-    per_second = 1.5 * count / max(1.0, dataset.seconds)  # with a margin for the pauses
-    seconds = {utterance.id: header.seconds for utterance, header in dataset.entries}
+    per_second = 1.5 * count / max(1.0, sum(one.seconds for one in dataset.entries))  # with a margin for pauses
 
     def draw(shard: Shard) -> list[Items]:
-        size = per_second * sum(seconds[utterance.id] for utterance in shard.utterances)
+        size = per_second * sum(entry.seconds for entry in shard.entries)
         drawn = [
             [seeded_sample(seed + len(f.values), f.values, int(piece.share * size) + 1) for f in piece.frames.values()]
             for piece in shard.batch.pieces
@@ -88,7 +96,8 @@ class CachedStatistics:
             for shard in self.shards.own(lambda key: self.shards.run.cache.has(_statistics_name(key, extractor))):
                 (found,) = _summaries(self.shards, shard, [extractor], keep=True)
                 unusable = shard.outcome()[1] if without else {}
-                kept = [one.id not in without for one in shard.utterances if one.id not in unusable]
+                usable = [entry for entry in shard.entries if entry.utterance.id not in unusable]
+                kept = [entry.utterance.id not in without for entry in usable for _ in range(1 + len(entry.copies))]
                 yield found if all(kept) else found[torch.tensor(kept)]
 
         return Rereadable(batches)
@@ -100,11 +109,12 @@ def embed_dataset(
     detector: SpeechDetector | None,
     stage: str = "extraction",
     condense: Callable[[int, Any], Items] = lambda index, items: items,
+    guard: SpeechDetector | None = None,
 ) -> EmbeddedCorpus:
     """`condense` may shrink what each embedder gives of a shard, before all shards are joined."""
     if dataset.kind == "embeddings":
-        return EmbeddedCorpus(dataset.utterances, Embeddings.of_vectors(dataset.vectors(), embedders))
-    shards, run = Shards(dataset, analyzer_for(embedders, detector)), dataset.run
+        return _embedded(dataset.entries, Embeddings.of_vectors(dataset.vectors(), embedders))
+    shards, run = Shards(dataset, dataclasses.replace(analyzer_for(embedders, detector), guard=guard)), dataset.run
     identities = [embedder.identity for embedder in embedders]
 
     def vectors_name(key: str, index: int) -> str:
@@ -128,11 +138,19 @@ def embed_dataset(
         return [shard.outcome()[0], *(condense(index, found[index]) for index in range(len(embedders)))]
 
     (conditions, *items), problems = shards.collect(stage, embed, is_cached)
-    utterances, rows = shards.in_corpus_order(problems)
-    return EmbeddedCorpus(utterances, Embeddings(items, conditions, conditions[:, :0])[rows])
+    entries, rows = shards.in_corpus_order(problems)
+    return _embedded(entries, Embeddings(items, conditions, conditions[:, :0])[rows])
 
 
-def embed_for(systems: Sequence[Verifier], dataset: Dataset) -> list[EmbeddedCorpus]:
+def _embedded(entries: Sequence[DatasetEntry], embeddings: Embeddings) -> EmbeddedCorpus:
+    utterances = [entry.utterance for entry in entries for _ in range(1 + len(entry.copies))]
+    channels = [number for entry in entries for number in (UNCHANGED, *(copy.channel for copy in entry.copies))]
+    return EmbeddedCorpus(utterances, embeddings, torch.tensor(channels, dtype=torch.long))
+
+
+def embed_for(
+    systems: Sequence[Verifier], dataset: Dataset, guard: SpeechDetector | None = None
+) -> list[EmbeddedCorpus]:
     """What each system makes of the dataset, from one pass. The systems share their speech detector."""
     if dataset.kind == "embeddings":
         require_one_extractor(systems[-1], dataset.utterances)
@@ -142,10 +160,10 @@ def embed_for(systems: Sequence[Verifier], dataset: Dataset) -> list[EmbeddedCor
         distinct = {one.identity: one for own in measures for one in own}
         if dataset.run.world.leads:
             systems[-1].analyzer.warn_if_narrow(dataset.rates)
-        utterances, joint = embed_dataset(dataset, list(distinct.values()), systems[0].detector)
-        items = dict(zip(distinct, joint.items, strict=True))
+        joint = embed_dataset(dataset, list(distinct.values()), systems[0].detector, guard=guard)
+        items, conditions = dict(zip(distinct, joint.embeddings.items, strict=True)), joint.embeddings.conditions
         found = [
-            EmbeddedCorpus(utterances, system.gathered([items[one.identity] for one in own], joint.conditions))
+            joint._replace(embeddings=system.gathered([items[one.identity] for one in own], conditions))
             for system, own in zip(systems, measures, strict=True)
         ]
     if not systems[0].gender_dependent:
@@ -162,17 +180,23 @@ def vectors_of(system: Verifier, dataset: Dataset) -> tuple[list[Utterance], Ten
     return found.utterances, torch.cat(found.embeddings.items, 1)
 
 
-def check_audio(dataset: Dataset, tolerant: bool = False) -> None:
-    """Decode everything once, to find bad recordings early. If `tolerant`, even a fatal fault is only listed."""
+def check_audio(dataset: Dataset, thorough: bool = False) -> None:
+    """Decode everything once, to find bad recordings early.
+
+    If `thorough`, those without speech are found too, and even a fatal fault is only listed.
+    """
     world, utterances = dataset.run.world, dataset.utterances if dataset.kind != "embeddings" else []
 
     def problem(utterance: Utterance) -> str | None:
         try:
             loaded = dataset.decode(utterance)
         except InputError as error:
-            if tolerant:
+            if thorough:
                 return str(error)
             raise
+        if thorough and isinstance(loaded, Recording | LongRecording):
+            listener = Analyzer([], SileroDetector(), lambda: SILERO_RATE, torch.empty(0), measures_band=False)
+            loaded = listener([loaded]).problems.get(0, loaded)
         return located(utterance, loaded) if isinstance(loaded, str) else None
 
     order = by_recording(utterances)

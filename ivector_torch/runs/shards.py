@@ -10,7 +10,6 @@ from torch import Tensor
 from ivector_torch.backend.scorer import Items, concatenate
 from ivector_torch.core.memory import budget_bytes, send
 from ivector_torch.core.parallel import map_blocks, read_ahead, worker_count
-from ivector_torch.io.sources import Utterance
 from ivector_torch.runs.cache import Entry as CacheEntry
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset, Entry, by_recording, located
@@ -24,7 +23,7 @@ _BYTES_PER_SECOND = 500_000  # of audio in a shard, with its features and statis
 class Shard:
     def __init__(self, shards: "Shards", key: str, entries: list[Entry], loaded: list[Loaded] | None = None) -> None:
         self.key, self.utterances = key, [entry.utterance for entry in entries]
-        self._shards, self._loaded = shards, loaded
+        self.entries, self._shards, self._loaded = entries, shards, loaded
         # Not functools.cached_property: in Python 3.11 its one lock would let only one shard compute at a time.
         self._batch: Batch | None = None
 
@@ -32,10 +31,17 @@ class Shard:
     def batch(self) -> Batch:
         if self._batch is None:
             loaded, self._loaded = self._loaded or list(map(self._shards.dataset.decode, self.utterances)), None
-            self._batch = batch = self._shards.analyzer(loaded)
+            self._batch = batch = self._shards.analyzer(
+                loaded, self._copies if any(one.copies for one in self.entries) else None
+            )
             notes = CacheEntry({"conditions": batch.conditions}, list(batch.problems.items()))
             self._shards.run.cache.put(f"shards/{self.key}", notes)
         return self._batch
+
+    def _copies(self, position: int, samples: Tensor, speech: Tensor) -> list[tuple[Tensor, Tensor]]:
+        augmentation = self._shards.dataset.augmentation
+        assert augmentation
+        return [augmentation.make(copy, samples, speech) for copy in self.entries[position].copies]
 
     def outcome(self) -> tuple[Tensor, dict[str, str]]:
         """The usable utterances' conditions, and the others' problems by id. The cache may spare the audio."""
@@ -53,7 +59,7 @@ class Shards:
     def __init__(self, dataset: Dataset, analyzer: Analyzer) -> None:
         self.dataset, self.analyzer, self.run = dataset, analyzer, dataset.run
         self._order = by_recording(dataset.utterances)
-        groups = in_batches((dataset.entries[row] for row in self._order), lambda entry: entry.header.seconds)
+        groups = in_batches((dataset.entries[row] for row in self._order), lambda entry: entry.seconds)
         how = analyzer.identity, dataset.channel_key
         plan = [(digest(how, [entry.key for entry in group]), group) for group in groups]
         self.key = digest([key for key, _ in plan])
@@ -105,10 +111,12 @@ class Shards:
         self.dataset.problems.update(problems)
         return [concatenate(column) for column in zip(*results, strict=True)], problems
 
-    def in_corpus_order(self, problems: dict[str, str]) -> tuple[list[Utterance], Tensor | slice]:
-        """The usable utterances as the corpus lists them, and their rows in what `collect` gave."""
-        utterances = self.dataset.utterances
-        usable = [position for position in self._order if utterances[position].id not in problems]
+    def in_corpus_order(self, problems: dict[str, str]) -> tuple[list[Entry], Tensor | slice]:
+        """The usable entries as the corpus lists them, and the rows of them and their copies in what `collect` gave."""
+        entries = self.dataset.entries
+        usable = [position for position in self._order if entries[position].utterance.id not in problems]
         ordered = sorted(usable)
-        rows = slice(None) if ordered == usable else torch.tensor(usable).argsort()
-        return [utterances[position] for position in ordered], rows
+        owners = torch.tensor([position for position in usable for _ in range(1 + len(entries[position].copies))])
+        return [entries[position] for position in ordered], slice(None) if ordered == usable else owners.argsort(
+            stable=True
+        )

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.core.frames import Frames
-from ivector_torch.core.parallel import read_ahead
-from ivector_torch.frontend import BaseFrontend, EnergyDetector, SpeechDetector
+from ivector_torch.core.parallel import map_blocks, read_ahead
+from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector, SpeechDetector
+from ivector_torch.frontend.band import measure_band
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, decision_count
 from ivector_torch.systems.recordings import (
     PIECE_SECONDS,
@@ -27,6 +28,10 @@ from ivector_torch.systems.recordings import (
 
 T = TypeVar("T")
 
+# From a recording's position, samples and speech decisions to the samples and decisions of its copies.
+Copier = Callable[[int, Tensor, Tensor], list[tuple[Tensor, Tensor]]]
+
+NO_SPEECH = "holds no speech, only other sound"
 MIN_FRAMES = 10
 BATCH_SECONDS = 1200
 BATCH_UTTERANCES = 256
@@ -52,8 +57,8 @@ class Piece(NamedTuple):
 
 
 class Batch(NamedTuple):
-    pieces: Iterable[Piece]  # of the usable recordings
-    conditions: Tensor  # [usable recordings, 1]: the seconds of speech
+    pieces: Iterable[Piece]  # of the usable recordings, each followed by its copies
+    conditions: Tensor  # a row for each of those: the seconds of speech, and the band in hertz or NaN
     problems: dict[int, str]  # why each of the others is unusable, by position
 
     def total(self, measure: Callable[[Piece], list[Any]]) -> list[Any]:
@@ -67,17 +72,24 @@ class Analyzer:
     detector: SpeechDetector | None  # None: each front end decides by itself what is speech
     sample_rate: Callable[[], int]  # not asked of a system that reads stored features
     like: Tensor  # gives the device and the precision
+    guard: SpeechDetector | None = None  # refuses what holds no speech, and changes nothing else
+    measures_band: bool = True
+    knows_narrow_band: bool = False
 
     @property
     def identity(self) -> list[Any]:
-        return [[frontend.identity for frontend in self.frontends], self.detector and self.detector.identity]
+        return [
+            [frontend.identity for frontend in self.frontends],
+            [one and one.identity for one in (self.detector, self.guard)],
+        ]
 
-    def __call__(self, loaded: Sequence[Loaded]) -> Batch:
+    def __call__(self, loaded: Sequence[Loaded], copier: Copier | None = None) -> Batch:
         """A long recording must come alone, as `in_batches` arranges."""
-        if len(loaded) == 1 and isinstance(loaded[0], LongRecording):
+        if len(loaded) == 1 and isinstance(loaded[0], LongRecording) and copier is None:
             return self._in_pieces(loaded[0])
         problems = {position: one for position, one in enumerate(loaded) if isinstance(one, str)}
         good = {position: one for position, one in enumerate(loaded) if not isinstance(one, str)}
+        rows_of_each, is_refused = torch.ones(len(good), dtype=torch.long), [False] * len(good)
         if stored := [one for one in good.values() if isinstance(one, StaticFeatures)]:
             if not self.frontends:
                 raise InputError("this model reads audio, so it cannot read feats.scp")
@@ -87,23 +99,37 @@ class Analyzer:
             rate = self.sample_rate() if good else 0
             waveforms = [_whole(one).at_rate(rate, self.like) for one in good.values()]
             speech = self.detector(waveforms, rate) if self.detector else None
+            if self.guard or isinstance(self.detector, SileroDetector):
+                is_refused = [not own.any() for own in (self.guard(waveforms, rate) if self.guard else speech or [])]
+            if copier:
+                waveforms, speech, rows_of_each = _with_copies(list(good), waveforms, speech, rate, copier)
             piece = self._piece(waveforms, rate, speech)
 
+        conditions = self._conditions(piece, speech)
         counts = [frames.lengths for frames in piece.frames.values()]
-        if speech is not None:
-            seconds = torch.tensor([float(decisions.sum()) for decisions in speech]) / DECISIONS_PER_SECOND
-        elif counts:
-            seconds = counts[0] * self.frontends[0].hop_seconds
-        else:
-            seconds = torch.tensor([one.seconds for one in good.values()])
-        usable = torch.stack([*counts, (seconds * DECISIONS_PER_SECOND).round().long()]).amin(0) >= MIN_FRAMES
-        for (position, one), enough in zip(good.items(), usable.tolist(), strict=True):
-            if not enough:
-                problems[position] = _too_little_speech(one.name)
-        if not usable.all():
+        has_enough = (
+            torch.stack([*counts, (conditions[:, 0] * DECISIONS_PER_SECOND).round().long()]).amin(0) >= MIN_FRAMES
+        )
+        usable = has_enough[rows_of_each.cumsum(0) - rows_of_each] & ~torch.tensor(is_refused, dtype=torch.bool)
+        for (position, one), is_usable, has_none in zip(good.items(), usable.tolist(), is_refused, strict=True):
+            if not is_usable:
+                problems[position] = f"{one.name}: {NO_SPEECH}" if has_none else _too_little_speech(one.name)
+        if not (usable := usable.repeat_interleave(rows_of_each)).all():  # a copy shares its original's fate
             waveforms = [one for one, enough in zip(piece.waveforms, usable.tolist(), strict=False) if enough]
             piece = Piece({key: frames[usable] for key, frames in piece.frames.items()}, waveforms, piece.rate)
-        return Batch([piece], seconds[usable, None].to(self.like.device), dict(sorted(problems.items())))
+        return Batch([piece], conditions[usable].to(self.like.device), dict(sorted(problems.items())))
+
+    def _conditions(self, piece: Piece, speech: Sequence[Tensor] | None) -> Tensor:
+        if speech is not None:
+            seconds = torch.tensor([float(decisions.sum()) for decisions in speech]) / DECISIONS_PER_SECOND
+        elif piece.frames:
+            seconds = next(iter(piece.frames.values())).lengths * self.frontends[0].hop_seconds
+        else:
+            seconds = torch.tensor([len(waveform) / piece.rate for waveform in piece.waveforms])
+        bands = torch.full((len(seconds),), torch.nan)
+        for row, waveform in enumerate(piece.waveforms if self.measures_band else []):
+            bands[row] = measure_band(waveform, piece.rate, None if speech is None else speech[row])
+        return torch.stack([seconds.float(), bands.float()], 1)
 
     def _piece(self, waveforms: list[Tensor], rate: int, speech: Sequence[Tensor] | None) -> Piece:
         return Piece({frontend.identity: frontend(waveforms, speech) for frontend in self.frontends}, waveforms, rate)
@@ -117,24 +143,37 @@ class Analyzer:
         def waveforms() -> Iterator[Tensor]:
             return (piece.at_rate(rate, self.like) for piece in recording.pieces() if piece.seconds >= 0.1)
 
+        def decisions(of: SpeechDetector) -> Tensor:
+            return of.decide(torch.cat([of.speech_scores([one], rate)[0] for one in waveforms()]))
+
         try:
-            speech = detector.decide(torch.cat([detector.speech_scores([one], rate)[0] for one in waveforms()]))
+            speech = decisions(detector)
+            is_refused = not decisions(self.guard).any() if self.guard else False
         except UnusableAudio as problem:
             return self([str(problem)])
+        if is_refused or (isinstance(detector, SileroDetector) and not speech.any()):
+            return self([f"{recording.name}: {NO_SPEECH}"])
         if (total := int(speech.sum())) < MIN_FRAMES:
             return self([_too_little_speech(recording.name)])
 
-        def pieces() -> Iterator[Piece]:
+        def spoken() -> Iterator[tuple[Tensor, Tensor, float]]:
+            """The pieces with speech: their samples, their decisions and the second at which they start."""
             start = 0
             for waveform in waveforms():
-                own = speech[start : start + decision_count(len(waveform), rate)]
-                if own.any():
-                    piece, seconds = self._piece([waveform], rate, [own]), start / DECISIONS_PER_SECOND
-                    frames = {key: found.delayed(seconds) for key, found in piece.frames.items()}
-                    yield piece._replace(frames=frames, share=int(own.sum()) / total)
+                if (own := speech[start : start + decision_count(len(waveform), rate)]).any():
+                    yield waveform, own, start / DECISIONS_PER_SECOND
                 start += len(own)
 
-        return Batch(Rereadable(pieces), torch.tensor([[total / DECISIONS_PER_SECOND]], device=self.like.device), {})
+        def pieces() -> Iterator[Piece]:
+            for waveform, own, start in spoken():
+                piece = self._piece([waveform], rate, [own])
+                frames = {key: found.delayed(start) for key, found in piece.frames.items()}
+                yield piece._replace(frames=frames, share=int(own.sum()) / total)
+
+        waveform, own, _ = next(spoken())
+        band = measure_band(waveform, rate, own) if self.measures_band else torch.nan
+        conditions = torch.tensor([[total / DECISIONS_PER_SECOND, band]], device=self.like.device)
+        return Batch(Rereadable(pieces), conditions, {})
 
     def batches(self, recordings: Sequence[Audio], sample_rate: int | None, channel: int | None) -> Iterator[Batch]:
         """Files are decoded while the last batch is in use. An unusable recording is an error."""
@@ -155,6 +194,7 @@ class Analyzer:
     def warn_if_narrow(self, rates: dict[str, int]) -> None:
         """Name the recordings whose sample rate leaves much of the model's band empty."""
         highest = max((frontend.highest_frequency for frontend in self.frontends if rates), default=0)
+        highest = min(highest, 4000) if self.knows_narrow_band else highest
         if narrow := {name: rate for name, rate in rates.items() if rate / 2 < 0.85 * highest}:
             lowest = min(narrow.values())
             warnings.warn(
@@ -163,6 +203,21 @@ class Analyzer:
                 f"ivector-torch train data.train=SOURCE frontend.sample_rate={max(lowest, 4000)}",
                 stacklevel=4,
             )
+
+
+def _with_copies(
+    positions: list[int], waveforms: list[Tensor], speech: list[Tensor] | None, rate: int, copier: Copier
+) -> tuple[list[Tensor], list[Tensor] | None, Tensor]:
+    """Each waveform followed by its copies, their decisions, and how many rows each recording has."""
+
+    def family(row: int) -> list[tuple[Tensor, Tensor]]:
+        waveform = waveforms[row]
+        own = speech[row].cpu() if speech else torch.ones(decision_count(len(waveform), rate), dtype=torch.bool)
+        return [(waveform, own), *(copier(positions[row], waveform, own) if own.sum() >= MIN_FRAMES else [])]
+
+    families = list(map_blocks(family, range(len(waveforms)), torch.device("cpu")))
+    rows, sizes = [row for own in families for row in own], torch.tensor([len(own) for own in families]).long()
+    return [samples for samples, _ in rows], None if speech is None else [own for _, own in rows], sizes
 
 
 def _whole(recording: Recording | LongRecording | StaticFeatures) -> Recording:

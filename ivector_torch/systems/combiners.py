@@ -1,12 +1,13 @@
 """Combiners turn the scores of several subsystems into one: by adding them, or by choosing among them."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ivector_torch.backend.fusion import Fusion
 from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.model import Model
@@ -20,7 +21,12 @@ GENDERS = ("f", "m")
 class Combiner(Model):
     @property
     def count(self) -> int:
-        """How many subsystems' scores it reads."""
+        """How many subsystems it reads."""
+        raise NotImplementedError
+
+    @property
+    def score_count(self) -> int:
+        """How many scores they give it, since a subsystem may have two scorers."""
         raise NotImplementedError
 
     def measures(self, embedders: Sequence[Embedder]) -> list[Embedder]:
@@ -32,7 +38,7 @@ class Combiner(Model):
         return None
 
     def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
-        """It takes `count` tensors from `scores`, which computes each only when it is asked for."""
+        """It takes `score_count` tensors from `scores`, which computes each only when it is asked for."""
         raise NotImplementedError
 
 
@@ -44,6 +50,10 @@ class _Nesting(Combiner):
     @property
     def count(self) -> int:
         return sum(part.count for part in self.parts)
+
+    @property
+    def score_count(self) -> int:
+        return sum(part.score_count for part in self.parts) or self.count
 
     @property
     def ranges(self) -> list[slice]:
@@ -87,6 +97,31 @@ class WeightedSum(_Nesting):
     def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
         terms = self._part_scores(scores, models, tests, pairs) if len(self.parts) else scores
         return sum((weight * term for weight, term in zip(self.weights, terms, strict=False)), self.offset)
+
+
+class FusedScores(Combiner):
+    """Weighs the scores of each trial by the durations, bands and channels of its two sides."""
+
+    fusion: Fusion
+    subsystems: int
+
+    def __init__(self, fusion: Fusion, subsystems: int) -> None:
+        super().__init__(fusion=fusion, subsystems=subsystems)
+
+    @property
+    def count(self) -> int:
+        return self.subsystems
+
+    @property
+    def score_count(self) -> int:
+        return len(self.fusion.robust)
+
+    def prepare(self, embeddings: Embeddings, groups: Tensor | None) -> Any:
+        return group_means(self.fusion.traits(torch.cat(embeddings.items, 1), embeddings.conditions), groups)[0]
+
+    def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
+        columns = [column.to(self.fusion.output) for column in islice(scores, self.score_count)]
+        return self.fusion(torch.stack(columns, -1), models, tests, pairs)
 
 
 class GenderRouter(_Nesting):

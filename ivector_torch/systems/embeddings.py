@@ -13,7 +13,7 @@ from ivector_torch.core.frames import Frames
 from ivector_torch.gmm import Statistics
 from ivector_torch.systems.embedders import Embedder
 
-CONDITIONS = 1
+CONDITIONS = 2
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ class Embeddings:
     @property
     def speech_seconds(self) -> Tensor:
         return self.conditions[:, 0]
+
+    @property
+    def bands(self) -> Tensor:
+        """Where each recording's speech ends, in hertz."""
+        return self.conditions[:, 1]
 
     def of_subsystems(self, which: slice) -> "Embeddings":
         return Embeddings(self.items[which], self.conditions, self.routing)

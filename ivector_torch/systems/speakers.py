@@ -153,10 +153,15 @@ class Speakers:
     def _models(self, fingerprint: str) -> tuple[list[str], SpeakerModels]:
         """In single precision: one pass over them is all that identifying costs."""
         # The rows are in each scorer's eigenbasis, so they last only as long as the scorers' derived tensors.
-        state = fingerprint, [part.scorer.derived("lifetime", object) for part in self.system.subsystems]
+        state = (
+            fingerprint,
+            [one.derived("lifetime", object) for part in self.system.subsystems for one in part.scorers],
+        )
         if self._prepared is None or self._prepared[0] != state:
             numbers = {name: number for number, name in enumerate(self.names)}
             models = self.system.enroll(self._enrolled(), torch.tensor([numbers[owner] for owner in self._owners]))
-            narrow = [prepared._replace(rows=prepared.rows.float()) for prepared in models.of_subsystems]
+            narrow = [
+                prepared._replace(rows=[own.float() for own in prepared.rows]) for prepared in models.of_subsystems
+            ]
             self._prepared = state, list(numbers), models._replace(of_subsystems=narrow)
         return self._prepared[1:]

@@ -22,10 +22,11 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from ivector_torch.backend import PLDA, SVM, Cosine, EmbeddingNorm, NormOptions, Projection, ScoreNorm
+from ivector_torch.backend.fusion import ChannelTraits, Fusion
 from ivector_torch.core.errors import InputError, UnknownToThisRelease, needs_newer_release
 from ivector_torch.core.model import Model
 from ivector_torch.core.parallel import protect_forked_children
-from ivector_torch.frontend import EnergyDetector, Frontend, FrontendOptions
+from ivector_torch.frontend import EnergyDetector, Frontend, FrontendOptions, SileroDetector
 from ivector_torch.frontend.custom import ModuleFrontend
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions
 from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
@@ -43,7 +44,7 @@ from ivector_torch.io.folders import MODEL_TENSOR_FILES as TENSOR_FILES
 from ivector_torch.io.folders import require_outside_models
 from ivector_torch.systems import migration, store_checks
 from ivector_torch.systems.baselines import GMMUBM, JFA, SupervectorSVM
-from ivector_torch.systems.combiners import GenderRouter, WeightedSum
+from ivector_torch.systems.combiners import FusedScores, GenderRouter, WeightedSum
 from ivector_torch.systems.embedders import (
     FrameExtractor,
     IVectorExtractor,
@@ -60,7 +61,8 @@ MAX_DESCRIPTION_BYTES = 2**24
 TYPES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
-        *(Verifier, Subsystem, WeightedSum, GenderRouter, EnergyDetector),
+        *(Verifier, Subsystem, WeightedSum, GenderRouter, FusedScores, Fusion, ChannelTraits),
+        *(EnergyDetector, SileroDetector),
         *(IVectorExtractor, StatisticsExtractor, FrameExtractor, ModuleEmbedder, PrecomputedEmbedder),
         *(Frontend, FrontendOptions, ModuleFrontend, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
         *(KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions),

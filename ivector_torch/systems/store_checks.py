@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from ivector_torch.backend import PLDA, SVM, Cosine, EmbeddingNorm, Projection, ScoreNorm
+from ivector_torch.backend.fusion import ChannelTraits, Fusion
 from ivector_torch.core.errors import UnknownToThisRelease
 from ivector_torch.frontend import EnergyDetector, FrontendOptions
 from ivector_torch.frontend.kaldi import KaldiFrontendOptions, KaldiMfccOptions
 from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
 from ivector_torch.systems.baselines import GMMUBM, JFA, SupervectorSVM
-from ivector_torch.systems.combiners import WeightedSum
+from ivector_torch.systems.combiners import FusedScores, WeightedSum
 from ivector_torch.systems.embedders import FrameExtractor, IVectorExtractor, PrecomputedEmbedder, StatisticsExtractor
 from ivector_torch.systems.subsystem import Subsystem
 from ivector_torch.systems.verifier import Verifier
@@ -69,6 +70,7 @@ def check_part(part: object) -> None:
 def check_system(system: Any, info: dict[str, Any]) -> None:
     _require(isinstance(system, Verifier), "it describes no system")
     _require(len({type(one) is PrecomputedEmbedder for one in system.embedders}) == 1, "only some parts read audio")
+    _combiner_fits(system.combiner, [one.dimension for one in system.embedders])
     for key, kind in {"notes": list, "subspace_data": list, "data": dict, "recipe": dict}.items():
         _require(isinstance(info.get(key, kind()), kind), f"info.{key} is not a {kind.__name__}")
     _require(all(isinstance(entry, dict) for entry in info.get("data", {}).values()), "info.data describes no data")
@@ -223,6 +225,11 @@ def _subsystem(part: Subsystem) -> None:
     """The scorer reads what the extractor gives, and the cohort is of this scorer."""
     extractor, scorer, norm = part.embedder, part.scorer, part.norm
     mismatch = f"its extractor does not give what {type(scorer).__name__} reads"
+    if (clean := part.clean_scorer) is not None:
+        _require(
+            isinstance(clean, PLDA) and extractor.dimension == len(clean.projection.mean),
+            "its clean back end does not fit",
+        )
     if isinstance(scorer, PLDA | Cosine | SVM):
         _require(extractor.dimension == len(scorer.projection.mean), mismatch)
         size = _projected_size(scorer.projection)
@@ -246,6 +253,33 @@ def _cohort_rows(norm: object, width: int, like: Tensor, of_frames: bool = False
     _shapes(norm, {"W": width, "D": like.shape[-1]}, models="NW", probes="FD" if of_frames else "NW")
 
 
+def _channel_traits(traits: ChannelTraits) -> None:
+    sizes = {"3": 3, "B": traits.importance.numel() + 1}
+    _shapes(traits, sizes, origin="R", basis="RK", importance="K", narrowness="B", limits="3")
+    _require(traits.limits[1:].min() > 0, "the limits of the channel traits are not positive")
+
+
+def _fusion(fusion: Fusion) -> None:
+    usual = fusion.traits(fusion.traits.origin[None])
+    inputs = fusion.traits.of_pairs(usual, usual).shape[1]
+    _shapes(fusion, {"2": 2, "F": inputs, "G": inputs + 1}, routes="2V", robust="V", input_mean="F", hidden="GH")
+    sizes = {"2": 2, "I": inputs + fusion.hidden.shape[1] + 1, "O": len(fusion.robust) + 2}
+    _shapes(fusion, sizes, hidden="GH", output="IO", score_moments="2")
+    _require(usual.dtype == fusion.output.dtype, "the fusion is of another type than its traits")
+    _require(0 < fusion.trust <= 1, "the fusion's trust is not a share")
+    _require(fusion.score_moments[1] > 1 / _LARGEST, "the fusion's scores have no spread")
+
+
+def _combiner_fits(combiner: object, dimensions: list[int]) -> None:
+    if isinstance(combiner, FusedScores):
+        _require(
+            all(dimensions) and sum(dimensions) == len(combiner.fusion.traits.origin),
+            "the fusion is of other embedders",
+        )
+    for part, own in zip(getattr(combiner, "parts", ()), getattr(combiner, "ranges", ()), strict=True):
+        _combiner_fits(part, dimensions[own])
+
+
 def _kaldi_options(options: KaldiFrontendOptions) -> None:
     _require(options.mfcc is None or options.mfcc.num_ceps == options.statics, "num_ceps differs from statics")
 
@@ -265,6 +299,8 @@ _CHECKS: dict[type, Callable[[Any], None]] = {
     EnergyDetector: _energy_detector,
     WeightedSum: lambda combiner: _shapes(combiner, weights="N", offset=""),
     Projection: _projection,
+    ChannelTraits: _channel_traits,
+    Fusion: _fusion,
     PLDA: _plda,
     SVM: _svm,
     GMMUBM: lambda scorer: _positive(scorer, "relevance", "top"),

@@ -1,5 +1,6 @@
 """One chain from audio to scores. A whole system combines one or more of them."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,35 +15,42 @@ from ivector_torch.systems.embedders import Embedder
 class Prepared(NamedTuple):
     """Models or tests, ready to be scored any number of times."""
 
-    rows: Any
+    rows: list[Any]  # for each scorer
     moments: Tensor | None  # against the cohort
 
 
 class Subsystem(Model):
     embedder: Embedder
     scorer: Scorer
-    norm: BaseNorm | None
+    norm: BaseNorm | None  # of `scorer`
+    clean_scorer: Scorer | None  # a second opinion on the same embeddings, trained without simulated channels
 
-    def __init__(self, embedder: Embedder, scorer: Scorer, norm: BaseNorm | None = None) -> None:
-        super().__init__(embedder=embedder, scorer=scorer, norm=norm)
+    def __init__(
+        self, embedder: Embedder, scorer: Scorer, norm: BaseNorm | None = None, clean_scorer: Scorer | None = None
+    ) -> None:
+        super().__init__(embedder=embedder, scorer=scorer, norm=norm, clean_scorer=clean_scorer)
+
+    @property
+    def scorers(self) -> list[Scorer]:
+        return [self.scorer] if self.clean_scorer is None else [self.scorer, self.clean_scorer]
 
     def enroll(self, items: Items, groups: Tensor | None = None) -> Prepared:
-        models = self.scorer.enroll(items, groups)
-        return Prepared(models, None if self.norm is None else self.norm.enroll_moments(self.scorer, models))
+        rows = [scorer.enroll(items, groups) for scorer in self.scorers]
+        return Prepared(rows, None if self.norm is None else self.norm.enroll_moments(self.scorer, rows[0]))
 
     def probe(self, items: Items) -> Prepared:
-        probes = self.scorer.probe(items)
-        return Prepared(probes, None if self.norm is None else self.norm.test_moments(self.scorer, probes))
+        rows = [scorer.probe(items) for scorer in self.scorers]
+        return Prepared(rows, None if self.norm is None else self.norm.test_moments(self.scorer, rows[0]))
 
-    def score(self, models: Prepared, probes: Prepared, pairs: Pairs = None) -> Tensor:
-        """[models, probes], or the scores of some `pairs` of their positions."""
-        scores = (
-            self.scorer.pairs(models.rows, probes.rows, *pairs)
-            if pairs
-            else self.scorer.matrix(models.rows, probes.rows)
-        )
-        if self.norm is None or models.moments is None or probes.moments is None:
-            return scores
-        if pairs:
-            return self.norm(scores, models.moments.index_select(0, pairs[0]), probes.moments.index_select(0, pairs[1]))
-        return self.norm(scores, models.moments[:, None], probes.moments)
+    def scores(self, models: Prepared, probes: Prepared, pairs: Pairs = None) -> Iterator[Tensor]:
+        """For each scorer [models, probes], or the scores of some `pairs` of their positions."""
+        for scorer, enrolled, tested in zip(self.scorers, models.rows, probes.rows, strict=True):
+            scores = scorer.pairs(enrolled, tested, *pairs) if pairs else scorer.matrix(enrolled, tested)
+            if self.norm is None or models.moments is None or probes.moments is None or scorer is not self.scorer:
+                yield scores
+            elif pairs:
+                yield self.norm(
+                    scores, models.moments.index_select(0, pairs[0]), probes.moments.index_select(0, pairs[1])
+                )
+            else:
+                yield self.norm(scores, models.moments[:, None], probes.moments)

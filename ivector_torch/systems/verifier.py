@@ -1,5 +1,6 @@
 """A trained system, from audio to scores and decisions."""
 
+import dataclasses
 import hashlib
 import math
 from collections.abc import Sequence
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ivector_torch.backend import Scorer
+from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.model import Model
-from ivector_torch.frontend import BaseFrontend, SpeechDetector
+from ivector_torch.frontend import BaseFrontend, SileroDetector, SpeechDetector, band
 from ivector_torch.gmm import Aligner
-from ivector_torch.systems.analysis import Analyzer
+from ivector_torch.systems.analysis import Analyzer, Batch
 from ivector_torch.systems.combiners import Combiner, GenderRouter, Pairs, WeightedSum
 from ivector_torch.systems.embedders import (
     Embedder,
@@ -24,6 +26,7 @@ from ivector_torch.systems.embedders import (
     summaries,
 )
 from ivector_torch.systems.embeddings import Embeddings
+from ivector_torch.systems.pooling import pooled_scores
 from ivector_torch.systems.recordings import Audio, Recordings, as_list
 from ivector_torch.systems.subsystem import Prepared, Subsystem
 from ivector_torch.tv import Subspace
@@ -34,6 +37,8 @@ class SpeakerModels(NamedTuple):
 
     of_subsystems: list[Prepared]
     of_combiner: Any
+    has_unknown_band: Tensor  # [models]
+    groups: Tensor | None  # each row's model, if the rows are single recordings whose scores are pooled
 
 
 class Verifier(Model):
@@ -45,6 +50,8 @@ class Verifier(Model):
     subsystems: Any
     combiner: Combiner
     detector: SpeechDetector | None
+    least_known_band: float | None  # in hertz: audio this narrow gets no confident answer. None: not recorded
+    pools_enrolments: bool  # whether several enrolments are scored one by one; if not, each scorer has its own rule
     info: dict[str, Any]  # how it was trained
     calibration_digest: Tensor  # `calibrated_for` as bytes, so that it travels in the state dict
 
@@ -55,18 +62,25 @@ class Verifier(Model):
         detector: SpeechDetector | None = None,
         calibrated_for: str = "",
         info: dict[str, Any] | None = None,
+        least_known_band: float | None = None,
+        pools_enrolments: bool = False,
     ) -> None:
         """By default the scores add. `calibrated_for` is the fingerprint at which they are log-likelihood ratios."""
         if not subsystems:
             raise InputError("a system needs at least one subsystem")
         device = subsystems[0].scorer.tensors()[0].device
         combiner = combiner or WeightedSum.of([1.0] * len(subsystems))
-        if combiner.count != len(subsystems):
-            raise InputError(f"the combiner reads {combiner.count} subsystems, and there are {len(subsystems)}")
+        if (combiner.count, combiner.score_count) != (len(subsystems), sum(len(part.scorers) for part in subsystems)):
+            raise InputError(
+                f"the combiner reads {combiner.score_count} scores of {combiner.count} subsystems, which these "
+                f"{len(subsystems)} do not give"
+            )
         super().__init__(
             subsystems=nn.ModuleList(subsystems),
             combiner=combiner.to(device),
             detector=detector,
+            least_known_band=least_known_band,
+            pools_enrolments=pools_enrolments,
             info=dict(info or {}),
             calibration_digest=torch.tensor(list(calibrated_for.encode().ljust(16)), dtype=torch.uint8, device=device),
         )
@@ -83,7 +97,13 @@ class Verifier(Model):
 
     @property
     def analyzer(self) -> Analyzer:
-        return analyzer_for(self.embedders, self.detector)
+        knows_narrow_band = (self.least_known_band or math.inf) < 4000
+        return dataclasses.replace(analyzer_for(self.embedders, self.detector), knows_narrow_band=knows_narrow_band)
+
+    @property
+    def guard(self) -> SpeechDetector | None:
+        """What refuses sound without speech in questions about single recordings, unless the detector does."""
+        return None if isinstance(self.detector, SileroDetector) else SileroDetector().to(self.device)
 
     @property
     def frontend(self) -> BaseFrontend:
@@ -145,6 +165,22 @@ class Verifier(Model):
         """The system whose scores are scale × this one's + offset, and count as log-likelihood ratios."""
         return self.replace(combiner=WeightedSum.of([scale], offset, [self.combiner])).marked_calibrated()
 
+    def knowing(self, bands: Tensor) -> Self:
+        """The system that also vouches for `bands` [N], because it was adapted or calibrated on them."""
+        if bands.isnan().any():
+            return self
+        return self.replace(least_known_band=min(band.least_known_band(bands), self._band_limit()))
+
+    def has_unknown_band(self, embeddings: Embeddings) -> Tensor:
+        """Which recordings [N] are narrower than the audio that the system has seen."""
+        return band.is_unknown_band(embeddings.bands, 0 if embeddings.bands.isnan().all() else self._band_limit())
+
+    def _band_limit(self) -> float:
+        if self.least_known_band is not None:
+            return self.least_known_band
+        edges = [frontend.highest_frequency for frontend in self.analyzer.frontends] or [self.sample_rate / 2]
+        return band.least_known_band(torch.tensor([max(edges)]))
+
     def embed(
         self,
         audio: Recordings,
@@ -156,8 +192,9 @@ class Verifier(Model):
 
         One tensor is [batch, samples], of which `lengths` are real; with `channel`, it is [channels, samples].
         """
-        listed = as_list(audio, channel is not None, lengths)
-        return torch.cat([self.vectors(found) for found in self._in_batches(listed, sample_rate, channel)])
+        listed, analyzer = as_list(audio, channel is not None, lengths), self.analyzer
+        batches = dataclasses.replace(analyzer, measures_band=False).batches(listed, sample_rate, channel)
+        return torch.cat([self.vectors(self._embedded(batch)) for batch in batches])
 
     forward = embed
 
@@ -242,7 +279,8 @@ class Verifier(Model):
         """What `enroll` and `score` read. Arrays without a sample rate are vectors, such as `embed` gives."""
         listed = self._listed(audio, sample_rate, rows_are_channels=True)
         if not (listed and all(self._is_vectors(one, sample_rate) for one in listed)):
-            return Embeddings.concatenate(self._in_batches(listed, sample_rate, channel))
+            batches = dataclasses.replace(self.analyzer, guard=self.guard).batches(listed, sample_rate, channel)
+            return Embeddings.concatenate([self._embedded(batch) for batch in batches])
         rows = [torch.as_tensor(one).flatten().to(self.device) for one in listed]
         if len({len(row) for row in rows}) > 1:
             raise InputError("the model reads vectors of one size")
@@ -262,12 +300,10 @@ class Verifier(Model):
             return list(torch.atleast_2d(torch.as_tensor(audio)))
         return as_list(audio, rows_are_channels)
 
-    def _in_batches(self, listed: list[Audio], sample_rate: int | None, channel: int | None) -> list[Embeddings]:
-        measures, found = self.measures, []
-        for batch in self.analyzer.batches(listed, sample_rate, channel):
-            items = [one.finish(summary) for one, summary in zip(measures, summaries(batch, measures), strict=True)]
-            found.append(self.gathered(items, batch.conditions))
-        return found
+    def _embedded(self, batch: Batch) -> Embeddings:
+        measures = self.measures
+        items = [one.finish(summary) for one, summary in zip(measures, summaries(batch, measures), strict=True)]
+        return self.gathered(items, batch.conditions)
 
     def gathered(self, items: Sequence[Any], conditions: Tensor) -> Embeddings:
         """From what each of `measures` gave."""
@@ -282,14 +318,30 @@ class Verifier(Model):
 
     def enroll(self, embeddings: Embeddings, groups: Tensor | None = None) -> SpeakerModels:
         """`groups` [N] gives each utterance's model, from 0; by default each is its own."""
-        prepared = [part.enroll(own, groups) for part, own in zip(self.subsystems, embeddings.items, strict=True)]
-        return SpeakerModels(prepared, self.combiner.prepare(embeddings, groups))
+        unknown_share, sizes = group_means(self.has_unknown_band(embeddings)[:, None].float(), groups)
+        pooled, merged = (groups, None) if self.pools_enrolments and sizes.max() > 1 else (None, groups)
+        prepared = [part.enroll(own, merged) for part, own in zip(self.subsystems, embeddings.items, strict=True)]
+        return SpeakerModels(prepared, self.combiner.prepare(embeddings, merged), unknown_share[:, 0] > 0, pooled)
 
     def score(self, models: SpeakerModels, tests: Embeddings, pairs: Pairs = None) -> Tensor:
         """[models, tests], or the scores of some `pairs` of their positions."""
-        sides = zip(self.subsystems, models.of_subsystems, tests.items, strict=True)
-        scores = (part.score(enrolled, part.probe(own), pairs) for part, enrolled, own in sides)
-        return self.combiner(scores, models.of_combiner, self.combiner.prepare(tests, None), pairs)
+
+        def score_rows(wanted: Pairs) -> Tensor:
+            sides = zip(self.subsystems, models.of_subsystems, tests.items, strict=True)
+            columns = (one for part, enrolled, own in sides for one in part.scores(enrolled, part.probe(own), wanted))
+            return self.combiner(columns, models.of_combiner, self.combiner.prepare(tests, None), wanted)
+
+        scores = (
+            score_rows(pairs)
+            if models.groups is None
+            else pooled_scores(score_rows, models.groups.to(self.device), pairs)
+        )
+        enrolled, tested = models.has_unknown_band, self.has_unknown_band(tests)
+        if not ((enrolled.any() or tested.any()) and self.calibrated):
+            return scores
+        return band.without_confidence(
+            scores, enrolled[pairs[0]] | tested[pairs[1]] if pairs else enrolled[:, None] | tested
+        )
 
 
 def _digest(fingerprints: Sequence[str]) -> str:

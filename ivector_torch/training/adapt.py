@@ -10,6 +10,7 @@ from ivector_torch.training import genders
 from ivector_torch.training.auto import adapt_automatically
 from ivector_torch.training.centring import centred
 from ivector_torch.training.damping import with_source_rank
+from ivector_torch.training.copies import with_copies
 from ivector_torch.training.fit import refit
 from ivector_torch.training.history import with_history
 from ivector_torch.training.recipe import Recipe, stored_recipe
@@ -35,10 +36,8 @@ def adapt(system: Verifier, new: Dataset, source: Dataset | None, recipe: Recipe
         halves, sources, genders.by_guessed_gender(new, system) if len(halves) > 1 else [new], strict=True
     ):
         is_seen = own_source is not None and own_source.kind != "embeddings" and own_source.id_digest in seen
-        state = Adaptation(half, own_source, own_new, recipe, is_seen)
-        results.append(
-            adapt_automatically(state) if recipe.adapt.auto else adapt_scorers(centred(adapt_extractors(state)))
-        )
+        state = Adaptation(half, own_source and with_copies(own_source, recipe, half), own_new, recipe, is_seen)
+        results.append(adapt_automatically(state) if recipe.adapt.auto else adapt_scorers(centred(adapt_extractors(state))))
     return with_history(
         genders.joined([result.system for result in results]),
         system.info,

@@ -71,5 +71,5 @@ def _measured(state: Adaptation, new: Embeddings, moment: str) -> tuple[Adaptati
 def _blend(first: Verifier, second: Verifier, share: float) -> Verifier:
     """The weighted mean of the two systems' scores, with `share` for the first."""
     combiner = WeightedSum.of([share, 1 - share], parts=[first.combiner, second.combiner])
-    blended = Verifier([*first.subsystems, *second.subsystems], combiner, first.detector)
+    blended = second.replace(subsystems=[*first.subsystems, *second.subsystems], combiner=combiner)
     return blended.marked_calibrated(first.calibrated and second.calibrated)

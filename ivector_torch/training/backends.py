@@ -1,16 +1,18 @@
 """Training what follows the embedders: back ends, cohorts, and a calibration on held-out speakers."""
 
+import dataclasses
 from collections.abc import Sequence
 from itertools import islice
 
 import torch
-from torch import Tensor
 
 from ivector_torch.adaptation import coral
-from ivector_torch.backend import fit_calibration, fit_norm
+from ivector_torch.backend import fit_backend, fit_calibration, fit_norm
+from ivector_torch.backend.fusion_trials import UNCHANGED
 from ivector_torch.backend.held_out import Fold, folds, sessions_of
-from ivector_torch.backend.labels import number_speakers
 from ivector_torch.frontend import SpeechDetector
+from ivector_torch.frontend.band import least_known_band
+from ivector_torch.frontend.views import ANY_VIEW, View, roles_of
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, EmbeddedCorpus, embed_dataset
 from ivector_torch.runs.run import Observer
@@ -19,12 +21,14 @@ from ivector_torch.systems.embedders import Embedder, IVectorExtractor
 from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.subsystem import Subsystem
 from ivector_torch.systems.verifier import Verifier
+from ivector_torch.training.fusion import train_fusion
 from ivector_torch.training.kinds import KINDS
 from ivector_torch.training.pretrained import with_reliance
 from ivector_torch.training.recipe import Recipe
 from ivector_torch.tv import spectral_subspace
 
 _SPEAKERS_PER_DIMENSION = 5  # with more, no single speaker shapes T
+_SMOOTHING_WITH_COPIES = 0.3  # of backend.smoothing: the channels already spread each speaker
 
 
 def embed_source(
@@ -36,11 +40,11 @@ def embed_source(
 ) -> EmbeddedCorpus:
     """What back ends and cohorts are trained on. With `recolour_as`, CORAL gives it those embeddings' covariance."""
     part = KINDS[recipe.system.kind].training_part(source, recipe)
-    utterances, embeddings = embed_dataset(part, embedders, detector).with_labels()
-    if recolour_as is not None:
-        items = [coral(*pair) for pair in zip(embeddings.items, recolour_as.items, strict=True)]
-        embeddings = Embeddings(items, embeddings.conditions, embeddings.routing)
-    return EmbeddedCorpus(utterances, embeddings)
+    corpus = embed_dataset(part, embedders, detector).with_labels()
+    if recolour_as is None:
+        return corpus
+    items = [coral(*pair) for pair in zip(corpus.embeddings.items, recolour_as.items, strict=True)]
+    return corpus._replace(embeddings=dataclasses.replace(corpus.embeddings, items=items))
 
 
 def train_backends(
@@ -52,36 +56,59 @@ def train_backends(
     recolour_as: Embeddings | None = None,
 ) -> Verifier:
     """The whole system around `embedders`. `trained_on_source` says that their T has seen the source, and only that."""
-    corpus = embed_source(source, embedders, detector, recipe, recolour_as)
-    speakers, console = corpus.speakers, source.run.console
+    corpus, console = embed_source(source, embedders, detector, recipe, recolour_as), source.run.console
+    can_calibrate, has_copies = recipe.calibration_folds and corpus.speakers is not None, bool(corpus.channels.any())
+    views = sum(isinstance(embedder, IVectorExtractor) for embedder in embedders)
+    roles = roles_of(views) + [ANY_VIEW] * (len(embedders) - views)
     recipe = with_reliance(recipe, source, embedders, corpus)
 
-    def fit(embeddings: Embeddings, labels: Tensor | None, observe: Observer | None = None) -> Verifier:
-        parts = []
-        for index, (embedder, items) in enumerate(zip(embedders, embeddings.items, strict=True)):
-            scorer = KINDS[recipe.system.kind].fit_scorer(items, labels, embedder, recipe, None if index else observe)
-            parts.append(Subsystem(embedder, scorer, fit_norm(scorer, items, labels, recipe.norm, recipe.seed)))
-        return Verifier(parts, WeightedSum.of([1 / len(parts)] * len(parts)), detector)
+    def subsystems(part: EmbeddedCorpus, is_fused: bool, observe: Observer | None = None) -> list[Subsystem]:
+        return [
+            _fit_subsystem(embedder, part, index, role if is_fused else ANY_VIEW, recipe, None if index else observe)
+            for index, (embedder, role) in enumerate(zip(embedders, roles, strict=True))
+        ]
 
+    fusion = None
+    if can_calibrate and has_copies:
+        fusion = train_fusion(source, corpus, roles, lambda part: subsystems(part, True), recipe)
     with console.stage(stage := f"back end, {source.name}"):
-        system = fit(corpus.embeddings, speakers, console.observer(stage))
-    if not recipe.calibration_folds or speakers is None:
-        return system
+        parts = subsystems(corpus, fusion is not None, console.observer(stage))
+    bands, mean = corpus.embeddings.bands, WeightedSum.of([1 / len(parts)] * len(parts))
+    system = Verifier(
+        parts, fusion or mean, detector, least_known_band=None if bands.isnan().any() else least_known_band(bands)
+    )
+    if has_copies or corpus.speakers is None or not can_calibrate:
+        return system.replace(pools_enrolments=fusion is not None).marked_calibrated(fusion is not None)
+
     scores, is_target = [], []
     sessions = sessions_of([utterance.id for utterance in corpus.utterances])
     with console.stage(f"calibration, {source.name}", recipe.calibration_folds):
-        for fold in islice(folds(speakers, sessions, 4, recipe.seed), recipe.calibration_folds):
+        for fold in islice(folds(corpus.speakers, sessions, 4, recipe.seed), recipe.calibration_folds):
             is_biased = trained_on_source and recolour_as is None
             embeddings = _as_if_unseen(corpus, fold, source, embedders, detector) if is_biased else corpus.embeddings
-            held_out, tested = (
-                fit(embeddings[fold.training], number_speakers(speakers[fold.training])),
-                embeddings[fold.tested],
-            )
+            training, tested = corpus._replace(embeddings=embeddings).at(fold.training), embeddings[fold.tested]
+            held_out = system.replace(subsystems=subsystems(training, False))
             scores.append(held_out.score(held_out.enroll(tested), tested)[fold.enroll, fold.test])
             is_target.append(fold.is_target)
             console.advance()
         found = fit_calibration(torch.cat(scores), torch.cat(is_target)) if scores else None
     return system.recalibrated(float(found.weights), float(found.offset)) if found and found.weights > 0 else system
+
+
+def _fit_subsystem(
+    embedder: Embedder, corpus: EmbeddedCorpus, index: int, role: View, recipe: Recipe, observe: Observer | None
+) -> Subsystem:
+    items, speakers, options = corpus.embeddings.items[index], corpus.speakers, recipe.backend
+    has_copies, clean_scorer = bool(corpus.channels.any()), None
+    if role.has_clean_backend and options.kind == "plda" and recipe.norm.method == "none" and speakers is not None:
+        is_clean = corpus.channels == UNCHANGED
+        clean_scorer = fit_backend(items[is_clean], speakers[is_clean], options, recipe.seed)
+    if has_copies:
+        options = dataclasses.replace(options, smoothing=_SMOOTHING_WITH_COPIES * options.smoothing)
+    fit_scorer = KINDS[recipe.system.kind].fit_scorer
+    scorer = fit_scorer(items, speakers, embedder, dataclasses.replace(recipe, backend=options), observe)
+    norm = fit_norm(scorer, items, speakers, recipe.norm, recipe.seed)
+    return Subsystem(embedder, scorer, norm, clean_scorer)
 
 
 def _as_if_unseen(

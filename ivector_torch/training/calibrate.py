@@ -42,10 +42,19 @@ class Recalibration(NamedTuple):
 def calibrate(system: Verifier, tests: TrialSet, prior: float) -> Verifier:
     trials, console = tests.protocol.trials, tests.dataset.run.console
     is_target = require_both_kinds(trials) == Label.TARGET
-    (scores,) = tests.score([system])
+    (corpus,) = tests.embed([system])
+    known = system.replace(pools_enrolments=True).knowing(corpus.embeddings.bands)
+    # On a band that the system had not seen, its own calibration is nothing to hold on to.
+    is_trusted = system.calibrated and torch.equal(
+        *(one.has_unknown_band(corpus.embeddings) for one in (system, known))
+    )
+    scores = tests.scores_of(known, corpus)
+    if tests.dataset.problems:
+        console.say(f"{len(tests.dataset.problems):,} recordings hold no speech, and their trials are left out.")
     enroll, test = tests.protocol.speaker_numbers() or linked_speakers(trials)
     speakers = np.stack([enroll[trials.enroll.codes], test[trials.test.codes]], 1)[trials.bona_fide]
-    found = recalibrate(LabelledScores(scores[trials.bona_fide], is_target, speakers), prior, system.calibrated)
+    labelled = LabelledScores(scores[trials.bona_fide], is_target, speakers)
+    found = recalibrate(labelled.at(~tests.lacks_speech(corpus)[trials.bona_fide]), prior, is_trusted)
     if (found.scale, found.offset) == (1, 0):
         console.say(f"These {found.speakers} speakers do not show that another calibration is better, so it stays.")
     else:
@@ -54,7 +63,7 @@ def calibrate(system: Verifier, tests: TrialSet, prior: float) -> Verifier:
         console.say("Cllr on held-out speakers: {:.3f} before, {:.3f} after.".format(*found.held_out_cllr))
     else:
         console.say("There are too few speakers to hold any out, so the calibration is untested. It takes four.")
-    result = system.recalibrated(found.scale, found.offset)
+    result = known.recalibrated(found.scale, found.offset)
     result.info["calibration"] = found._asdict() | {"held_out_cllr": found.held_out_cllr and list(found.held_out_cllr)}
     return result
 

@@ -4,18 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from ivector_torch.adaptation import ChannelMatch, match_channel, matching
 from ivector_torch.adaptation.profile import MIN_SECONDS
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.linalg import seeded_permutation
 from ivector_torch.frontend import BaseFrontend, Frontend
-from ivector_torch.io.audio import Clip
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.systems.embedders import IVectorExtractor, StatisticsExtractor
-from ivector_torch.systems.recordings import Recording, load
 from ivector_torch.systems.verifier import Verifier
 from ivector_torch.training.extractors import train_subspaces, train_ubms
 from ivector_torch.training.recipe import Recipe
@@ -34,7 +28,9 @@ def estimate_channel(source: Dataset | None, new: Dataset, system: Verifier, rec
         return ChannelEstimate(None, "The channel is not matched: that needs audio in data.train and data.adapt.")
     rate, seed, is_asked, run = system.sample_rate, recipe.seed, recipe.adapt.channel, new.run
     with run.console.stage(f"estimating the channel, {new.name}"):
-        samples = [_excerpts(dataset, rate, seed) for dataset in (source, new)]
+        samples = [
+            dataset.excerpts(matching.SAMPLE, matching.SECONDS, rate, seed, MIN_SECONDS) for dataset in (source, new)
+        ]
         if min(map(len, samples)) < _MIN_RECORDINGS:
             if is_asked:
                 raise InputError(
@@ -57,24 +53,6 @@ def train_further(
     ubms = train_ubms(matched, frontends, system.detector, recipe, [extractor.ubm for extractor in extractors])
     views = [StatisticsExtractor(*pair) for pair in zip(frontends, ubms, strict=True)]
     return train_subspaces(matched, views, system.detector, recipe, [extractor.subspace for extractor in extractors])
-
-
-def _excerpts(dataset: Dataset, rate: int, seed: int) -> list[Tensor]:
-    """The middle few seconds of a sample of the recordings, shuffled."""
-    excerpts = []
-    for utterance, header in dataset.sample(0, matching.SAMPLE, seed).entries:
-        source, length = utterance.source, min(header.seconds, matching.SECONDS)
-        start = (header.seconds - length) / 2
-        if isinstance(source, Clip):
-            found = load(source._replace(start=source.start + start, end=source.start + start + length))
-        else:
-            assert isinstance(source, Recording)
-            found = load(
-                source._replace(samples=source.samples[round(start * source.rate) :][: round(length * source.rate)])
-            )
-        if isinstance(found, Recording) and header.seconds >= MIN_SECONDS:
-            excerpts.append(found.at_rate(rate, torch.empty(0)))
-    return [excerpts[row] for row in seeded_permutation(seed, len(excerpts)).tolist()]
 
 
 def _suited(frontend: BaseFrontend, match: ChannelMatch) -> BaseFrontend:

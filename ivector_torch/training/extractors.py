@@ -14,6 +14,7 @@ from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, sample_frames
 from ivector_torch.systems.embedders import IVectorExtractor, StatisticsExtractor, analyzer_of
 from ivector_torch.training.recipe import Recipe
+from ivector_torch.training.sizes import view_recipes
 from ivector_torch.tv import Subspace, refine_subspace, spectral_subspace, train_subspace
 
 _SAMPLED_UTTERANCES = 400  # at least so many give frames to the UBM, so that it covers many speakers
@@ -38,7 +39,7 @@ def train_ubms(
             source,
             digest(key, frontend.identity),
             functools.partial(lambda identity: frames()[identity], frontend.identity),
-            recipe,
+            view_recipes(recipe, len(frontends))[index],
             starts[index] if starts else None,
         )
         for index, frontend in enumerate(frontends)
@@ -82,10 +83,11 @@ def train_subspaces(
 ) -> list[IVectorExtractor]:
     """One per view: from scratch, or by more EM from `starts`."""
     run, cached = source.run, CachedStatistics(source, views, detector).compute()
-    begin, once = (dataclasses.replace(recipe.tv, iterations=n) for n in (0, 1))
 
     def train(index: int, view: StatisticsExtractor) -> Subspace:
         ubm, statistics, start = view.ubm, cached.of(view), starts[index] if starts else None
+        options = view_recipes(recipe, len(views))[index].tv
+        begin, once = (dataclasses.replace(options, iterations=n) for n in (0, 1))
 
         def first() -> Subspace:
             if start is None:
@@ -95,7 +97,7 @@ def train_subspaces(
 
         return run.iterate(
             f"subspace, {_view_name(source, index, len(views))}",
-            digest(cached.shards.key, view.summary_identity, recipe.tv, recipe.seed, start),
+            digest(cached.shards.key, view.summary_identity, options, recipe.seed, start),
             recipe.tv.iterations,
             first,
             lambda subspace, observe: refine_subspace(subspace, statistics, once, run.world, observe),

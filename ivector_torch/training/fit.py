@@ -2,20 +2,20 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import nn
 
 from ivector_torch.backend.labels import number_speakers, require_trainable
 from ivector_torch.core.errors import InputError
-from ivector_torch.frontend import BaseFrontend, EnergyDetector, SpeechDetector
+from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector, SpeechDetector
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.systems.embedders import Embedder, PrecomputedEmbedder, analyzer_of
 from ivector_torch.systems.provenance import require_one_extractor
 from ivector_torch.systems.verifier import Verifier
 from ivector_torch.training import genders, modules, sizes
 from ivector_torch.training.backends import train_backends
+from ivector_torch.training.copies import with_copies
 from ivector_torch.training.extractors import train_subspaces, train_ubms
 from ivector_torch.training.history import with_history
 from ivector_torch.training.kinds import KINDS
@@ -35,6 +35,7 @@ def plan(
     source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, embedder: modules.EmbedderChoice = None
 ) -> Plan:
     _check_source(source, recipe)
+    recipe = sizes.with_audio_choices(recipe, source)
     networks, wants_ivectors = modules.split_embedders(embedder)
     own, device, kind = [*networks, *filter(None, [frontend])], source.run.device, recipe.system.kind
     if own and (source.kind != "audio" or (networks and (kind != "ivector" or recipe.gender_dependent))):
@@ -51,8 +52,10 @@ def plan(
         rate = modules.rate_of(own, recipe.frontend.sample_rate) or sizes.sample_rate_for([source])
         recipe = dataclasses.replace(recipe, frontend=dataclasses.replace(recipe.frontend, sample_rate=rate))
     ready: list[Embedder] = [modules.as_embedder(network, rate, device) for network in networks]
+    is_neural = recipe.speech_detector == "neural" and recipe.frontend.detect_speech and source.kind == "audio"
+    detector: SpeechDetector | None = SileroDetector().to(device) if is_neural else None
     if not wants_ivectors:
-        return Plan(dataclasses.replace(recipe, fusion=False), [], None, ready)
+        return Plan(dataclasses.replace(recipe, fusion=False), [], detector, ready)
     if frontend is None:
         recipe, frontends = sizes.frontends_for(recipe, source)
     else:
@@ -64,8 +67,8 @@ def plan(
     elif KINDS[kind].needs_speakers:  # these keep all the statistics in memory, in a few copies
         keys = f"system={kind}, ubm.components={components} and {len(source.entries):,} utterances"
         sizes.require_room(16 * components * dimension * len(source.entries), keys, device)
-    options, detector = recipe.frontend, None
-    if options.detect_speech and (recipe.fusion or frontend is not None):
+    options, is_shared = recipe.frontend, recipe.fusion or recipe.augmentation or frontend is not None
+    if options.detect_speech and is_shared and not is_neural:
         detector = EnergyDetector(options.speech_margin_db, options.hangover).to(device)
     return Plan(recipe, [one.to(device) for one in frontends], detector, ready)
 
@@ -79,7 +82,9 @@ def fit(source: Dataset, planned: Plan) -> Verifier:
     if frontends:
         source.run.console.say(_describe(planned, source))
         if source.run.world.leads:
-            analyzer_of(frontends, detector).warn_if_narrow(source.rates)
+            dataclasses.replace(
+                analyzer_of(frontends, detector), knows_narrow_band=bool(recipe.augmentation)
+            ).warn_if_narrow(source.rates)
     parts = genders.by_labelled_gender(source) if recipe.gender_dependent else [source]
     system = genders.joined([_fit_one(part, planned) for part in parts])
     return with_history(system, {}, recipe, [source], [part.id_digest for part in parts])
@@ -87,12 +92,11 @@ def fit(source: Dataset, planned: Plan) -> Verifier:
 
 def _fit_one(source: Dataset, planned: Plan) -> Verifier:
     recipe, frontends, detector, ready = planned
-    trained: Sequence[Embedder] = []
+    source, trained = with_copies(source, recipe, [*frontends, *ready][0]), list[Embedder]()
     if frontends:
         ubms = train_ubms(source, frontends, detector, recipe)
-        trained = views = [KINDS[recipe.system.kind].extractor(*pair) for pair in zip(frontends, ubms, strict=True)]
-        if recipe.system.kind == "ivector":
-            trained = train_subspaces(source, views, detector, recipe)
+        views = [KINDS[recipe.system.kind].extractor(*pair) for pair in zip(frontends, ubms, strict=True)]
+        trained += train_subspaces(source, views, detector, recipe) if recipe.system.kind == "ivector" else views
     return train_backends(source, [*trained, *ready], detector, recipe, trained_on_source=True)
 
 
@@ -104,7 +108,11 @@ def refit(system: Verifier, source: Dataset, recipe: Recipe) -> Verifier:
     parts = genders.by_labelled_gender(source) if len(halves) > 1 else [source]
     trained = [
         train_backends(
-            part, half.embedders, half.detector, recipe, part.id_digest in seen and part.kind != "embeddings"
+            with_copies(part, recipe, half),
+            half.embedders,
+            half.detector,
+            recipe,
+            part.id_digest in seen and part.kind != "embeddings",
         )
         for half, part in zip(halves, parts, strict=True)
     ]

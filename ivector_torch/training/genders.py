@@ -14,7 +14,9 @@ def joined(halves: Sequence[Verifier]) -> Verifier:
     if len(halves) == 1:
         return halves[0]
     parts, router = [part for half in halves for part in half.subsystems], GenderRouter([h.combiner for h in halves])
-    return Verifier(parts, router, halves[0].detector).marked_calibrated(all(half.calibrated for half in halves))
+    return (
+        halves[0].replace(subsystems=parts, combiner=router).marked_calibrated(all(half.calibrated for half in halves))
+    )
 
 
 def halves_of(system: Verifier) -> list[Verifier]:
@@ -24,7 +26,10 @@ def halves_of(system: Verifier) -> list[Verifier]:
         return [system]
     parts = list(system.subsystems)
     pairs = zip((parts[: found[0].count], parts[found[0].count :]), found, strict=True)
-    return [Verifier(own, combiner, system.detector).marked_calibrated(system.calibrated) for own, combiner in pairs]
+    return [
+        system.replace(subsystems=own, combiner=combiner).marked_calibrated(system.calibrated)
+        for own, combiner in pairs
+    ]
 
 
 def _split(combiner: Combiner) -> list[Combiner]:
@@ -45,7 +50,9 @@ def by_guessed_gender(dataset: Dataset, system: Verifier) -> list[Dataset]:
     """Unlabelled audio goes to the gender whose UBM fits it better."""
     if dataset.kind == "embeddings":
         raise InputError("adapting a gender-dependent system needs audio, to tell the genders apart")
-    utterances, found = embed_dataset(dataset, system.combiner.measures(system.embedders), system.detector, "genders")
+    utterances, found, _ = embed_dataset(
+        dataset, system.combiner.measures(system.embedders), system.detector, "genders"
+    )
     is_second = (found.items[1] > found.items[0])[:, 0].tolist()
     return _by_gender(dataset, {one.id: GENDERS[second] for one, second in zip(utterances, is_second, strict=True)})
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import Field
@@ -20,7 +20,9 @@ from ivector_torch.tv import SubspaceOptions
 Keys = dict[str, Any]  # by their dotted names, such as {"tv.rank": 50}
 
 _GROUPS = ("system", "frontend", "backend", "norm", "adapt")
-_SETTLED = ("frontend", "ubm", "system", "gender_dependent", "fusion", "tv.rank", "tv.iterations")  # in a trained model
+# In a trained model, these cannot change.
+_SETTLED = ("frontend", "ubm", "system", "gender_dependent", "fusion", "speech_detector", "tv.rank", "tv.iterations")
+_BEFORE_THESE_KEYS = {"augmentation": 0, "speech_detector": "energy"}  # what a model that does not record them had
 
 
 @option_set
@@ -28,6 +30,10 @@ class Recipe:
     seed: Annotated[int, Field(ge=0, lt=2**62)] = 0  # of every random choice
     gender_dependent: bool = False  # one system and cohort per gender, from spk2gender
     fusion: bool | None = None  # of several views. None: unless tv.rank or the front end is set, or it does not apply
+    # copies of each utterance through simulated channels, fewer in a large corpus. None: 3 for i-vectors, from audio
+    augmentation: Annotated[float, Field(ge=0, le=100)] | None = None
+    # neural tells speech from other sound; energy is faster. None: neural, unless a key of the energy detector is set
+    speech_detector: Literal["neural", "energy"] | None = None
     calibration_folds: Annotated[int, Field(ge=0, le=4)] = 4  # each holds out a quarter of the speakers; 0: none
     system: SystemOptions = field(default_factory=SystemOptions)
     frontend: FrontendOptions = field(default_factory=FrontendOptions)
@@ -101,7 +107,9 @@ def recipe_of(keys: Keys) -> Recipe:
 def stored_recipe(info: Mapping[str, Any]) -> Recipe:
     """How a model was trained, without the adaptation that it may have had since."""
     try:
-        return dataclasses.replace(recipe_of(flattened(info.get("recipe", {}))), adapt=AdaptOptions())
+        return dataclasses.replace(
+            recipe_of(_BEFORE_THESE_KEYS | flattened(info.get("recipe", {}))), adapt=AdaptOptions()
+        )
     except InputError as error:
         raise InputError(f"the model's recipe is damaged, or needs a newer release: {error}") from None
 
@@ -110,6 +118,8 @@ def inherited_recipe(info: Mapping[str, Any], keys: Keys) -> Recipe:
     """A trained model's recipe with `keys` changed. Those that its UBM and T have settled cannot change."""
     before = keys_of(stored_recipe(info))
     wanted = keys_of(recipe_of(before | keys))
+    if wanted["augmentation"] is None:
+        wanted["augmentation"] = before["augmentation"]
     for key in keys:
         if {key, key.partition(".")[0]} & set(_SETTLED) and wanted[key] != before[key]:
             if wanted[key] is not None:

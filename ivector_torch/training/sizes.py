@@ -1,6 +1,7 @@
 """Settling what a recipe leaves to the data: the sample rate, the front ends, the Gaussians and the rank."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,12 +9,28 @@ import torch
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.memory import GB, budget_bytes
 from ivector_torch.frontend import BaseFrontend, Frontend, FrontendOptions, KaldiFrontend, KaldiFrontendOptions
-from ivector_torch.frontend.views import views
+from ivector_torch.frontend.views import ALL_VIEWS, ANY_VIEW, FULL_BAND_VIEWS, roles_of
 from ivector_torch.io.sources import StoredFeatures
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.training.recipe import Recipe
 
 _NARROW_SHARE = 0.25  # fewer narrow-band recordings than this are strays, which should not cost the rest their band
+_USUAL_COPIES = 3.0
+_SMALL_COMPONENTS, _SMALL_RANK = 0.5, 0.7  # of a small view, as shares of a full one's
+
+
+def with_audio_choices(recipe: Recipe, source: Dataset) -> Recipe:
+    """Fill in the augmentation and the speech detector."""
+    can_augment = source.kind == "audio" and recipe.system.kind == "ivector"
+    if recipe.augmentation and not can_augment:
+        raise InputError(f"augmentation={recipe.augmentation:g} needs audio and system=ivector")
+    options, usual = recipe.frontend, FrontendOptions()
+    is_tuned = (options.speech_margin_db, options.hangover) != (usual.speech_margin_db, usual.hangover)
+    return dataclasses.replace(
+        recipe,
+        augmentation=_USUAL_COPIES * can_augment if recipe.augmentation is None else recipe.augmentation,
+        speech_detector=recipe.speech_detector or ("energy" if is_tuned or source.kind != "audio" else "neural"),
+    )
 
 
 def sample_rate_for(datasets: Sequence[Dataset]) -> int:
@@ -42,18 +59,28 @@ def frontends_for(recipe: Recipe, source: Dataset) -> tuple[Recipe, list[BaseFro
         is_usual = options in (FrontendOptions(sample_rate=rate) for rate in (None, 8000, 16000))
         fusion = can_fuse and is_usual and recipe.tv.rank is None
     options = dataclasses.replace(options, sample_rate=options.sample_rate or sample_rate_for([source]))
-    frontends: list[BaseFrontend] = [Frontend(view) for view in (views(options) if fusion else [options])]
+    views = ALL_VIEWS if recipe.augmentation and (options.sample_rate or 0) >= 16000 else FULL_BAND_VIEWS
+    frontends: list[BaseFrontend] = [Frontend(view.of(options)) for view in (views if fusion else [ANY_VIEW])]
     return dataclasses.replace(recipe, frontend=options, fusion=fusion), frontends
 
 
 def with_sizes(recipe: Recipe, source: Dataset, frontends: Sequence[BaseFrontend]) -> Recipe:
     halves = 2 if recipe.gender_dependent else 1
     frames = int(source.seconds / frontends[0].hop_seconds) // halves
-    # Fused views gain nothing from as many Gaussians as a single system has.
-    components = recipe.ubm.components_for(frames // 2 if recipe.fusion and not recipe.ubm.components else frames)
+    # Fused views gain nothing from as many Gaussians as a single system has, unless they also have channels to cover.
+    is_halved = recipe.fusion and not recipe.augmentation and not recipe.ubm.components
+    components = recipe.ubm.components_for(frames // 2 if is_halved else frames)
     rank = recipe.tv.rank_for(len(source.entries) // halves, components * min(f.dimension for f in frontends))
     ubm, tv = dataclasses.replace(recipe.ubm, components=components), dataclasses.replace(recipe.tv, rank=rank)
     return dataclasses.replace(recipe, ubm=ubm, tv=tv)
+
+
+def view_recipes(recipe: Recipe, count: int) -> list[Recipe]:
+    """For each of `count` views, the recipe with its own sizes."""
+    components, rank = recipe.ubm.components or 1, recipe.tv.rank or 1
+    ubm = dataclasses.replace(recipe.ubm, components=math.ceil(_SMALL_COMPONENTS * components))
+    small = dataclasses.replace(recipe, ubm=ubm, tv=dataclasses.replace(recipe.tv, rank=math.ceil(_SMALL_RANK * rank)))
+    return [small if role.is_small and recipe.augmentation else recipe for role in roles_of(count)]
 
 
 def require_room_for_subspace(components: int, dimension: int, rank: int, device: torch.device) -> None:

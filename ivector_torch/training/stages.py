@@ -35,7 +35,7 @@ class Adaptation:
         return dataclasses.replace(self, notes=(*self.notes, text))
 
     def new_embeddings(self, embedders: Sequence[Embedder] | None = None) -> Embeddings:
-        utterances, embeddings = embed_dataset(self.new, embedders or self.system.embedders, self.system.detector)
+        utterances, embeddings, _ = embed_dataset(self.new, embedders or self.system.embedders, self.system.detector)
         failed = self.new.problems.keys() & {utterance.id for utterance in self.new.utterances}
         require_mostly_usable(
             self.new.name, len(utterances), {name: self.new.problems[name] for name in sorted(failed)}
@@ -68,7 +68,9 @@ def adapt_extractors(state: Adaptation) -> Adaptation:
         match, note = estimate_channel(state.source, state.new, system, recipe)
         state = state.noting(note)
         if match and state.source:
-            matched = dataclasses.replace(state.source, name=f"{state.source.name} (matched)", channel=match)
+            matched = dataclasses.replace(
+                state.source.without_copies(), name=f"{state.source.name} (matched)", channel=match
+            )
             extractors = train_further(matched, extractors, system, match, recipe) if extractors else []
             state = dataclasses.replace(state, source=matched, match=match, trained_on_source=True)
     if options.method != "none":

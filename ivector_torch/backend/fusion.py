@@ -1,0 +1,233 @@
+"""Fusion: from the raw scores of several back ends to one log-likelihood ratio that knows the recording conditions.
+
+    ratio = slope × Σ weight_v × score_v + offset
+
+A small network sets the weights, the slope and the offset of each trial from the traits of its two recordings: their
+seconds of speech, whether they are narrow-band, and their channel coordinates, which are an LDA of the i-vectors by
+simulated channel. The constants were chosen on the development trials of the eight tasks.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, normalize, pad, softplus
+
+from ivector_torch.backend.fusion_trials import UNCHANGED, Kind, Recordings, Trials
+from ivector_torch.backend.projection import shrunk
+from ivector_torch.backend.scorer import group_means
+from ivector_torch.core.linalg import diagonalize, fitting, kernel, seeded_normal
+from ivector_torch.core.memory import block_size
+from ivector_torch.core.model import Model
+from ivector_torch.core.spans import spans
+from ivector_torch.frontend.band import NARROW_HZ
+
+_COORDINATES = 32  # All of them give the cosine between two channels,
+_LEADING = 8  # and the network sees this many one by one.
+_SECONDS = (0.5, 12.0)  # Training has too few recordings outside this range to learn from.
+_LOG_SECONDS_MEAN, _LOG_SECONDS_DEVIATION = 1.0, 0.7  # Roughly those of the training copies.
+_LEAST_ROUTED_SHARE = 0.05  # Of each band in training. With less, as at 8 kHz, all audio is treated alike.
+_FAMILIAR_SHARE = 0.9  # Of the training recordings, by their distance from the clean channel.
+_UNFAMILIAR_RATIO = -0.5  # What the ratio moves to beyond that distance: no evidence, and no acceptance at even odds.
+_FAMILIARITY_POWER = 4
+# A channel that training never saw, on both sides, inflates the scores of the views without mean normalisation. So no
+# score may exceed the mean of the robust ones by more than this many standard deviations.
+_LARGEST_EXCESS = 0.75
+
+_HIDDEN = 16
+_KIND_WEIGHTS = {
+    Kind.CLEAN: 0.5,
+    Kind.SHARED_CHANNEL: 0.35,
+    Kind.DIFFERENT_CHANNELS: 1.0,
+    Kind.OWN_DEVICE: 1.5,
+    Kind.SHORT: 0.6,
+    Kind.LONG: 0.6,
+    Kind.LONG_SITTING: 0.2,
+}
+_ENOUGH_TRIALS = 200  # A kind with fewer targets or non-targets has less than its weight.
+_STEPS, _BATCH, _LEARNING_RATE = 600, 1024, 0.03
+_WEIGHT_DECAY, _UNEQUAL_WEIGHTS_COST = 1e-4, 0.003
+_ENOUGH_SPEAKERS = 70  # With fewer speakers in the target trials, both penalties grow.
+_TRUSTED_SPEAKERS = 20  # With fewer, the ratios shrink. This was chosen on synthetic corpora of 8 and 30 speakers.
+
+
+class ChannelTraits(Model):
+    """What the fusion needs to know of one recording."""
+
+    origin: Tensor  # [R], the mean i-vector of clean audio
+    basis: Tensor  # [R, K], scaled so that each coordinate has unit variance in training
+    importance: Tensor  # [K], how well each coordinate tells channels apart
+    narrowness: Tensor  # [K + 1], a linear guess at whether the audio is narrow-band
+    limits: Tensor  # [3]: the band that counts as narrow, the usual seconds, and the largest familiar distance
+
+    def __init__(self, origin: Tensor, basis: Tensor, importance: Tensor, narrowness: Tensor, limits: Tensor) -> None:
+        super().__init__(origin=origin, basis=basis, importance=importance, narrowness=narrowness, limits=limits)
+
+    @kernel
+    def forward(self, vectors: Tensor, conditions: Tensor | None = None) -> Tensor:
+        """The traits [N, 3 + K] of i-vectors [N, R]: familiarity, duration, narrow band and channel coordinates.
+
+        `conditions` [N, 2] holds the seconds of speech and the band in hertz. NaN or None stands for unknown.
+        """
+        narrow_hz, usual_seconds, familiar_distance = self.limits
+        coordinates = (vectors.to(self.origin) - self.origin) @ self.basis
+        conditions = coordinates.new_full((len(vectors), 2), math.nan) if conditions is None else conditions
+        seconds, bands = conditions.to(coordinates).T
+        seconds = seconds.where(~seconds.isnan(), usual_seconds).clamp(*_SECONDS)
+        duration = (seconds.log() - _LOG_SECONDS_MEAN) / _LOG_SECONDS_DEVIATION
+        is_narrow = (bands <= narrow_hz) | (pad(coordinates, (0, 1), value=1) @ self.narrowness > 0.5)
+        # The coordinates of narrow-band audio mostly describe what fills its empty band, which differs on every line.
+        coordinates = coordinates * ~is_narrow[:, None]
+        familiarity = (familiar_distance / coordinates.norm(dim=1).maximum(familiar_distance)) ** _FAMILIARITY_POWER
+        return torch.cat([torch.stack([familiarity, duration, is_narrow], 1), coordinates], 1)
+
+    def of_pairs(self, enroll: Tensor, test: Tensor) -> Tensor:
+        """The network's inputs [T, F] from the traits of the two sides. Swapping the sides changes nothing."""
+        directions = [normalize(side[:, 3:] * self.importance) for side in (enroll, test)]
+        cosine = (directions[0] * directions[1]).sum(1, keepdim=True)
+        enroll, test = enroll[:, 1 : 3 + _LEADING], test[:, 1 : 3 + _LEADING]
+        return torch.cat([(enroll + test) / 2, (enroll - test).abs(), 2 * cosine, 2 * cosine.relu() ** 4], 1)
+
+
+class Fusion(Model):
+    """V is the number of scores per trial, F that of the network's inputs, and H that of its hidden units."""
+
+    traits: ChannelTraits
+    routes: Tensor  # [2, V]: 1 for the scores that count in wide-band trials, and in those with a narrow-band side
+    robust: Tensor  # [V]: 1 for the scores that a fixed filter does not move. Each route needs at least one.
+    score_moments: Tensor  # [2], the mean and the standard deviation of the raw scores
+    input_mean: Tensor  # [F]
+    hidden: Tensor  # [F + 1, H]
+    output: Tensor  # [F + H + 1, V + 2]
+    trust: float  # Below 1 if few speakers trained it. Like familiarity, it moves the ratios toward no evidence.
+
+    def __init__(
+        self,
+        traits: ChannelTraits,
+        routes: Tensor,
+        robust: Tensor,
+        score_moments: Tensor,
+        input_mean: Tensor,
+        hidden: Tensor,
+        output: Tensor,
+        trust: float = 1.0,
+    ) -> None:
+        super().__init__(
+            traits=traits,
+            routes=routes,
+            robust=robust,
+            score_moments=score_moments,
+            input_mean=input_mean,
+            hidden=hidden,
+            output=output,
+            trust=trust,
+        )
+
+    @kernel
+    def forward(
+        self, scores: Tensor, enroll: Tensor, test: Tensor, pairs: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """The ratios [E, N] of scores [E, N, V], or the ratios [T] of the scores [T, V] of some `pairs` of positions.
+
+        `enroll` [E, ...] and `test` [N, ...] come from `traits`, one row for each recording.
+        """
+        flat = scores.flatten(0, -2).to(self.output)
+        ratios = [flat.new_empty(0)]
+        for block in spans(len(flat), block_size(512, flat.device)):
+            if pairs:
+                rows, columns = pairs[0][block], pairs[1][block]
+            else:
+                cells = torch.arange(block.start, block.start + len(flat[block]), device=flat.device)
+                rows, columns = cells // len(test), cells % len(test)
+            left, right = enroll[rows], test[columns]
+            ratio, _ = self.network(flat[block], left, right)
+            share = self.trust * left[:, 0].minimum(right[:, 0])
+            ratios.append(_UNFAMILIAR_RATIO + share * (ratio - _UNFAMILIAR_RATIO))
+        return torch.cat(ratios).view(scores.shape[:-1])
+
+    def network(self, scores: Tensor, enroll: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+        """The ratios [T] of aligned trials before familiarity counts, and the logarithms of the weights [T, V]."""
+        inputs = self.traits.of_pairs(enroll, test) - self.input_mean
+        hidden = torch.addmm(self.hidden[-1], inputs, self.hidden[:-1]).tanh()
+        outputs = torch.addmm(self.output[-1], torch.cat([inputs, hidden], 1), self.output[:-1])
+        log_weights, slope, offset = outputs[:, :-2], 3 * softplus(outputs[:, -2]), 2 * outputs[:, -1]
+        routes = torch.lerp(self.routes[0], self.routes[1], enroll[:, 2:3].maximum(test[:, 2:3]))
+        weights = normalize(log_weights.softmax(1) * routes, p=1)
+        mean, deviation = self.score_moments
+        ceiling = (normalize(routes * self.robust, p=1) * scores).sum(1, keepdim=True) + _LARGEST_EXCESS * deviation
+        return slope * ((weights * scores.minimum(ceiling)).sum(1) - mean) / deviation + offset, log_weights
+
+
+@fitting
+def fit_traits(vectors: Tensor, conditions: Tensor, channels: Tensor) -> ChannelTraits:
+    """From the i-vectors [N, R], conditions [N, 2] and channel numbers [N] of the training audio and its copies."""
+    vectors, conditions = vectors.cpu().float(), conditions.cpu().float()
+    deviation = vectors.std(0).clamp_min(1e-12)
+    origin = vectors[channels == UNCHANGED].mean(0)
+    standard, groups = (vectors - origin) / deviation, channels.unique(return_inverse=True)[1]
+    means, _ = group_means(standard, groups)
+    residuals, centred = standard - means[groups], (means - means.mean(0)).double()
+    within = shrunk((residuals.T @ residuals).double() / len(vectors), len(vectors), 1)
+    basis = diagonalize(centred.T @ centred, within)[1][:, : min(_COORDINATES, len(means) - 1)].float()
+    basis = basis * basis.gather(0, basis.abs().argmax(0, keepdim=True)).sign()  # The same signs on all hardware.
+    importance = (standard @ basis - standard.mean(0) @ basis).square().mean(0).sqrt()
+    coordinates = standard @ basis / importance
+
+    seconds, bands = conditions.T
+    is_narrow = bands <= NARROW_HZ
+    is_routed = _LEAST_ROUTED_SHARE < float(is_narrow.float().mean()) < 1 - _LEAST_ROUTED_SHARE
+    is_narrow &= is_routed
+    narrowness = torch.linalg.pinv(pad(coordinates, (0, 1), value=1)) @ is_narrow.float()
+    distances = coordinates[~is_narrow].norm(dim=1)
+    familiar = distances.kthvalue(math.ceil(_FAMILIAR_SHARE * len(distances))).values.clamp_min(1)
+    limits = torch.tensor([NARROW_HZ * is_routed, seconds.median(), familiar])
+    return ChannelTraits(origin, basis / importance / deviation[:, None], importance, narrowness, limits)
+
+
+def fit_fusion(
+    vectors: Tensor,
+    conditions: Tensor,
+    recordings: Recordings,
+    trials: Trials,
+    scores: Tensor,
+    routes: Tensor,
+    robust: Tensor,
+    seed: int = 0,
+) -> Fusion:
+    """Fit to the held-out `trials` of all folds and their raw scores [T, V], on the CPU. `Fusion` explains the rest."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        traits = fit_traits(vectors, conditions, recordings.channels)
+        described, scores = traits(vectors.cpu(), conditions), scores.detach().to("cpu", torch.float32, copy=True)
+        routes = routes.float() if traits.limits[0] else torch.ones(routes.shape)
+        batches = _balanced_batches(trials, seed)
+        input_mean = traits.of_pairs(described[trials.enroll[batches[0]]], described[trials.test[batches[0]]]).mean(0)
+        hidden = pad(0.2 * seeded_normal(seed, scores, len(input_mean), _HIDDEN), (0, 0, 0, 1)).requires_grad_()
+        output = torch.zeros(len(input_mean) + _HIDDEN + 1, scores.shape[1] + 2, requires_grad=True)
+        moments = torch.stack([scores.mean(), scores.mean(1).std().clamp_min(1e-12)])
+        fusion = Fusion(traits, routes, robust.float(), moments, input_mean, hidden, output)
+
+        speakers = len(recordings.speakers[trials.enroll[trials.is_target]].unique())
+        caution = max(1, _ENOUGH_SPEAKERS / speakers) ** 2
+        optimizer = torch.optim.Adam([hidden, output], _LEARNING_RATE, betas=(0.9, 0.99))
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, _STEPS)
+        for batch in batches:
+            sides = described[trials.enroll[batch]], described[trials.test[batch]]
+            ratios, log_weights = fusion.network(scores[batch], *sides)
+            penalty = _WEIGHT_DECAY * (hidden[:-1].square().sum() + output[:-1].square().sum())
+            penalty = penalty + _UNEQUAL_WEIGHTS_COST * log_weights.var(1, correction=0).mean()
+            optimizer.zero_grad()
+            (binary_cross_entropy_with_logits(ratios, trials.is_target[batch].float()) + caution * penalty).backward()
+            optimizer.step()
+            schedule.step()
+        return fusion.replace(
+            hidden=hidden.detach(), output=output.detach(), trust=min(1.0, speakers / _TRUSTED_SPEAKERS)
+        )
+
+
+def _balanced_batches(trials: Trials, seed: int) -> Tensor:
+    """Positions [steps, batch] in which each kind has its weight, half of it in targets. Rare kinds weigh less."""
+    counts = (2 * trials.kinds + trials.is_target).bincount(minlength=2 * len(Kind)).view(-1, 2)
+    weights = torch.tensor([_KIND_WEIGHTS[kind] for kind in Kind]) * (counts.amin(1) / _ENOUGH_TRIALS).clamp_max(1)
+    chances = weights[trials.kinds] / counts[trials.kinds, trials.is_target.long()]
+    generator = torch.Generator().manual_seed(seed)
+    return torch.multinomial(chances, _STEPS * _BATCH, replacement=True, generator=generator).view(_STEPS, _BATCH)

@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from ivector_torch.adaptation.augmentation import UNCHANGED, Augmentation, Copy, plan_copies, random_channel
+from ivector_torch.adaptation.channel import OFF, simulate
+from ivector_torch.frontend.band import NARROW_HZ, measure_band
+
+SPEAKERS = torch.arange(30).repeat_interleave(5)
+
+
+def bursts(rate):
+    noise = torch.randn(3 * rate, generator=torch.Generator().manual_seed(0))
+    return noise * (torch.arange(3 * rate) * 5 // rate % 3 > 0)
+
+
+def test_the_plan_follows_its_seed_and_amount():
+    plan = plan_copies(SPEAKERS, 3, 0)
+    assert len(plan) == 450 and plan == plan_copies(SPEAKERS, 3, 0) != plan_copies(SPEAKERS, 3, 1)
+    assert [position for position, _ in plan] == torch.arange(150).repeat_interleave(3).tolist()
+    assert plan_copies(SPEAKERS, 0, 0) == []
+
+
+def test_a_large_corpus_gets_fewer_copies_per_utterance():
+    assert len(plan_copies(torch.arange(40_000) // 40, 1, 0)) == pytest.approx(40_000 / 10**0.5, abs=1)
+
+
+def test_every_channel_serves_many_speakers():
+    speakers = torch.arange(2000) // 20
+    heard: dict[int, set[int]] = {}
+    for position, copy in plan_copies(speakers, 3, 0):
+        heard.setdefault(copy.channel, set()).add(int(speakers[position]))
+    assert len(heard) > 100 and sum(len(voices) >= 8 for voices in heard.values()) > 0.9 * len(heard)
+
+
+def test_a_copy_holds_the_planned_speech_and_its_decisions():
+    samples, speech = torch.arange(24000.0), torch.arange(300) // 50 % 2 == 1
+    cropped, kept = Augmentation(samples, 8000, 0).make(Copy(UNCHANGED, 1.0, 1.0, 0), samples, speech)
+    assert torch.equal(cropped, samples[12000:]) and torch.equal(kept, speech[150:])
+
+
+@pytest.mark.parametrize("rate", [8000, 16000, 22050])
+def test_every_channel_gives_finite_audio_of_the_same_length_each_time(rate):
+    samples, speech = bursts(rate), torch.ones(300, dtype=torch.bool)
+    augmentation = Augmentation.of([samples], rate, 0)
+    for number in range(1, 25):
+        copy = Copy(number, 1.0, 0.5, number)
+        first, second = (augmentation.make(copy, samples, speech)[0] for _ in range(2))
+        assert len(first) == rate and first.isfinite().all() and first.std() > 0 and torch.equal(first, second)
+
+
+def test_telephone_channels_are_narrow():
+    samples = bursts(16000)
+    for number in range(4, 40, 4):
+        heard = simulate(samples, 16000, random_channel(number, 16000, 0), samples, 0)
+        assert measure_band(heard, 16000) <= NARROW_HZ
+
+
+def test_a_channel_keeps_its_room_from_one_recording_to_the_next():
+    channel = random_channel(1, 8000, 0)._replace(reverb=5.0, babble=OFF, noise=OFF, codec=None)
+    samples = bursts(8000)
+    first, second = (simulate(samples, 8000, channel, samples, seed) for seed in (1, 2))
+    assert (first - second).norm() < 0.01 * first.norm()
