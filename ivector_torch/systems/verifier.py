@@ -17,7 +17,7 @@ from ivector_torch.core.model import Model
 from ivector_torch.frontend import BaseFrontend, SileroDetector, SpeechDetector, band
 from ivector_torch.gmm import Aligner
 from ivector_torch.systems.analysis import Analyzer, Batch
-from ivector_torch.systems.combiners import Combiner, GenderRouter, Pairs, WeightedSum
+from ivector_torch.systems.combiners import Combiner, FusedScores, GenderRouter, Pairs, WeightedSum
 from ivector_torch.systems.embedders import (
     Embedder,
     IVectorExtractor,
@@ -133,6 +133,11 @@ class Verifier(Model):
     @property
     def gender_dependent(self) -> bool:
         return any(isinstance(part, GenderRouter) for part in self.combiner.modules())
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether its calibration was learned through simulated channels."""
+        return any(isinstance(part, FusedScores) for part in self.combiner.modules())
 
     @property
     def reads_embeddings(self) -> bool:

@@ -14,6 +14,7 @@ from ivector_torch.training.copies import with_copies
 from ivector_torch.training.fit import refit
 from ivector_torch.training.history import with_history
 from ivector_torch.training.recipe import Recipe, stored_recipe
+from ivector_torch.training.self_calibration import calibrated_for_new_domain
 from ivector_torch.training.sizes import require_room_for_subspace
 from ivector_torch.training.stages import Adaptation, adapt_extractors, adapt_scorers
 
@@ -37,7 +38,8 @@ def adapt(system: Verifier, new: Dataset, source: Dataset | None, recipe: Recipe
     ):
         is_seen = own_source is not None and own_source.kind != "embeddings" and own_source.id_digest in seen
         state = Adaptation(half, own_source and with_copies(own_source, recipe, half), own_new, recipe, is_seen)
-        results.append(adapt_automatically(state) if recipe.adapt.auto else adapt_scorers(centred(adapt_extractors(state))))
+        state = adapt_automatically(state) if recipe.adapt.auto else adapt_scorers(centred(adapt_extractors(state)))
+        results.append(calibrated_for_new_domain(state))
     return with_history(
         genders.joined([result.system for result in results]),
         system.info,

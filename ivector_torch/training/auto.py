@@ -3,13 +3,13 @@
 import dataclasses
 
 from ivector_torch.adaptation import Shift, adapt_by_evidence, measure_shift
-from ivector_torch.adaptation.shift import MIN_SPEAKERS, MIN_UTTERANCES, judge_for
-from ivector_torch.backend import PLDA
+from ivector_torch.adaptation.shift import MIN_SPEAKERS, MIN_UTTERANCES
 from ivector_torch.core.errors import InputError
 from ivector_torch.systems.combiners import WeightedSum
 from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.verifier import Verifier
-from ivector_torch.training.backends import embed_source
+from ivector_torch.training import pseudo_labels
+from ivector_torch.training.pseudo_labels import Clustered
 from ivector_torch.training.stages import Adaptation, adapt_extractors, adapt_scorers
 
 _CONVINCING_RECORDINGS = 80  # with fewer, a channel counts only if several voices share it
@@ -26,43 +26,56 @@ def adapt_automatically(original: Adaptation) -> Adaptation:
     if is_alone and state.match and shift.speakers < MIN_SPEAKERS and shift.utterances < _CONVINCING_RECORDINGS:
         undone = dataclasses.replace(original, notes=state.notes, shifts=state.shifts)
         return undone.noting("That channel comes from too few speakers to stand for a domain, so nothing is adapted.")
-    state = _adapt_by_evidence(state, new, shift)
+    state = _adapt_backends(state, new, shift)
     share = state.match.unchanged if state.match else 0
     if share < _MIXED_SHARE or not is_alone or state.recipe.gender_dependent:
         return state
-    state = dataclasses.replace(state, system=_blend(original.system, state.system, share), trained_on_source=False)
+    state = dataclasses.replace(
+        state, system=_blend(original.system, state.system, share), trained_on_source=False, adapted_on=None
+    )
     return state.noting(f"{share:.0%} of the recordings sound like the source: the old system keeps that share.")
 
 
-def _adapt_by_evidence(state: Adaptation, new: Embeddings, shift: Shift) -> Adaptation:
+def _adapt_backends(state: Adaptation, new: Embeddings, shift: Shift) -> Adaptation:
     found = f"{shift.utterances:,} utterances of effectively {shift.speakers:.0f} speakers"
     if not shift.enough:
         return state.noting(
             f"The back end is not adapted: {found}, and it takes {MIN_UTTERANCES} and {MIN_SPEAKERS:.0f}."
         )
     found += f" lie {shift.distance / shift.chance:.1f} times as far from the source as chance would put them"
+    if state.system.is_fused and not any(part.norm for part in state.system.subsystems):
+        return _self_trained(state, new, shift, found)
     if not shift.weight:
         return state.noting(f"The back end is not adapted: {found}.")
+
+    def adapted_on(part: Embeddings, before: Adaptation = state) -> Adaptation:
+        scorers = [subsystem.scorer for subsystem in before.system.subsystems]
+        return before.with_scorers(adapt_by_evidence(scorers, part.items, shift.weight), part)
+
     with state.new.run.console.stage(f"adapting the back end, {state.new.name}"):
-        scorers = adapt_by_evidence([part.scorer for part in state.system.subsystems], new.items, shift.weight)
-        state = state.with_scorers(scorers, new)
+        state = dataclasses.replace(adapted_on(new), adapted_on=lambda part: adapted_on(part.embeddings).system)
     state, _ = _measured(state, new, "after adapting the back end")
     return state.noting(f"The back end is adapted {shift.weight:.0%} of the way: {found}.")
 
 
+def _self_trained(state: Adaptation, new: Embeddings, shift: Shift, found: str) -> Adaptation:
+    """A fused system clusters well enough in any domain that the clusters help even where nothing has moved."""
+    system = state.system
+
+    def adapted_on(part: Clustered) -> Verifier:
+        return pseudo_labels.self_trained(system, part, shift.weight).marked_calibrated(system.calibrated)
+
+    with state.new.run.console.stage(f"adapting the back end, {state.new.name}"):
+        clusters = pseudo_labels.find_speakers(system, pseudo_labels.clusterable(new), shift.weight)
+        state = dataclasses.replace(state, system=adapted_on(clusters), clusters=clusters, adapted_on=adapted_on)
+    state, _ = _measured(state, new, "after adapting the back end")
+    return state.noting(f"The back ends are adapted to {clusters.recurring} clusters of recordings: {found}.")
+
+
 def _measured(state: Adaptation, new: Embeddings, moment: str) -> tuple[Adaptation, Shift]:
     """The shift that is left, which is also recorded under `moment`."""
-    system = state.system
-    scorers = [part.scorer for part in system.subsystems]
-    if not all(isinstance(scorer, PLDA) for scorer in scorers):
-        if state.source is None:
-            raise InputError(
-                "data.train is missing: without a PLDA back end, +adapt=auto needs it to measure the shift"
-            )
-        source = embed_source(
-            state.source, system.embedders, system.detector, state.recipe, new if state.recoloured else None
-        )
-        scorers = [judge_for(*pair) for pair in zip(scorers, source.embeddings.items, strict=True)]
+    if (scorers := state.judges(new)) is None:
+        raise InputError("data.train is missing: without a PLDA back end, +adapt=auto needs it to measure the shift")
     with state.new.run.console.stage(f"measuring the shift, {state.new.name}"):
         shift = measure_shift(scorers, new.items)
     return dataclasses.replace(state, shifts={**state.shifts, f"{state.new.name}, {moment}": shift}), shift

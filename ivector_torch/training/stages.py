@@ -1,11 +1,12 @@
 """The stages of an adaptation, in their order: the channel, then T, then the back end."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ivector_torch.adaptation import ChannelMatch, Shift, adapt_backends
-from ivector_torch.backend import Scorer, fit_norm
+from ivector_torch.adaptation.shift import judge_for
+from ivector_torch.backend import PLDA, Scorer, fit_norm
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.passes import embed_dataset
 from ivector_torch.systems.embedders import Embedder, IVectorExtractor
@@ -14,6 +15,7 @@ from ivector_torch.systems.verifier import Verifier
 from ivector_torch.training.backends import embed_source, train_backends
 from ivector_torch.training.channel import estimate_channel, train_further
 from ivector_torch.training.extractors import adapt_subspaces
+from ivector_torch.training.pseudo_labels import Clustered
 from ivector_torch.training.recipe import Recipe
 
 
@@ -28,6 +30,8 @@ class Adaptation:
     trained_on_source: bool  # whether T has seen `source`, and nothing else
     match: ChannelMatch | None = None
     recoloured: bool = False  # by CORAL
+    clusters: Clustered | None = None  # of the new domain, if a stage has found them
+    adapted_on: Callable[[Clustered], Verifier] | None = None  # repeats the last stage on a part of the new domain
     notes: tuple[str, ...] = ()  # what was done, for the user
     shifts: Mapping[str, Shift] = field(default_factory=dict)  # how far the new domain lay, at each step
 
@@ -42,21 +46,34 @@ class Adaptation:
         )
         return embeddings
 
+    def judges(self, new: Embeddings) -> list[PLDA] | None:
+        """A PLDA for each subsystem, to measure a shift with. Other back ends need the source for that."""
+        system, scorers = self.system, [part.scorer for part in self.system.subsystems]
+        if all(isinstance(scorer, PLDA) for scorer in scorers):
+            return scorers
+        if self.source is None:
+            return None
+        source = embed_source(
+            self.source, system.embedders, system.detector, self.recipe, new if self.recoloured else None
+        )
+        return [judge_for(*pair) for pair in zip(scorers, source.embeddings.items, strict=True)]  # type: ignore[misc]
+
     def with_scorers(self, scorers: Sequence[Scorer], new: Embeddings) -> "Adaptation":
-        """A cohort belongs to its scorer, so it is drawn again: from the source, or else from the new domain."""
+        """A cohort belongs to its scorer, so it is drawn again: from the source, or else from the new domain.
+
+        `scorers` holds each subsystem's one or two in turn.
+        """
         system, cohorts, speakers = self.system, new.items, None
         if self.source and any(part.norm for part in system.subsystems):
             corpus = embed_source(
                 self.source, system.embedders, system.detector, self.recipe, new if self.recoloured else None
             )
             cohorts, speakers = corpus.embeddings.items, corpus.speakers
-        parts = [
-            part.replace(
-                scorer=scorer,
-                norm=part.norm and fit_norm(scorer, cohort, speakers, part.norm.options, self.recipe.seed),
-            )
-            for part, scorer, cohort in zip(system.subsystems, scorers, cohorts, strict=True)
-        ]
+        parts, remaining = [], iter(scorers)
+        for part, cohort in zip(system.subsystems, cohorts, strict=True):
+            scorer, clean_scorer = next(remaining), part.clean_scorer and next(remaining)
+            norm = part.norm and fit_norm(scorer, cohort, speakers, part.norm.options, self.recipe.seed)
+            parts.append(part.replace(scorer=scorer, clean_scorer=clean_scorer, norm=norm))
         return dataclasses.replace(self, system=system.replace(subsystems=parts).marked_calibrated(system.calibrated))
 
 
@@ -64,7 +81,7 @@ def adapt_extractors(state: Adaptation) -> Adaptation:
     """The channel and T, as far as the recipe asks. With the source, the back ends are then trained again."""
     system, recipe, options = state.system, state.recipe, state.recipe.adapt
     extractors = [embedder for embedder in system.embedders if isinstance(embedder, IVectorExtractor)]
-    if options.channel or options.auto:
+    if options.channel or (options.auto and not system.is_fused):  # a fused system has met such channels already
         match, note = estimate_channel(state.source, state.new, system, recipe)
         state = state.noting(note)
         if match and state.source:
@@ -92,6 +109,12 @@ def adapt_scorers(state: Adaptation) -> Adaptation:
     """The single stages that change a trained back end."""
     if not state.recipe.adapt.changes_scorers:
         return state
-    new = state.new_embeddings()
-    scorers = adapt_backends([part.scorer for part in state.system.subsystems], new.items, state.recipe.adapt)
-    return state.with_scorers(scorers, new)
+
+    def adapted_on(new: Embeddings) -> Adaptation:
+        pairs = zip(state.system.subsystems, new.items, strict=True)
+        scorers, items = zip(*((scorer, own) for part, own in pairs for scorer in part.scorers), strict=True)
+        return state.with_scorers(adapt_backends(scorers, items, state.recipe.adapt), new)
+
+    return dataclasses.replace(
+        adapted_on(state.new_embeddings()), adapted_on=lambda part: adapted_on(part.embeddings).system
+    )

@@ -1,0 +1,118 @@
+"""Clusters of unlabelled recordings, taken for speakers: to adapt back ends with, and to calibrate on."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ivector_torch.adaptation.backend import center, cluster, interpolate, widen
+from ivector_torch.backend import PLDA, Scorer, fit_calibration
+from ivector_torch.backend.fusion_trials import voice_types
+from ivector_torch.core.linalg import seeded_permutation
+from ivector_torch.core.spans import spans
+from ivector_torch.systems.embeddings import Embeddings
+from ivector_torch.systems.verifier import Verifier
+
+_MOST_RECORDINGS = 2500  # all their pairs are scored
+_FOLDS = 3
+_LEAST_CLUSTERS, _LEAST_MEMBERS = 8, 3  # to calibrate, so many clusters need so many recordings each,
+_LEAST_RECURRING_SHARE = 0.5  # and together this share of all: among single recordings, clusters are chance likenesses
+
+# These were chosen on the development trials of eight tasks.
+_LEAST_CENTRING = 0.5
+_EXCESS_MARGIN, _EXCESS_SHARE = 3.0, 0.3
+_CLUSTER_WITHIN, _CLUSTER_BETWEEN = 0.4, 0.2
+_ENOUGH_CLUSTERS = 20
+_ROUNDS = 2
+
+
+class Clustered(NamedTuple):
+    embeddings: Embeddings
+    speakers: Tensor  # [N], from 0
+
+    def at(self, rows: Tensor) -> "Clustered":
+        return Clustered(self.embeddings[rows], self.speakers[rows].unique(return_inverse=True)[1])
+
+    @property
+    def recurring(self) -> int:
+        """How many clusters have several recordings."""
+        return int((self.speakers.bincount() >= _LEAST_MEMBERS).sum())
+
+
+def clusterable(new: Embeddings) -> Embeddings:
+    return new[seeded_permutation(0, len(new))[:_MOST_RECORDINGS].sort().values]
+
+
+def clustered_by(system: Verifier, new: Embeddings) -> Clustered:
+    """By the system's own scores, read as log-likelihood ratios."""
+    unguarded, ratios = system.marked_calibrated(False), torch.zeros(len(new), len(new))
+    for rows in spans(len(new), 256):  # clustering reads the upper triangle
+        ratios[rows, rows.start :] = unguarded.score(unguarded.enroll(new[rows]), new[rows.start :]).cpu()
+    return Clustered(new, cluster(ratios))
+
+
+def self_trained(system: Verifier, new: Clustered, shift: float) -> Verifier:
+    """Each back end centred, widened by the `shift` (0 to 1), and mixed with the clusters' covariances."""
+    voices = min(1.0, new.recurring / _ENOUGH_CLUSTERS)
+    residuals = len(new.speakers) - int(new.speakers.max()) - 1
+
+    def adapt(scorer: Scorer, vectors: Tensor) -> Scorer:
+        scorer = _moved(scorer, vectors, shift, voices)
+        if not isinstance(scorer, PLDA):
+            return scorer
+        share = voices * min(1.0, residuals / (3 * len(scorer.mean)))
+        return interpolate(scorer, vectors, new.speakers, share * _CLUSTER_WITHIN, share * _CLUSTER_BETWEEN)
+
+    return _with_each_scorer(system, new.embeddings.items, adapt)
+
+
+def find_speakers(system: Verifier, new: Embeddings, shift: float) -> Clustered:
+    """For a system whose scores are near log-likelihood ratios. Each round clusters with what the last one learned."""
+    found = clustered_by(_with_each_scorer(system, new.items, lambda scorer, own: _moved(scorer, own, shift, 1.0)), new)
+    for _ in range(_ROUNDS - 1):
+        found = clustered_by(self_trained(system, found, shift), new)
+    return found
+
+
+def _moved(scorer: Scorer, vectors: Tensor, shift: float, voices: float) -> Scorer:
+    scorer = center(scorer, vectors, max(shift, _LEAST_CENTRING * voices))  # type: ignore[type-var]
+    share = shift * _EXCESS_SHARE
+    return widen(scorer, vectors, share, share, _EXCESS_MARGIN) if share and isinstance(scorer, PLDA) else scorer
+
+
+def _with_each_scorer(
+    system: Verifier, items: Sequence[Tensor], change: Callable[[Scorer, Tensor], Scorer]
+) -> Verifier:
+    parts = [
+        part.replace(scorer=change(part.scorer, own), clean_scorer=part.clean_scorer and change(part.clean_scorer, own))
+        for part, own in zip(system.subsystems, items, strict=True)
+    ]
+    return system.replace(subsystems=parts)
+
+
+def calibration_without_labels(
+    new: Clustered, adapted_on: Callable[[Clustered], Verifier]
+) -> tuple[float, float] | None:
+    """The scale and offset that make a system's scores log-likelihood ratios. None if the clusters are too few.
+
+    A back end rates the clusters that it was adapted on far too highly. So each third of them is scored by the system
+    that `adapted_on` makes from the others.
+    """
+    sizes = new.speakers.bincount()
+    if new.recurring < _LEAST_CLUSTERS or sizes[sizes >= _LEAST_MEMBERS].sum() < _LEAST_RECURRING_SHARE * sizes.sum():
+        return None
+    folds = (sizes.argsort(descending=True, stable=True).argsort() % _FOLDS)[new.speakers]
+    types = voice_types(torch.cat(new.embeddings.items, 1), new.speakers)
+    scores, is_same = [], []
+    for fold in range(_FOLDS):
+        system = adapted_on(new.at((folds != fold).nonzero()[:, 0])).marked_calibrated(False)
+        rows = (folds == fold).nonzero()[:, 0]
+        enroll, test = (types[rows, None] == types[rows]).triu(1).nonzero().T
+        held = new.embeddings[rows]
+        scores.append(system.score(system.enroll(held), held, (enroll.to(system.device), test.to(system.device))))
+        is_same.append(new.speakers[rows[enroll]] == new.speakers[rows[test]])
+    if torch.cat(is_same).all():
+        return None
+    found = fit_calibration(torch.cat(scores).cpu(), torch.cat(is_same), 0.5)
+    return (float(found.weights), float(found.offset)) if found.weights > 0 else None
