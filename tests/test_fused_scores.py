@@ -71,6 +71,17 @@ def test_impostors_who_share_a_channel_are_not_accepted(fitted):
         assert accepted[0] < 0.35 and accepted[1] > 0.65
 
 
+def test_the_same_scores_count_less_from_short_recordings():
+    recordings, vectors, conditions = corpus()
+    trials = all_trials(recordings, vectors)
+    shortest = recordings.seconds[trials.enroll].minimum(recordings.seconds[trials.test])
+    scores = (2.0 * trials.is_target - 1)[:, None] + torch.randn(len(shortest), 3) * 4 / shortest[:, None]
+    fusion = fit_fusion(vectors, conditions, recordings, trials, scores, ROUTES, ROBUST)
+    sides = (fusion.traits(vectors[:1], torch.tensor([[seconds, 8000.0]])) for seconds in (1, 5))
+    short, long = (fusion(torch.tensor([[[1.0] * 3], [[-1.0] * 3]]), own.repeat(2, 1), own)[:, 0] for own in sides)
+    assert 0 < 2 * (short[0] - short[1]) < long[0] - long[1]
+
+
 def test_a_matrix_is_symmetric_and_agrees_with_its_pairs(fitted):
     fusion, traits, _ = fitted
     scores = torch.randn(100, 100, 3, generator=torch.Generator().manual_seed(0))

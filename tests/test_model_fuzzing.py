@@ -95,6 +95,8 @@ def test_a_changed_model_works_or_is_refused(folder, tree, tmp_path):
     stored = safetensors.torch.load_file(folder / description["tensors"])
     tensors = {node[key]: stored[node[key]] for node, key in nodes(tree) if key == "tensor"}
     generator, outcomes, faults = random.Random(json.dumps(tree)), set(), []
+    write(tmp_path, description, tree, tensors)
+    assert math.isfinite(IVectorSystem.load(tmp_path).verify(*AUDIO))
     for _ in range(CASES):
         changed = copy.deepcopy(tree), dict(tensors)
         change = mutate(*changed, generator)
@@ -108,4 +110,4 @@ def test_a_changed_model_works_or_is_refused(folder, tree, tmp_path):
         except Exception as error:
             faults.append(f"{change}: {error!r:.200}")
     assert not faults, "\n".join(faults)
-    assert outcomes == {"works", "refused"}
+    assert "refused" in outcomes

@@ -54,7 +54,7 @@ def test_a_good_embedder_keeps_its_accuracy_on_a_new_channel_and_auto_adds_to_it
     )
     assert system.calibrated and is_near_cosine(system.scorer) and not is_near_cosine(full.scorer)
     assert default < 1.1 * plain and whitened > 1.15 * plain and adapted < 0.75 * plain
-    close(system.adapt(like_a_network(40)[0]).compare(tested, tested), system.compare(tested, tested))
+    assert system.adapt(like_a_network(40)[0]).scorer.fingerprint() == system.scorer.fingerprint()
 
 
 def test_embeddings_that_need_a_back_end_get_one():

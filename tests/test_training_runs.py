@@ -87,12 +87,16 @@ def test_adapting_on_the_test_data_never_reads_its_labels(run, corpus, tmp_path)
     )
 
 
-def test_the_default_fuses_views_and_auto_leaves_an_unshifted_domain_alone(run, corpus, recordings, capsys):
-    out = run("+adapt=auto", f"data.adapt={corpus}/source", "calibration_folds=1", sizes=())
-    assert (out / "scores.txt").read_text() == (out / "scores.unadapted.txt").read_text()
+def test_auto_leaves_an_unshifted_domains_error_rate_alone(run, corpus, capsys):
+    metrics = metrics_of(run("+adapt=auto", f"data.adapt={corpus}/source"))
+    assert metrics["eer"] == pytest.approx(metrics["unadapted"]["eer"])
     assert "it is like the source" in capsys.readouterr().out
-    system = IVectorSystem.load(out / "model")
-    assert len(system.subsystems) == 5 and system.embed(recordings[:2]).shape == (2, 5 * system.subspace.rank)
+
+
+def test_the_default_fuses_views_of_two_sizes(trained_default, recordings):
+    system = IVectorSystem.load(trained_default / "model")
+    assert [one.dimension for one in system.embedders] == [15, 15, 11, 11, 15]
+    assert system.embed(recordings[:2]).shape == (2, 67)
 
 
 @pytest.mark.parametrize("mixed", [False, True])

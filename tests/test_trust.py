@@ -10,6 +10,7 @@ from sounds import RATE, SOUNDS
 
 from ivector_torch import IVectorSystem, Speakers
 from ivector_torch.core.errors import UnusableAudio
+from ivector_torch.evaluation import DetectionCurve
 from ivector_torch.frontend import resample
 from ivector_torch.training import synthetic
 
@@ -83,11 +84,11 @@ def test_speech_in_long_rumble_is_as_good_as_the_trimmed_speech(default, voices)
     assert error_rates(default, buried)[1] < error_rates(default, voices[:20])[1] + 0.1
 
 
-def test_short_clips_get_more_cautious_ratios(default, voices):
-    whole, short = (default.compare(own, own, RATE) for own in (voices, [voice[:RATE] for voice in voices]))
-    same = (torch.arange(40)[:, None] // 4 == torch.arange(40) // 4).triu(1)
-    assert 0 < short[same].mean() < whole[same].mean()
-    assert (short[same] < 0).float().mean() < 0.4
+def test_clips_of_one_second_still_get_honest_ratios(default, voices):
+    clips, speakers = [voice[:RATE] for voice in voices], torch.arange(40) // 4
+    scores = default.compare(clips[::2], clips[1::2], RATE).flatten()
+    curve = DetectionCurve(scores.numpy(), (speakers[::2, None] == speakers[1::2]).flatten().numpy())
+    assert curve.cllr() < 1 and curve.errors_at(0)[1] < 0.4
 
 
 def narrowed(voice, hertz=2000):

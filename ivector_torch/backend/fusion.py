@@ -92,6 +92,7 @@ class ChannelTraits(Model):
 class Fusion(Model):
     """V is the number of scores per trial, F that of the network's inputs, and H that of its hidden units."""
 
+    trainable = ("hidden", "output")
     traits: ChannelTraits
     routes: Tensor  # [2, V]: 1 for the scores that count in wide-band trials, and in those with a narrow-band side
     robust: Tensor  # [V]: 1 for the scores that a fixed filter does not move. Each route needs at least one.

@@ -44,9 +44,9 @@ class Subsystem(Model):
 
     def scores(self, models: Prepared, probes: Prepared, pairs: Pairs = None) -> Iterator[Tensor]:
         """For each scorer [models, probes], or the scores of some `pairs` of their positions."""
-        for scorer, enrolled, tested in zip(self.scorers, models.rows, probes.rows, strict=True):
+        for is_clean, (scorer, enrolled, tested) in enumerate(zip(self.scorers, models.rows, probes.rows, strict=True)):
             scores = scorer.pairs(enrolled, tested, *pairs) if pairs else scorer.matrix(enrolled, tested)
-            if self.norm is None or models.moments is None or probes.moments is None or scorer is not self.scorer:
+            if self.norm is None or models.moments is None or probes.moments is None or is_clean:
                 yield scores
             elif pairs:
                 yield self.norm(

@@ -9,8 +9,8 @@ from ivector_torch.systems.verifier import Verifier
 from ivector_torch.training import genders
 from ivector_torch.training.auto import adapt_automatically
 from ivector_torch.training.centring import centred
-from ivector_torch.training.damping import with_source_rank
 from ivector_torch.training.copies import with_copies
+from ivector_torch.training.damping import with_source_rank
 from ivector_torch.training.fit import refit
 from ivector_torch.training.history import with_history
 from ivector_torch.training.recipe import Recipe, stored_recipe

@@ -49,8 +49,7 @@ def _adapt_backends(state: Adaptation, new: Embeddings, shift: Shift) -> Adaptat
         return state.noting(f"The back end is not adapted: {found}.")
 
     def adapted_on(part: Embeddings, before: Adaptation = state) -> Adaptation:
-        scorers = [subsystem.scorer for subsystem in before.system.subsystems]
-        return before.with_scorers(adapt_by_evidence(scorers, part.items, shift.weight), part)
+        return before.with_scorers(adapt_by_evidence(*before.scorers_with(part), shift.weight), part)
 
     with state.new.run.console.stage(f"adapting the back end, {state.new.name}"):
         state = dataclasses.replace(adapted_on(new), adapted_on=lambda part: adapted_on(part.embeddings).system)

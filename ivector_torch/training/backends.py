@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 
 from ivector_torch.adaptation import coral
-from ivector_torch.backend import fit_backend, fit_calibration, fit_norm
+from ivector_torch.backend import fit_calibration, fit_norm
 from ivector_torch.backend.fusion_trials import UNCHANGED
 from ivector_torch.backend.held_out import Fold, folds, sessions_of
 from ivector_torch.frontend import SpeechDetector
@@ -100,12 +100,12 @@ def _fit_subsystem(
 ) -> Subsystem:
     items, speakers, options = corpus.embeddings.items[index], corpus.speakers, recipe.backend
     has_copies, clean_scorer = bool(corpus.channels.any()), None
+    fit_scorer = KINDS[recipe.system.kind].fit_scorer
     if role.has_clean_backend and options.kind == "plda" and recipe.norm.method == "none" and speakers is not None:
         is_clean = corpus.channels == UNCHANGED
-        clean_scorer = fit_backend(items[is_clean], speakers[is_clean], options, recipe.seed)
+        clean_scorer = fit_scorer(items[is_clean], speakers[is_clean], embedder, recipe, None)
     if has_copies:
         options = dataclasses.replace(options, smoothing=_SMOOTHING_WITH_COPIES * options.smoothing)
-    fit_scorer = KINDS[recipe.system.kind].fit_scorer
     scorer = fit_scorer(items, speakers, embedder, dataclasses.replace(recipe, backend=options), observe)
     norm = fit_norm(scorer, items, speakers, recipe.norm, recipe.seed)
     return Subsystem(embedder, scorer, norm, clean_scorer)

@@ -5,24 +5,21 @@ take that offset for a likeness between the voices.
 """
 
 from ivector_torch.adaptation.backend import center
-from ivector_torch.adaptation.shift import judge_for, measure_shift
-from ivector_torch.training.backends import embed_source
+from ivector_torch.adaptation.shift import measure_shift
 from ivector_torch.training.stages import Adaptation
 
 
 def centred(state: Adaptation) -> Adaptation:
     """With back ends that are centred as far as the shift exceeds chance, unless another stage sees to the mean."""
-    system, recipe, options = state.system, state.recipe, state.recipe.adapt
+    recipe, options = state.recipe, state.recipe.adapt
     if not (options.is_published and recipe.tv.damping) or options.center or options.whiten or options.coral:
         return state
-    assert state.source
-    new, source = state.new_embeddings(), embed_source(state.source, system.embedders, system.detector, recipe)
-    scorers: list = [part.scorer for part in system.subsystems]
-    judges: list = [judge_for(*pair) for pair in zip(scorers, source.embeddings.items, strict=True)]
+    judges = state.judges(new := state.new_embeddings())
+    assert judges, "these methods have the source"
     with state.new.run.console.stage(f"measuring the shift, {state.new.name}"):
         weight = measure_shift(judges, new.items).weight
     damped = f"{options.method} is damped (tv.damping=0 gives the published algorithm)"
     if not weight:
         return state.noting(f"{damped}. The audio shows no offset that the back end should be centred on.")
-    state = state.with_scorers([center(*pair, weight) for pair in zip(scorers, new.items, strict=True)], new)
+    state = state.with_scorers([center(*pair, weight) for pair in zip(*state.scorers_with(new), strict=True)], new)
     return state.noting(f"{damped}, and the back end is centred {weight:.0%} of the way.")

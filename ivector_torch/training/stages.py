@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ivector_torch.adaptation import ChannelMatch, Shift, adapt_backends
 from ivector_torch.adaptation.shift import judge_for
@@ -58,10 +59,17 @@ class Adaptation:
         )
         return [judge_for(*pair) for pair in zip(scorers, source.embeddings.items, strict=True)]  # type: ignore[misc]
 
+    def scorers_with(self, new: Embeddings) -> tuple[list[Any], list[Any]]:
+        """Each subsystem's one or two scorers in turn, and beside each the embeddings that it reads."""
+        pairs = [
+            (one, own) for part, own in zip(self.system.subsystems, new.items, strict=True) for one in part.scorers
+        ]
+        return [scorer for scorer, _ in pairs], [own for _, own in pairs]
+
     def with_scorers(self, scorers: Sequence[Scorer], new: Embeddings) -> "Adaptation":
         """A cohort belongs to its scorer, so it is drawn again: from the source, or else from the new domain.
 
-        `scorers` holds each subsystem's one or two in turn.
+        `scorers` are in the order of `scorers_with`.
         """
         system, cohorts, speakers = self.system, new.items, None
         if self.source and any(part.norm for part in system.subsystems):
@@ -111,8 +119,7 @@ def adapt_scorers(state: Adaptation) -> Adaptation:
         return state
 
     def adapted_on(new: Embeddings) -> Adaptation:
-        pairs = zip(state.system.subsystems, new.items, strict=True)
-        scorers, items = zip(*((scorer, own) for part, own in pairs for scorer in part.scorers), strict=True)
+        scorers, items = state.scorers_with(new)
         return state.with_scorers(adapt_backends(scorers, items, state.recipe.adapt), new)
 
     return dataclasses.replace(
