@@ -63,9 +63,9 @@ def noisy(tmp_path_factory) -> Path:
 
 
 @pytest.fixture(scope="session")
-def adapted_default(trained_default, corpus, tmp_path_factory) -> Path:
+def adapted_default(trained_default, noisy, corpus, tmp_path_factory) -> Path:
     out = tmp_path_factory.mktemp("adapted")
-    data = f"data.adapt={corpus}/source", f"data.eval={corpus}/eval"
+    data = f"data.train={corpus}/source", f"data.adapt={noisy}/adapt", f"data.eval={corpus}/eval"
     train_with(f"model={trained_default}/model", "+adapt=auto", *data, f"out={out}")
     return out
 

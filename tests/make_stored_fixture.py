@@ -90,7 +90,9 @@ def fused(rank):
 
     traits = ChannelTraits(random(rank), random(rank, 2), random(2).abs(), random(3), torch.tensor([5000.0, 3, 9]))
     weights = random(10), random(11, 3), random(14, 4)
-    return FusedScores(Fusion(traits, torch.ones(2, 2), torch.ones(2), torch.tensor([0.0, 5]), *weights), 1)
+    return FusedScores(
+        Fusion(traits, torch.ones(2, 2), torch.ones(2), torch.tensor([0.0, 5]), *weights), 1, random(2, 4)
+    )
 
 
 def write_fixture(folder):

@@ -50,9 +50,9 @@ def test_fit_on_a_corpus_or_on_paths_gives_the_commands_scores(trained, corpus, 
     assert found.calibrated and capsys.readouterr() == ("", "")
 
 
-def test_the_default_and_auto_give_the_commands_scores(adapted_default, corpus, recordings):
+def test_the_default_and_auto_give_the_commands_scores(adapted_default, noisy, corpus, recordings):
     default = IVectorSystem.fit(corpus / "source", options={"calibration_folds": 1})
-    adapted = default.adapt(corpus / "source")
+    adapted = default.adapt(noisy / "adapt", source=corpus / "source")
     rows = (line.split() for line in (adapted_default / "scores.unadapted.txt").read_text().splitlines())
     close(all_pairs(default, recordings)[0], [float(row[2]) for row in rows], 1e-3)
     close(all_pairs(adapted, recordings)[0], list(scores_of(adapted_default).values()), 1e-3)

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from helpers import metrics_of, train_with
+from helpers import metrics_of, run_with, train_with
 
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.evaluation import DetectionCurve
+from ivector_torch.training.pseudo_labels import Clustered
+from ivector_torch.training.view_weights import with_view_weights
 
 SIZE = 20
 
@@ -32,7 +34,7 @@ def curve_of(system):
 def test_every_adaptation_ends_calibrated_for_the_new_domain(source_system, method):
     adapted = source_system.adapt(embeddings(1, 50, 10, True)[0], method)
     before, after = curve_of(source_system), curve_of(adapted)
-    assert adapted.calibrated and "without labels" in adapted.info["notes"][-1]
+    assert adapted.calibrated and adapted.info["notes"][-1].startswith("Calibrated")
     assert after.cllr() < after.min_cllr() + 0.15 < before.cllr()
     assert after.errors_at(0)[1] < 0.2 < before.errors_at(0)[1]
 
@@ -45,11 +47,37 @@ def test_audio_that_cannot_calibrate_ends_the_decisions(source_system, speakers,
         adapted.decide(vectors[0], vectors[1])
 
 
-def test_the_default_adapts_without_its_source(adapted_default):
-    adapted, found = IVectorSystem.load(adapted_default / "model"), metrics_of(adapted_default)
-    assert adapted.calibrated and any("clusters" in note for note in adapted.info["notes"])
-    assert found["eer"] < found["unadapted"]["eer"] + 0.03  # two of the 60 targets
-    assert found["cllr"] < found["min_cllr"] + 0.15
+def in_new_domain(system, speakers):
+    """Vectors for the default system, in which the first view tells the speakers apart far better than the others."""
+    size, first = sum(one.dimension for one in system.embedders), system.subspace.rank
+    labels = torch.arange(speakers).repeat_interleave(10)
+    vectors = 0.3 * torch.randn(speakers, size)[labels] + 0.3 * torch.randn(len(labels), size)
+    vectors[:, :first] = torch.randn(speakers, first)[labels] + 0.3 * torch.randn(len(labels), first)
+    return 2 * vectors, labels
+
+
+def test_the_default_adapts_and_calibrates_without_its_source(trained_default):
+    system = IVectorSystem.load(trained_default / "model")
+    adapted, (vectors, labels) = system.adapt(in_new_domain(system, 40)[0]), in_new_domain(system, 30)
+    same = (labels[::2, None] == labels[1::2]).flatten().numpy()
+    before, after = (
+        DetectionCurve(one.compare(vectors[::2], vectors[1::2]).flatten().numpy(), same) for one in (system, adapted)
+    )
+    assert adapted.calibrated and adapted.info["notes"][-1].startswith("Calibrated")
+    assert after.eer() < 0.8 * before.eer() and after.cllr() < before.cllr()
+
+
+def test_with_its_source_the_default_stays_beside_a_system_for_the_matched_channel(
+    adapted_default, trained_default, noisy, tmp_path
+):
+    for name, run in (("before", trained_default), ("after", adapted_default)):
+        run_with("score", f"model={run}/model", f"data.eval={noisy}/eval", f"out={tmp_path / name}")
+    adapted, before, after = (
+        IVectorSystem.load(adapted_default / "model"),
+        *(metrics_of(tmp_path / name) for name in ("before", "after")),
+    )
+    assert len(adapted.subsystems) == 10 and adapted.calibrated
+    assert after["eer"] < before["eer"] and after["cllr"] < 1
 
 
 def test_too_little_audio_leaves_the_default_as_it_is(trained_default, corpus, tmp_path):
@@ -57,3 +85,12 @@ def test_too_little_audio_leaves_the_default_as_it_is(trained_default, corpus, t
     train_with(f"model={trained_default}/model", "+adapt=auto", *keys)
     assert (tmp_path / "scores.txt").read_text() == (tmp_path / "scores.unadapted.txt").read_text()
     assert IVectorSystem.load(tmp_path / "model").calibrated
+
+
+def test_the_views_weights_find_the_view_that_suits_the_domain(trained_default):
+    system = IVectorSystem.load(trained_default / "model")
+    vectors, labels = in_new_domain(system, 60)
+    new = Clustered(system.embeddings(vectors), labels)
+    weights = with_view_weights(system, new, lambda _: system).domain_weights
+    assert weights[0, 1:3].sum() > 2 * weights[0, 3:-1].abs().max()
+    assert weights[1].tolist() == [1] + [0] * 11  # no trial was narrow-band

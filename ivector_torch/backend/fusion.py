@@ -22,6 +22,7 @@ from ivector_torch.core.model import Model
 from ivector_torch.core.spans import spans
 from ivector_torch.frontend.band import NARROW_HZ
 
+FAMILIARITY, IS_NARROW = 0, 2  # Their columns among a recording's traits.
 _COORDINATES = 32  # All of them give the cosine between two channels,
 _LEADING = 8  # and the network sees this many one by one.
 _SECONDS = (0.5, 12.0)  # Training has too few recordings outside this range to learn from.
@@ -80,6 +81,13 @@ class ChannelTraits(Model):
         coordinates = coordinates * ~is_narrow[:, None]
         familiarity = (familiar_distance / coordinates.norm(dim=1).maximum(familiar_distance)) ** _FAMILIARITY_POWER
         return torch.cat([torch.stack([familiarity, duration, is_narrow], 1), coordinates], 1)
+
+    def familiar_with(self, vectors: Tensor, conditions: Tensor) -> "ChannelTraits":
+        """With the familiar distance raised to that of these recordings, if it is less."""
+        distances = self(vectors, conditions)[:, 3:].norm(dim=1)
+        return self.replace(
+            limits=torch.cat([self.limits[:2], self.limits[2:].maximum(distances.quantile(_FAMILIAR_SHARE))])
+        )
 
     def of_pairs(self, enroll: Tensor, test: Tensor) -> Tensor:
         """The network's inputs [T, F] from the traits of the two sides. Swapping the sides changes nothing."""
@@ -142,7 +150,7 @@ class Fusion(Model):
                 rows, columns = cells // len(test), cells % len(test)
             left, right = enroll[rows], test[columns]
             ratio, _ = self.network(flat[block], left, right)
-            share = self.trust * left[:, 0].minimum(right[:, 0])
+            share = self.trust * left[:, FAMILIARITY].minimum(right[:, FAMILIARITY])
             ratios.append(_UNFAMILIAR_RATIO + share * (ratio - _UNFAMILIAR_RATIO))
         return torch.cat(ratios).view(scores.shape[:-1])
 
@@ -152,7 +160,7 @@ class Fusion(Model):
         hidden = torch.addmm(self.hidden[-1], inputs, self.hidden[:-1]).tanh()
         outputs = torch.addmm(self.output[-1], torch.cat([inputs, hidden], 1), self.output[:-1])
         log_weights, slope, offset = outputs[:, :-2], 3 * softplus(outputs[:, -2]), 2 * outputs[:, -1]
-        routes = torch.lerp(self.routes[0], self.routes[1], enroll[:, 2:3].maximum(test[:, 2:3]))
+        routes = torch.lerp(self.routes[0], self.routes[1], enroll[:, IS_NARROW].maximum(test[:, IS_NARROW])[:, None])
         weights = normalize(log_weights.softmax(1) * routes, p=1)
         mean, deviation = self.score_moments
         ceiling = (normalize(routes * self.robust, p=1) * scores).sum(1, keepdim=True) + _LARGEST_EXCESS * deviation

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ivector_torch.backend.fusion import Fusion
+from ivector_torch.backend.fusion import FAMILIARITY, IS_NARROW, Fusion
 from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.model import Model
@@ -104,9 +104,11 @@ class FusedScores(Combiner):
 
     fusion: Fusion
     subsystems: int
+    # [2, V + 2], after adapting: for wide-band and for narrow-band trials, the weights of `terms` and an offset
+    domain_weights: Tensor | None
 
-    def __init__(self, fusion: Fusion, subsystems: int) -> None:
-        super().__init__(fusion=fusion, subsystems=subsystems)
+    def __init__(self, fusion: Fusion, subsystems: int, domain_weights: Tensor | None = None) -> None:
+        super().__init__(fusion=fusion, subsystems=subsystems, domain_weights=domain_weights)
 
     @property
     def count(self) -> int:
@@ -120,8 +122,25 @@ class FusedScores(Combiner):
         return group_means(self.fusion.traits(torch.cat(embeddings.items, 1), embeddings.conditions), groups)[0]
 
     def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
-        columns = [column.to(self.fusion.output) for column in islice(scores, self.score_count)]
-        return self.fusion(torch.stack(columns, -1), models, tests, pairs)
+        terms = self.terms(scores, models, tests, pairs)
+        if self.domain_weights is None:
+            return terms[..., 0].contiguous()
+        wide, narrow = (terms @ self.domain_weights[:, :-1].T + self.domain_weights[:, -1]).unbind(-1)
+        familiarity = torch.minimum(*_sides(models[:, FAMILIARITY], tests[:, FAMILIARITY], pairs))
+        return terms[..., 0].lerp(narrow.where(self.is_narrow(models, tests, pairs), wide), familiarity)
+
+    def terms(self, scores: Iterator[Tensor], models: Tensor, tests: Tensor, pairs: Pairs) -> Tensor:
+        """[..., V + 1]: the fusion's ratio, and then the scores that it is made of."""
+        raw = torch.stack([column.to(self.fusion.output) for column in islice(scores, self.score_count)], -1)
+        return torch.cat([self.fusion(raw, models, tests, pairs)[..., None], raw], -1)
+
+    def is_narrow(self, models: Tensor, tests: Tensor, pairs: Pairs) -> Tensor:
+        return torch.maximum(*_sides(models[:, IS_NARROW], tests[:, IS_NARROW], pairs)) > 0
+
+
+def _sides(models: Tensor, tests: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]:
+    """A value of each model and of each test, laid out as the scores are."""
+    return (models[pairs[0]], tests[pairs[1]]) if pairs else (models[:, None], tests)
 
 
 class GenderRouter(_Nesting):

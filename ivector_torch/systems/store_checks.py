@@ -270,6 +270,12 @@ def _fusion(fusion: Fusion) -> None:
     _require(fusion.score_moments[1] > 1 / _LARGEST, "the fusion's scores have no spread")
 
 
+def _fused_scores(combiner: FusedScores) -> None:
+    _shapes(combiner, {"2": 2, "W": combiner.score_count + 2}, domain_weights="2W")
+    weights = combiner.domain_weights
+    _require(weights is None or weights.dtype == combiner.fusion.output.dtype, "the domain's weights differ in type")
+
+
 def _combiner_fits(combiner: object, dimensions: list[int]) -> None:
     if isinstance(combiner, FusedScores):
         _require(
@@ -301,6 +307,7 @@ _CHECKS: dict[type, Callable[[Any], None]] = {
     Projection: _projection,
     ChannelTraits: _channel_traits,
     Fusion: _fusion,
+    FusedScores: _fused_scores,
     PLDA: _plda,
     SVM: _svm,
     GMMUBM: lambda scorer: _positive(scorer, "relevance", "top"),

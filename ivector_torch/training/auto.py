@@ -11,29 +11,58 @@ from ivector_torch.systems.verifier import Verifier
 from ivector_torch.training import pseudo_labels
 from ivector_torch.training.pseudo_labels import Clustered
 from ivector_torch.training.stages import Adaptation, adapt_extractors, adapt_scorers
+from ivector_torch.training.view_weights import familiar_with, with_view_weights
 
 _CONVINCING_RECORDINGS = 80  # with fewer, a channel counts only if several voices share it
 _MIXED_SHARE = 0.25  # with so many recordings like the source, training on the new channel alone would cost them
+_LEAST_FUSED_SHARE = 0.5  # that a fused system keeps beside the one that is trained through the matched channel
 
 
 def adapt_automatically(original: Adaptation) -> Adaptation:
     is_alone = original.recipe.adapt.stages == ["auto"]  # other stages were asked for, and are never undone
-    original, shift = _measured(original, new := original.new_embeddings(), "before adapting")
-    state = adapt_scorers(adapt_extractors(original))
+    original, first_shift = _measured(original, before := original.new_embeddings(), "before adapting")
+    state, new, shift = adapt_scorers(adapt_extractors(original)), before, first_shift
     if state.system is not original.system:
         moment = "after matching the channel" if state.match else "after the other stages"
         state, shift = _measured(state, new := state.new_embeddings(), moment)
-    if is_alone and state.match and shift.speakers < MIN_SPEAKERS and shift.utterances < _CONVINCING_RECORDINGS:
+    if not (is_alone and state.match):
+        return _adapt_backends(state, new, shift)
+    if shift.speakers < MIN_SPEAKERS and shift.utterances < _CONVINCING_RECORDINGS:
         undone = dataclasses.replace(original, notes=state.notes, shifts=state.shifts)
         return undone.noting("That channel comes from too few speakers to stand for a domain, so nothing is adapted.")
-    state = _adapt_backends(state, new, shift)
-    share = state.match.unchanged if state.match else 0
-    if share < _MIXED_SHARE or not is_alone or state.recipe.gender_dependent:
+
+    share = state.match.unchanged
+    if state.recipe.gender_dependent or (share < _MIXED_SHARE and not original.system.is_fused):
+        return _adapt_backends(state, new, shift)
+    if not original.system.is_fused:
+        state = _beside(original, _adapt_backends(state, new, shift), share)
+        return state.noting(f"{share:.0%} of the recordings sound like the source: the old system keeps that share.")
+    share = max(share, _LEAST_FUSED_SHARE)
+    old = _adapt_backends(dataclasses.replace(original, notes=state.notes, shifts=state.shifts), before, first_shift)
+    state = _beside(old, dataclasses.replace(state, notes=old.notes, shifts=old.shifts), share)
+    return state.noting(f"The system for the matched channel gives {1 - share:.0%} of each score.")
+
+
+def _beside(old: Adaptation, matched: Adaptation, share: float) -> Adaptation:
+    """The weighted mean of the two systems' scores, with `share` for the old one."""
+
+    def blend(first: Verifier, second: Verifier = matched.system) -> Verifier:
+        combiner = WeightedSum.of([share, 1 - share], parts=[first.combiner, second.combiner])
+        both = first.replace(subsystems=[*first.subsystems, *second.subsystems], combiner=combiner)
+        limits = [one.least_known_band for one in (first, second) if one.least_known_band is not None]
+        return both.replace(least_known_band=min(limits, default=None)).marked_calibrated(
+            first.calibrated and second.calibrated
+        )
+
+    state = dataclasses.replace(matched, system=blend(old.system), trained_on_source=False, adapted_on=None)
+    if not (old.clusters and (adapted_on := old.adapted_on)):
         return state
-    state = dataclasses.replace(
-        state, system=_blend(original.system, state.system, share), trained_on_source=False, adapted_on=None
+    own = slice(len(old.system.subsystems))
+    return dataclasses.replace(
+        state,
+        clusters=old.clusters._replace(embeddings=pseudo_labels.clusterable(state.new_embeddings())),
+        adapted_on=lambda part: blend(adapted_on(part._replace(embeddings=part.embeddings.of_subsystems(own)))),
     )
-    return state.noting(f"{share:.0%} of the recordings sound like the source: the old system keeps that share.")
 
 
 def _adapt_backends(state: Adaptation, new: Embeddings, shift: Shift) -> Adaptation:
@@ -59,13 +88,16 @@ def _adapt_backends(state: Adaptation, new: Embeddings, shift: Shift) -> Adaptat
 
 def _self_trained(state: Adaptation, new: Embeddings, shift: Shift, found: str) -> Adaptation:
     """A fused system clusters well enough in any domain that the clusters help even where nothing has moved."""
-    system = state.system
+    sample, is_calibrated = pseudo_labels.clusterable(new), state.system.calibrated
+    system = familiar_with(state.system, sample)
 
     def adapted_on(part: Clustered) -> Verifier:
-        return pseudo_labels.self_trained(system, part, shift.weight).marked_calibrated(system.calibrated)
+        return pseudo_labels.self_trained(system, part, shift.weight).marked_calibrated(is_calibrated)
 
     with state.new.run.console.stage(f"adapting the back end, {state.new.name}"):
-        clusters = pseudo_labels.find_speakers(system, pseudo_labels.clusterable(new), shift.weight)
+        clusters = pseudo_labels.find_speakers(system, sample, shift.weight)
+        # Without enough clusters to calibrate on, the fusion keeps its caution toward strange channels.
+        system = system.replace(combiner=with_view_weights(system, clusters, adapted_on) or state.system.combiner)
         state = dataclasses.replace(state, system=adapted_on(clusters), clusters=clusters, adapted_on=adapted_on)
     state, _ = _measured(state, new, "after adapting the back end")
     return state.noting(f"The back ends are adapted to {clusters.recurring} clusters of recordings: {found}.")
@@ -78,10 +110,3 @@ def _measured(state: Adaptation, new: Embeddings, moment: str) -> tuple[Adaptati
     with state.new.run.console.stage(f"measuring the shift, {state.new.name}"):
         shift = measure_shift(scorers, new.items)
     return dataclasses.replace(state, shifts={**state.shifts, f"{state.new.name}, {moment}": shift}), shift
-
-
-def _blend(first: Verifier, second: Verifier, share: float) -> Verifier:
-    """The weighted mean of the two systems' scores, with `share` for the first."""
-    combiner = WeightedSum.of([share, 1 - share], parts=[first.combiner, second.combiner])
-    blended = second.replace(subsystems=[*first.subsystems, *second.subsystems], combiner=combiner)
-    return blended.marked_calibrated(first.calibrated and second.calibrated)

@@ -1,6 +1,6 @@
 """Clusters of unlabelled recordings, taken for speakers: to adapt back ends with, and to calibrate on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,6 +39,17 @@ class Clustered(NamedTuple):
         """How many clusters have several recordings."""
         return int((self.speakers.bincount() >= _LEAST_MEMBERS).sum())
 
+    @property
+    def variety(self) -> float:
+        """From 0 to 1: how far so many voices can stand for a domain."""
+        return min(1.0, self.recurring / _ENOUGH_CLUSTERS)
+
+    @property
+    def can_calibrate(self) -> bool:
+        sizes = self.speakers.bincount()
+        recurring_share = float(sizes[sizes >= _LEAST_MEMBERS].sum() / sizes.sum())
+        return self.recurring >= _LEAST_CLUSTERS and recurring_share >= _LEAST_RECURRING_SHARE
+
 
 def clusterable(new: Embeddings) -> Embeddings:
     return new[seeded_permutation(0, len(new))[:_MOST_RECORDINGS].sort().values]
@@ -54,7 +65,7 @@ def clustered_by(system: Verifier, new: Embeddings) -> Clustered:
 
 def self_trained(system: Verifier, new: Clustered, shift: float) -> Verifier:
     """Each back end centred, widened by the `shift` (0 to 1), and mixed with the clusters' covariances."""
-    voices = min(1.0, new.recurring / _ENOUGH_CLUSTERS)
+    voices = new.variety
     residuals = len(new.speakers) - int(new.speakers.max()) - 1
 
     def adapt(scorer: Scorer, vectors: Tensor) -> Scorer:
@@ -91,28 +102,33 @@ def _with_each_scorer(
     return system.replace(subsystems=parts)
 
 
-def calibration_without_labels(
+def held_out_pairs(
     new: Clustered, adapted_on: Callable[[Clustered], Verifier]
-) -> tuple[float, float] | None:
-    """The scale and offset that make a system's scores log-likelihood ratios. None if the clusters are too few.
+) -> Iterator[tuple[Verifier, Embeddings, tuple[Tensor, Tensor], Tensor]]:
+    """For each third of the clusters: the system adapted on the others, its recordings, their pairs, and the answers.
 
-    A back end rates the clusters that it was adapted on far too highly. So each third of them is scored by the system
-    that `adapted_on` makes from the others.
+    A back end rates the clusters that it was adapted on far too highly. Only voices of one type are paired.
     """
-    sizes = new.speakers.bincount()
-    if new.recurring < _LEAST_CLUSTERS or sizes[sizes >= _LEAST_MEMBERS].sum() < _LEAST_RECURRING_SHARE * sizes.sum():
-        return None
-    folds = (sizes.argsort(descending=True, stable=True).argsort() % _FOLDS)[new.speakers]
+    folds = (new.speakers.bincount().argsort(descending=True, stable=True).argsort() % _FOLDS)[new.speakers]
     types = voice_types(torch.cat(new.embeddings.items, 1), new.speakers)
-    scores, is_same = [], []
     for fold in range(_FOLDS):
         system = adapted_on(new.at((folds != fold).nonzero()[:, 0])).marked_calibrated(False)
         rows = (folds == fold).nonzero()[:, 0]
         enroll, test = (types[rows, None] == types[rows]).triu(1).nonzero().T
-        held = new.embeddings[rows]
-        scores.append(system.score(system.enroll(held), held, (enroll.to(system.device), test.to(system.device))))
-        is_same.append(new.speakers[rows[enroll]] == new.speakers[rows[test]])
-    if torch.cat(is_same).all():
+        is_same = new.speakers[rows[enroll]] == new.speakers[rows[test]]
+        yield system, new.embeddings[rows], (enroll.to(system.device), test.to(system.device)), is_same
+
+
+def calibration_without_labels(
+    new: Clustered, adapted_on: Callable[[Clustered], Verifier]
+) -> tuple[float, float] | None:
+    """The scale and offset that make a system's scores log-likelihood ratios. None if the clusters are too few."""
+    if not new.can_calibrate:
         return None
-    found = fit_calibration(torch.cat(scores).cpu(), torch.cat(is_same), 0.5)
-    return (float(found.weights), float(found.offset)) if found.weights > 0 else None
+    folds = [
+        (system.score(system.enroll(held), held, pairs).cpu(), is_same)
+        for system, held, pairs, is_same in held_out_pairs(new, adapted_on)
+    ]
+    scores, is_same = map(torch.cat, zip(*folds, strict=True))
+    found = None if is_same.all() else fit_calibration(scores, is_same, 0.5)
+    return (float(found.weights), float(found.offset)) if found and found.weights > 0 else None

@@ -3,6 +3,7 @@
 import dataclasses
 
 from ivector_torch.adaptation import measure_shift
+from ivector_torch.backend import PLDA
 from ivector_torch.systems.combiners import WeightedSum
 from ivector_torch.systems.subsystem import Subsystem
 from ivector_torch.systems.verifier import Verifier
@@ -29,7 +30,7 @@ def calibrated_for_new_domain(state: Adaptation) -> Adaptation:
         return dataclasses.replace(state, system=system).noting(note)
 
     cause = "Calibrating without labels takes several recordings each of about ten speakers"
-    if clusters is None and state.source is None:
+    if state.source is None and not isinstance(system.scorer, PLDA):
         cause += ", and PLDA or data.train"
     if system.is_fused and not options.changes_scorers and (state.source or options.method == "none"):
         return state.noting(f"{cause}, so the calibration stays that of the simulated channels.")

@@ -8,6 +8,7 @@ from typing import Any
 from ivector_torch.adaptation import ChannelMatch, Shift, adapt_backends
 from ivector_torch.adaptation.shift import judge_for
 from ivector_torch.backend import PLDA, Scorer, fit_norm
+from ivector_torch.frontend.views import FULL_BAND_VIEWS
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.passes import embed_dataset
 from ivector_torch.systems.embedders import Embedder, IVectorExtractor
@@ -89,13 +90,14 @@ def adapt_extractors(state: Adaptation) -> Adaptation:
     """The channel and T, as far as the recipe asks. With the source, the back ends are then trained again."""
     system, recipe, options = state.system, state.recipe, state.recipe.adapt
     extractors = [embedder for embedder in system.embedders if isinstance(embedder, IVectorExtractor)]
-    if options.channel or (options.auto and not system.is_fused):  # a fused system has met such channels already
+    if options.channel or options.auto:
         match, note = estimate_channel(state.source, state.new, system, recipe)
         state = state.noting(note)
         if match and state.source:
             matched = dataclasses.replace(
                 state.source.without_copies(), name=f"{state.source.name} (matched)", channel=match
             )
+            extractors = extractors[: len(FULL_BAND_VIEWS)] if system.is_fused else extractors  # each gets the new band
             extractors = train_further(matched, extractors, system, match, recipe) if extractors else []
             state = dataclasses.replace(state, source=matched, match=match, trained_on_source=True)
     if options.method != "none":
@@ -103,10 +105,13 @@ def adapt_extractors(state: Adaptation) -> Adaptation:
         state = dataclasses.replace(state, trained_on_source=False)
     if not (state.match or options.method != "none" or options.coral):
         return state
-    changed = iter(extractors)
-    embedders = [next(changed) if isinstance(one, IVectorExtractor) else one for one in system.embedders]
+    embedders = [*extractors, *(one for one in system.embedders if not isinstance(one, IVectorExtractor))]
     if state.source is None:  # map keeps the coordinates that the back end reads
-        parts = [part.replace(embedder=embedder) for part, embedder in zip(system.subsystems, embedders, strict=True)]
+        changed = iter(extractors)
+        parts = [
+            part.replace(embedder=next(changed)) if isinstance(part.embedder, IVectorExtractor) else part
+            for part in system.subsystems
+        ]
         return dataclasses.replace(state, system=system.replace(subsystems=parts).marked_calibrated(system.calibrated))
     recolour_as = state.new_embeddings(embedders) if options.coral else None
     system = train_backends(state.source, embedders, system.detector, recipe, state.trained_on_source, recolour_as)
