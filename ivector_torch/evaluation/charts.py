@@ -108,4 +108,4 @@ def objective_chart(curves: Mapping[str, Sequence[float]]) -> str:
     axes = _axes("iteration", "gain in log-likelihood")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     lines = {name: axes.plot(np.arange(len(own)) + 1, np.subtract(own, own[0]))[0] for name, own in curves.items()}
-    return _svg(axes, lines, "lower right")
+    return _svg(axes, lines, "best")

@@ -3,9 +3,10 @@
 The levels here were chosen on the development sets, and on their audiobooks through telephone codecs and resamplers.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, softsign
+from torch.nn.functional import softsign
 
 from ivector_torch.core.linalg import fitting
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND
@@ -38,20 +39,32 @@ def measure_band(samples: Tensor, rate: int, speech: Tensor | None = None) -> fl
     if speech is not None and len(speech):
         spoken = speech.to(samples.device)[(positions * size * DECISIONS_PER_SECOND // rate).clamp_max(len(speech) - 1)]
         positions = positions[spoken] if int(spoken.sum()) >= _LEAST_FRAMES else positions
-    frames = samples[: count * size].reshape(count, size)[positions[:: len(positions) // _MOST_FRAMES + 1]].float()
-    frames = frames / frames.abs().max().clamp_min(1e-30) * torch.hann_window(size, device=samples.device)
-    powers = torch.view_as_real(torch.fft.rfft(frames)).square().sum(2)[:, : size // 2]
-    powers = pad(powers, (0, -powers.shape[1] % 4)).unflatten(1, (-1, 4)).sum(2)
-    above = powers.flip(1).cumsum(1).flip(1)  # [frames, steps]: the power above each multiple of _STEP_HZ
+    frames = (
+        samples[: count * size].reshape(count, size).index_select(0, positions[:: len(positions) // _MOST_FRAMES + 1])
+    )
+    frames, (low, high) = frames.float(), frames.aminmax()
+    frames *= torch.hann_window(size, device=samples.device) / max(-float(low), float(high), 1e-30)
+    parts = torch.view_as_real(torch.fft.rfft(frames)).flatten(1)[:, : size // 2 * 2]
+    # [frames, steps]: the power above each multiple of _STEP_HZ. On so few values NumPy is several times faster.
+    is_above = torch.arange(parts.shape[1], device=samples.device)[:, None] >= torch.arange(
+        0, parts.shape[1], 8, device=samples.device
+    )
+    above = (parts.square() @ is_above.float()).cpu().numpy()
 
     # Loud noise is only turned down, since a band that is full of noise is not an empty one.
-    varying = (above - 2.5 * above.quantile(0.2, 0)).maximum(0.03 * above)
+    varying = np.maximum(above - 2.5 * _quantile(above, 0.2), 0.03 * above)
     total = above[:, 1:2]
-    levels = 10 * (varying / (total + 0.03 * total.mean())).quantile(0.97, 0).log10()
-    steps = torch.arange(len(levels), device=samples.device)
-    fall = levels[(steps * _CLIFF_START).long()] - levels
-    beyond = ((levels < _EMPTY_DB) | (levels < _FAINT_DB) & (fall > _CLIFF_DB)).nonzero()
+    with np.errstate(all="ignore"):  # silence gives NaN, which is no edge
+        levels = 10 * np.log10(_quantile(varying / (total + 0.03 * total.mean()), 0.97))
+        fall = levels[(np.arange(len(levels)) * _CLIFF_START).astype(int)] - levels
+    beyond = np.flatnonzero((levels < _EMPTY_DB) | (levels < _FAINT_DB) & (fall > _CLIFF_DB))
     return float(beyond[0] * _STEP_HZ) if len(beyond) else rate / 2
+
+
+def _quantile(values: np.ndarray, share: float) -> np.ndarray:
+    """Of each column. `np.quantile` gives the same, but is slower."""
+    ordered, (below, rest) = np.sort(values.T), divmod(share * (len(values) - 1), 1)
+    return (1 - rest) * ordered[:, int(below)] + rest * ordered[:, int(below) + 1]
 
 
 def least_known_band(bands: Tensor) -> float:

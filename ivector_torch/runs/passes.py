@@ -64,7 +64,9 @@ def sample_frames(dataset: Dataset, analyzer: Analyzer, count: int, seed: int) -
         ]
         return [torch.cat(column) for column in zip(*drawn, strict=True)]
 
-    samples, problems = Shards(dataset, analyzer).collect("features for the UBM", draw)
+    samples, problems = Shards(dataset, dataclasses.replace(analyzer, measures_band=False)).collect(
+        "features for the UBM", draw
+    )
     require_mostly_usable(dataset.name, len(dataset.entries) - len(problems), problems)
     return {f.identity: seeded_sample(seed, own, count) for f, own in zip(analyzer.frontends, samples, strict=True)}
 

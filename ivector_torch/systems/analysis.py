@@ -81,6 +81,7 @@ class Analyzer:
         return [
             [frontend.identity for frontend in self.frontends],
             [one and one.identity for one in (self.detector, self.guard)],
+            *([] if self.measures_band else ["without the band"]),
         ]
 
     def __call__(self, loaded: Sequence[Loaded], copier: Copier | None = None) -> Batch:

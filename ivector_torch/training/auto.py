@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import torch
+
 from ivector_torch.adaptation import Shift, adapt_by_evidence, measure_shift
 from ivector_torch.adaptation.shift import MIN_SPEAKERS, MIN_UTTERANCES
 from ivector_torch.core.errors import InputError
@@ -57,10 +59,12 @@ def _beside(old: Adaptation, matched: Adaptation, share: float) -> Adaptation:
     state = dataclasses.replace(matched, system=blend(old.system), trained_on_source=False, adapted_on=None)
     if not (old.clusters and (adapted_on := old.adapted_on)):
         return state
-    own = slice(len(old.system.subsystems))
+    own, sample = slice(len(old.system.subsystems)), pseudo_labels.clusterable(state.new_embeddings())
+    if not torch.equal(sample.speech_seconds, old.clusters.embeddings.speech_seconds):  # one system found fewer usable
+        return state
     return dataclasses.replace(
         state,
-        clusters=old.clusters._replace(embeddings=pseudo_labels.clusterable(state.new_embeddings())),
+        clusters=old.clusters._replace(embeddings=sample),
         adapted_on=lambda part: blend(adapted_on(part._replace(embeddings=part.embeddings.of_subsystems(own)))),
     )
 
