@@ -1,8 +1,11 @@
 import pytest
+import soundfile
 import torch
 
+from ivector_torch import IVectorSystem
 from ivector_torch.adaptation.augmentation import UNCHANGED, Augmentation, Copy, plan_copies, random_channel
 from ivector_torch.adaptation.channel import OFF, simulate
+from ivector_torch.evaluation import eer
 from ivector_torch.frontend.band import NARROW_HZ, measure_band
 
 SPEAKERS = torch.arange(30).repeat_interleave(5)
@@ -60,3 +63,18 @@ def test_a_channel_keeps_its_room_from_one_recording_to_the_next():
     samples = bursts(8000)
     first, second = (simulate(samples, 8000, channel, samples, seed) for seed in (1, 2))
     assert (first - second).norm() < 0.01 * first.norm()
+
+
+QUICK = {"ubm.components": 8, "tv.rank": 10, "augmentation": 1, "speech_detector": "energy", "calibration_folds": 1}
+
+
+@pytest.mark.parametrize("keys", [{"backend": "cosine", "norm": "s"}, {"frontend.detect_speech": False}])
+def test_copies_serve_other_systems_too(keys, recordings, tmp_path):
+    """One recording is unusable, and the rows of the others' copies must still meet their speakers."""
+    soundfile.write(silent := tmp_path / "silent.wav", torch.zeros(8000), 8000)
+    with pytest.warns(UserWarning, match="silent"):
+        system = IVectorSystem.fit([silent, *recordings], [0, *(torch.arange(40) // 4)], options=QUICK | keys)
+    system.save(tmp_path / "model")
+    scores = IVectorSystem.load(tmp_path / "model").compare(recordings[::2], recordings[1::2])
+    same = torch.arange(20)[:, None] // 2 == torch.arange(20) // 2
+    assert system.is_fused and system.calibrated and eer(scores.flatten(), same.flatten()) < 0.25

@@ -35,7 +35,9 @@ def keys(corpus, tmp_path_factory):
     return f"data.train={source}", f"data.adapt={corpus}/adapt", f"data.eval={corpus}/eval"
 
 
-@pytest.mark.parametrize(("processes", "method"), [(2, "+adapt=combined ubm.shortlist=12"), (3, "+adapt=concat")])
+@pytest.mark.parametrize(
+    ("processes", "method"), [(2, "+adapt=combined ubm.shortlist=12"), (3, "+adapt=concat augmentation=1")]
+)
 def test_several_processes_give_one_processs_model(processes, method, keys, tmp_path):
     job = torchrun(processes, *keys, *method.split(), f"out={tmp_path}/many")
     printed, _ = job.communicate(timeout=300)

@@ -96,7 +96,7 @@ def _transmit(samples: Tensor, rate: int, channel: Channel) -> Tensor:
 
 
 def simulate(samples: Tensor, rate: int, channel: Channel, talkers: Tensor, seed: int) -> Tensor:
-    """`samples` as heard through the channel, on the CPU. Babble is drawn from `talkers`, a stretch of speech."""
+    """`samples` after the channel, on the CPU. Babble is drawn from `talkers`, a stretch of speech."""
     generator, length = torch.Generator().manual_seed(seed), len(samples)
     with_tail = length + int(rate * max(1.0, channel.decay))
     step = 2 ** max(8, with_tail.bit_length() - 3)

@@ -78,7 +78,7 @@ def match_channel(
             for i, row in enumerate(settings.tolist())
         ]
 
-    def heard(settings: Tensor) -> Profile:
+    def simulated_profile(settings: Tensor) -> Profile:
         chosen = channels(settings)
 
         def one(i: int) -> Profile:
@@ -88,7 +88,7 @@ def match_channel(
         return Profile.stack(map_blocks(one, range(len(chosen)), cpu))
 
     settings, strengths = _draw(800, _FIRST_CHANCES, generator)
-    of_pool, of_new = _regress(heard(settings).texture, strengths, target.texture)
+    of_pool, of_new = _regress(simulated_profile(settings).texture, strengths, target.texture)
     absent = strengths[:, 1:] == 0
     false_alarms = ((of_pool[:, 1:] > _NOTICEABLE) & absent).sum(0) / absent.sum(0)
     shares = (of_new[:, 1:] > _NOTICEABLE).float().mean(0) - false_alarms
@@ -102,12 +102,14 @@ def match_channel(
         if present.any():
             if final:  # a second pool, of the effects that are there
                 settings, strengths = _draw(1200, 0.7 * present, generator)
-                of_pool, of_new = _regress(heard(settings).texture, strengths, target.texture)
+                of_pool, of_new = _regress(simulated_profile(settings).texture, strengths, target.texture)
             best = settings[torch.cdist(of_new, of_pool).argmin(1)]
             best[:, 1:] = best[:, 1:].where(present, _WHEN_OFF[1:])
         # The effects colour the spectrum too, so the filter is what they leave unexplained.
         count = max(300, len(new)) // len(new) * len(new)
-        responses = responses + target.speech.mean(0) - heard(best.repeat(count // len(new), 1)).speech.mean(0)
+        responses = (
+            responses + target.speech.mean(0) - simulated_profile(best.repeat(count // len(new), 1)).speech.mean(0)
+        )
     effects = {name: float(share) for name, share, on in zip(EFFECTS, shares, present, strict=True) if on}
     return ChannelMatch(
         channels(best), effects, filter_db, 1 - float(affected.float().mean()), _band(responses, rate), talkers, rate
@@ -119,7 +121,7 @@ def _draw(count: int, chances: Tensor, generator: torch.Generator) -> tuple[Tens
     position = torch.rand(count, 5, generator=generator)
     on = torch.rand(count, 5, generator=generator) < torch.cat([torch.ones(1), chances])
     strengths = (position + 0.15) * on
-    strengths[:, 0] *= strengths[:, 1]  # a decay can be heard only as far as there is reverberation
+    strengths[:, 0] *= strengths[:, 1]  # a decay matters only as far as there is reverberation
     return torch.lerp(_LOW, _HIGH, position).where(on, _WHEN_OFF), strengths
 
 

@@ -42,7 +42,7 @@ _NEAR_COSINE = _Steps(10.0, 0.1, 0.15, 0.0)  # even the source's voices exceed a
 @dataclass(frozen=True)
 class Shift:
     utterances: int
-    speakers: float  # how many equally talkative speakers the audio is worth
+    speakers: float  # the effective number, as if all spoke equally often
     distance: float  # squared, from the source's mean to the new one, as a share of the source's variance
     chance: float  # the distance that so many speakers would show with no shift
 

@@ -1,6 +1,6 @@
 """A PLDA that stays near the cosine, for embeddings whose maker has already learnt how speakers differ.
 
-A network has heard thousands of voices. Whitening its output by the few of a small corpus magnifies the directions
+A network was trained on thousands of voices. Whitening its output by the few of a small corpus magnifies the directions
 that it meant to be ignored, and those are where a new channel shows.
 """
 

@@ -280,7 +280,7 @@ class _Converter:
         return blocks + self._convert(self._fifo.read()) if self._fifo.samples >= _BLOCK_SAMPLES else blocks
 
     def add_silence(self, seconds: float) -> Iterator[np.ndarray]:
-        if not self._format:  # Nothing has been heard yet.
+        if not self._format:  # Nothing has been decoded yet.
             self.seconds += seconds
             return
         yield from self.finish()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.io.audio import Clip, count_channels, read_blocks, read_header
 
-_WIDE_BAND = 16000  # resampling to this rate or above keeps all that a model hears
+_WIDE_BAND = 16000  # resampling to this rate or above keeps all that a model reads
 
 # The options that are understood: with None an option takes no value, and otherwise one that matches the pattern.
 _ANY, _COUNT, _RATE = ".*", r"[1-9]\d*", r"\d+(\.\d+)?k?"

@@ -38,7 +38,7 @@ class Run:
     device: torch.device
     world: World
     cache: Cache
-    shares_cache: bool  # with other runs, so that even what this one reads once is worth keeping
+    shares_cache: bool  # with other runs, so that even what this one reads once is kept
     console: Console
 
     def iterate(

@@ -82,7 +82,7 @@ def recalibrate(trials: LabelledScores, prior: float, is_calibrated: bool) -> Re
     for training, held in _folds(trials, speakers):
         own_scale, own_offset = _fit(training, prior, is_cautious)
         costs.append([held.cllr(1 + share * (own_scale - 1), share * own_offset) for share in shares])
-    if not costs:  # only a calibration that is worse than saying nothing is worth replacing on so little
+    if not costs:  # only a calibration that is worse than saying nothing is replaced on so little evidence
         share = float(not is_calibrated or trials.cllr() > 1)
         return Recalibration(1 + share * (scale - 1), share * offset, len(speakers), None)
     gains = np.array(costs)[:, :1] - costs
