@@ -61,6 +61,7 @@ class Dataset:
     run: Run
     channel: SimulatedChannel | None = None  # that all the audio passes through
     augmentation: Augmentation | None = None  # that makes the entries' copies
+    measures_bands: bool = True  # of every recording. That is a tenth of the time of a small system
 
     @staticmethod
     def of(name: str, corpus: Corpus, run: Run) -> "Dataset":

@@ -1,5 +1,6 @@
 """A dataset cut into shards, which are divided among the processes and decoded only when something needs them."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -57,6 +58,7 @@ class Shards:
     """They depend on the corpus alone, not on the number of processes."""
 
     def __init__(self, dataset: Dataset, analyzer: Analyzer) -> None:
+        analyzer = dataclasses.replace(analyzer, measures_band=analyzer.measures_band and dataset.measures_bands)
         self.dataset, self.analyzer, self.run = dataset, analyzer, dataset.run
         self._order = by_recording(dataset.utterances)
         groups = in_batches((dataset.entries[row] for row in self._order), lambda entry: entry.seconds)

@@ -11,7 +11,7 @@ from ivector_torch.backend import fit_calibration, fit_norm
 from ivector_torch.backend.fusion_trials import UNCHANGED
 from ivector_torch.backend.held_out import Fold, folds, sessions_of
 from ivector_torch.frontend import SpeechDetector
-from ivector_torch.frontend.band import least_known_band
+from ivector_torch.frontend.band import least_known_band, measure_band
 from ivector_torch.frontend.views import ANY_VIEW, View, roles_of
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, EmbeddedCorpus, embed_dataset
@@ -28,6 +28,7 @@ from ivector_torch.training.recipe import Recipe
 from ivector_torch.tv import spectral_subspace
 
 _SPEAKERS_PER_DIMENSION = 5  # with more, no single speaker shapes T
+_BAND_SAMPLE, _BAND_SECONDS = 100, 10.0  # recordings, and of each, that show the source's band
 _SMOOTHING_WITH_COPIES = 0.3  # of backend.smoothing: the channels already spread each speaker
 
 
@@ -73,9 +74,9 @@ def train_backends(
         fusion = train_fusion(source, corpus, roles, lambda part: subsystems(part, True), recipe)
     with console.stage(stage := f"back end, {source.name}"):
         parts = subsystems(corpus, fusion is not None, console.observer(stage))
-    bands, mean = corpus.embeddings.bands, WeightedSum.of([1 / len(parts)] * len(parts))
+    combiner = fusion or WeightedSum.of([1 / len(parts)] * len(parts))
     system = Verifier(
-        parts, fusion or mean, detector, least_known_band=None if bands.isnan().any() else least_known_band(bands)
+        parts, combiner, detector, least_known_band=_least_known_band(source, corpus, embedders[0], recipe)
     )
     if has_copies or corpus.speakers is None or not can_calibrate:
         return system.replace(pools_enrolments=fusion is not None).marked_calibrated(fusion is not None)
@@ -93,6 +94,19 @@ def train_backends(
             console.advance()
         found = fit_calibration(torch.cat(scores), torch.cat(is_target)) if scores else None
     return system.recalibrated(float(found.weights), float(found.offset)) if found and found.weights > 0 else system
+
+
+def _least_known_band(source: Dataset, corpus: EmbeddedCorpus, embedder: Embedder, recipe: Recipe) -> float | None:
+    if source.kind != "audio":
+        return None
+    if source.measures_bands:
+        return least_known_band(corpus.embeddings.bands)
+    excerpts = source.excerpts(_BAND_SAMPLE, _BAND_SECONDS, embedder.sample_rate, recipe.seed)
+    return (
+        least_known_band(torch.tensor([measure_band(one, embedder.sample_rate) for one in excerpts]))
+        if excerpts
+        else None
+    )
 
 
 def _fit_subsystem(

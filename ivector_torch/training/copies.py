@@ -18,7 +18,7 @@ def with_copies(source: Dataset, recipe: Recipe, reader: Model) -> Dataset:
     `reader` is the front end, embedder or system whose sample rate they have.
     """
     if not recipe.augmentation or source.kind != "audio" or recipe.system.kind != "ivector":
-        return source
+        return dataclasses.replace(source, measures_bands=False)  # only a fusion needs more than a sample of them
     entries, rate = source.entries.copy(), cast(int, reader.sample_rate)
     rows = [row for row, entry in enumerate(entries) if entry.header.seconds <= PIECE_SECONDS]
     talkers = source.excerpts(BABBLE_UTTERANCES, BABBLE_SECONDS, rate, recipe.seed)

@@ -95,7 +95,7 @@ def adapt_extractors(state: Adaptation) -> Adaptation:
         state = state.noting(note)
         if match and state.source:
             matched = dataclasses.replace(
-                state.source.without_copies(), name=f"{state.source.name} (matched)", channel=match
+                state.source.without_copies(), name=f"{state.source.name} (matched)", channel=match, measures_bands=True
             )
             extractors = extractors[: len(FULL_BAND_VIEWS)] if system.is_fused else extractors  # each gets the new band
             extractors = train_further(matched, extractors, system, match, recipe) if extractors else []
