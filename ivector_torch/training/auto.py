@@ -11,13 +11,13 @@ from ivector_torch.systems.combiners import WeightedSum
 from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.verifier import Verifier
 from ivector_torch.training import pseudo_labels
+from ivector_torch.training.channel import MIXED_SHARE
 from ivector_torch.training.pseudo_labels import Clustered
 from ivector_torch.training.stages import Adaptation, adapt_extractors, adapt_scorers
 from ivector_torch.training.view_weights import familiar_with, with_view_weights
 
 _CONVINCING_RECORDINGS = 80  # with fewer, a channel counts only if several voices share it
-_MIXED_SHARE = 0.25  # with so many recordings like the source, training on the new channel alone would cost them
-_LEAST_FUSED_SHARE = 0.5  # that a fused system keeps beside the one that is trained through the matched channel
+_FUSED_SHARE = 0.5  # that a fused system keeps beside the one that is trained through the matched channel
 
 
 def adapt_automatically(original: Adaptation) -> Adaptation:
@@ -34,15 +34,14 @@ def adapt_automatically(original: Adaptation) -> Adaptation:
         return undone.noting("That channel comes from too few speakers to stand for a domain, so nothing is adapted.")
 
     share = state.match.unchanged
-    if state.recipe.gender_dependent or (share < _MIXED_SHARE and not original.system.is_fused):
+    if state.recipe.gender_dependent or (share < MIXED_SHARE and not original.system.is_fused):
         return _adapt_backends(state, new, shift)
     if not original.system.is_fused:
         state = _beside(original, _adapt_backends(state, new, shift), share)
         return state.noting(f"{share:.0%} of the recordings sound like the source: the old system keeps that share.")
-    share = max(share, _LEAST_FUSED_SHARE)
     old = _adapt_backends(dataclasses.replace(original, notes=state.notes, shifts=state.shifts), before, first_shift)
-    state = _beside(old, dataclasses.replace(state, notes=old.notes, shifts=old.shifts), share)
-    return state.noting(f"The system for the matched channel gives {1 - share:.0%} of each score.")
+    state = _beside(old, dataclasses.replace(state, notes=old.notes, shifts=old.shifts), _FUSED_SHARE)
+    return state.noting(f"The system for the matched channel gives {1 - _FUSED_SHARE:.0%} of each score.")
 
 
 def _beside(old: Adaptation, matched: Adaptation, share: float) -> Adaptation:

@@ -14,6 +14,7 @@ from ivector_torch.systems.verifier import Verifier
 from ivector_torch.training.extractors import train_subspaces, train_ubms
 from ivector_torch.training.recipe import Recipe
 
+MIXED_SHARE = 0.25  # with so many recordings like the source, training on the new channel alone would cost them
 _MIN_RECORDINGS = 15  # to estimate a channel from
 _DENOISE = 2.0  # times the noise floor; chosen on development trials in simulated rooms
 
@@ -43,6 +44,10 @@ def estimate_channel(source: Dataset | None, new: Dataset, system: Verifier, rec
         )[0]
     if match is None:
         return ChannelEstimate(None, "The channel is not matched: it is like the source.")
+    if (
+        system.is_fused and match.unchanged >= MIXED_SHARE and not is_asked
+    ):  # a matched system cannot compare across them
+        return ChannelEstimate(None, "The channel is not matched: the audio is a mix, which the model is trained for.")
     return ChannelEstimate(match, f"The new channel has {match.describe()}. It is simulated on the source.")
 
 
