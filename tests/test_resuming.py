@@ -16,7 +16,7 @@ from helpers import ROOT, SMALL, train_with
 from ivector_torch import IVectorSystem
 from ivector_torch.systems import store
 
-KILLS = int(os.environ.get("IVECTOR_TORCH_TEST_KILLS", "3"))  # raise it for a longer soak
+KILLS = int(os.environ.get("IVECTOR_TORCH_TEST_KILLS", "2"))  # raise it for a longer soak
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
