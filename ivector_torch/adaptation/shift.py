@@ -35,7 +35,7 @@ class _Steps(NamedTuple):
     cluster_between: float
 
 
-_WHITENED = _Steps(3.0, 0.3, 0.4, 0.2)
+WHITENED_STEPS = _Steps(3.0, 0.3, 0.4, 0.2)
 _NEAR_COSINE = _Steps(10.0, 0.1, 0.15, 0.0)  # even the source's voices exceed a sphere in many directions
 
 
@@ -100,7 +100,7 @@ def adapt_by_evidence(scorers: Sequence[Scorer], new: Sequence[Tensor], weight: 
     centred: list = [center(scorer, own, weight) for scorer, own in zip(scorers, new, strict=True)]  # type: ignore[type-var]
     if not all(isinstance(scorer, PLDA) for scorer in centred):
         return centred
-    steps = _NEAR_COSINE if all(map(is_near_cosine, centred)) else _WHITENED
+    steps = _NEAR_COSINE if all(map(is_near_cosine, centred)) else WHITENED_STEPS
     new, share = at_most_clusterable(new), weight * steps.excess_share
     pairs = [(widen(plda, own, share, share, steps.excess_margin), own) for plda, own in zip(centred, new, strict=True)]
     adapted = [plda for plda, _ in pairs]

@@ -1,6 +1,6 @@
 """One chain from audio to scores. A whole system combines one or more of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -54,3 +54,9 @@ class Subsystem(Model):
                 )
             else:
                 yield self.norm(scores, models.moments[:, None], probes.moments)
+
+
+def scores_among(parts: Sequence[Subsystem], items: Sequence[Items], pairs: Pairs) -> Iterator[Tensor]:
+    """Each scorer's scores for `pairs` of the same recordings. `items` holds them as each subsystem reads them."""
+    for part, own in zip(parts, items, strict=True):
+        yield from part.scores(part.enroll(own), part.probe(own), pairs)

@@ -58,7 +58,7 @@ def train_backends(
 ) -> Verifier:
     """The whole system around `embedders`. `trained_on_source` says that their T has seen the source, and only that."""
     corpus, console = embed_source(source, embedders, detector, recipe, recolour_as), source.run.console
-    can_calibrate, has_copies = recipe.calibration_folds and corpus.speakers is not None, bool(corpus.channels.any())
+    has_copies = bool(corpus.channels.any())
     views = sum(isinstance(embedder, IVectorExtractor) for embedder in embedders)
     roles = roles_of(views) + [ANY_VIEW] * (len(embedders) - views)
     recipe = with_reliance(recipe, source, embedders, corpus)
@@ -70,15 +70,15 @@ def train_backends(
         ]
 
     fusion = None
-    if can_calibrate and has_copies:
+    if has_copies and corpus.speakers is not None and recipe.calibration_folds:
         fusion = train_fusion(source, corpus, roles, lambda part: subsystems(part, True), recipe)
     with console.stage(stage := f"back end, {source.name}"):
         parts = subsystems(corpus, fusion is not None, console.observer(stage))
-    combiner = fusion or WeightedSum.of([1 / len(parts)] * len(parts))
+    combiner = fusion or WeightedSum.mean_of(len(parts))
     system = Verifier(
         parts, combiner, detector, least_known_band=_least_known_band(source, corpus, embedders[0], recipe)
     )
-    if has_copies or corpus.speakers is None or not can_calibrate:
+    if has_copies or corpus.speakers is None or not recipe.calibration_folds:
         return system.replace(pools_enrolments=fusion is not None).marked_calibrated(fusion is not None)
 
     scores, is_target = [], []

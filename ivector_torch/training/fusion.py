@@ -15,7 +15,7 @@ from ivector_torch.frontend.views import View
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import EmbeddedCorpus
 from ivector_torch.systems.combiners import FusedScores
-from ivector_torch.systems.subsystem import Subsystem
+from ivector_torch.systems.subsystem import Subsystem, scores_among
 from ivector_torch.training.recipe import Recipe
 
 
@@ -63,10 +63,5 @@ def _raw_scores(parts: list[Subsystem], corpus: EmbeddedCorpus, trials: Trials) 
     """[trials, scorers]."""
     rows, positions = torch.stack([trials.enroll, trials.test]).unique(return_inverse=True)
     tested = corpus.embeddings[rows]
-    pairs = tuple(positions.to(tested.conditions.device))
-    columns = (
-        column.float()
-        for part, own in zip(parts, tested.items, strict=True)
-        for column in part.scores(part.enroll(own), part.probe(own), pairs)  # type: ignore[arg-type]
-    )
-    return torch.stack(list(columns), 1)
+    enroll, test = positions.to(tested.conditions.device)
+    return torch.stack([column.float() for column in scores_among(parts, tested.items, (enroll, test))], 1)

@@ -29,7 +29,7 @@ def plain_cosine(system: Verifier) -> Verifier:
         Subsystem(one, Cosine(Projection(torch.zeros(one.dimension), torch.eye(one.dimension)).to(system.device)))
         for one in system.embedders
     ]
-    return Verifier(parts, WeightedSum.of([1 / len(parts)] * len(parts)), system.detector)
+    return Verifier(parts, WeightedSum.mean_of(len(parts)), system.detector)
 
 
 def with_reliance(recipe: Recipe, source: Dataset, embedders: Sequence[Embedder], corpus: EmbeddedCorpus) -> Recipe:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ivector_torch.adaptation.backend import center, cluster, interpolate, widen
+from ivector_torch.adaptation.shift import WHITENED_STEPS
 from ivector_torch.backend import PLDA, Scorer, fit_calibration
 from ivector_torch.backend.fusion_trials import voice_types
 from ivector_torch.core.linalg import seeded_permutation
@@ -21,8 +22,6 @@ _LEAST_RECURRING_SHARE = 0.5  # and together this share of all: among single rec
 
 # These were chosen on the development trials of eight tasks.
 _LEAST_CENTRING = 0.5
-_EXCESS_MARGIN, _EXCESS_SHARE = 3.0, 0.3
-_CLUSTER_WITHIN, _CLUSTER_BETWEEN = 0.4, 0.2
 _ENOUGH_CLUSTERS = 20
 _ROUNDS = 2
 
@@ -73,7 +72,8 @@ def self_trained(system: Verifier, new: Clustered, shift: float) -> Verifier:
         if not isinstance(scorer, PLDA):
             return scorer
         share = voices * min(1.0, residuals / (3 * len(scorer.mean)))
-        return interpolate(scorer, vectors, new.speakers, share * _CLUSTER_WITHIN, share * _CLUSTER_BETWEEN)
+        within, between = share * WHITENED_STEPS.cluster_within, share * WHITENED_STEPS.cluster_between
+        return interpolate(scorer, vectors, new.speakers, within, between)
 
     return _with_each_scorer(system, new.embeddings.items, adapt)
 
@@ -88,8 +88,8 @@ def find_speakers(system: Verifier, new: Embeddings, shift: float) -> Clustered:
 
 def _moved(scorer: Scorer, vectors: Tensor, shift: float, voices: float) -> Scorer:
     scorer = center(scorer, vectors, max(shift, _LEAST_CENTRING * voices))  # type: ignore[type-var]
-    share = shift * _EXCESS_SHARE
-    return widen(scorer, vectors, share, share, _EXCESS_MARGIN) if share and isinstance(scorer, PLDA) else scorer
+    share, margin = shift * WHITENED_STEPS.excess_share, WHITENED_STEPS.excess_margin
+    return widen(scorer, vectors, share, share, margin) if share and isinstance(scorer, PLDA) else scorer
 
 
 def _with_each_scorer(

@@ -46,5 +46,5 @@ def _clusters(state: Adaptation) -> Clustered | None:
     judge = state.system
     if not judge.is_fused:  # its calibration does not hold in another domain, but a centred PLDA's own ratios come near
         parts = [Subsystem(one, plda.replace(scoring="llr")) for one, plda in zip(judge.embedders, judges, strict=True)]
-        judge = Verifier(parts, WeightedSum.of([1 / len(parts)] * len(parts)))
+        judge = Verifier(parts, WeightedSum.mean_of(len(parts)))
     return pseudo_labels.find_speakers(judge, pseudo_labels.clusterable(new), shift.weight)

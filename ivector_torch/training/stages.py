@@ -10,7 +10,7 @@ from ivector_torch.adaptation.shift import judge_for
 from ivector_torch.backend import PLDA, Scorer, fit_norm
 from ivector_torch.frontend.views import FULL_BAND_VIEWS
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
-from ivector_torch.runs.passes import embed_dataset
+from ivector_torch.runs.passes import EmbeddedCorpus, embed_dataset
 from ivector_torch.systems.embedders import Embedder, IVectorExtractor
 from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.verifier import Verifier
@@ -48,16 +48,22 @@ class Adaptation:
         )
         return embeddings
 
+    def embedded_source(self, new: Embeddings) -> EmbeddedCorpus:
+        """As the back ends were trained on it."""
+        assert self.source
+        system = self.system
+        return embed_source(
+            self.source, system.embedders, system.detector, self.recipe, new if self.recoloured else None
+        )
+
     def judges(self, new: Embeddings) -> list[PLDA] | None:
         """A PLDA for each subsystem, to measure a shift with. Other back ends need the source for that."""
-        system, scorers = self.system, [part.scorer for part in self.system.subsystems]
+        scorers = [part.scorer for part in self.system.subsystems]
         if all(isinstance(scorer, PLDA) for scorer in scorers):
             return scorers
         if self.source is None:
             return None
-        source = embed_source(
-            self.source, system.embedders, system.detector, self.recipe, new if self.recoloured else None
-        )
+        source = self.embedded_source(new)
         return [judge_for(*pair) for pair in zip(scorers, source.embeddings.items, strict=True)]  # type: ignore[misc]
 
     def scorers_with(self, new: Embeddings) -> tuple[list[Any], list[Any]]:
@@ -74,9 +80,7 @@ class Adaptation:
         """
         system, cohorts, speakers = self.system, new.items, None
         if self.source and any(part.norm for part in system.subsystems):
-            corpus = embed_source(
-                self.source, system.embedders, system.detector, self.recipe, new if self.recoloured else None
-            )
+            corpus = self.embedded_source(new)
             cohorts, speakers = corpus.embeddings.items, corpus.speakers
         parts, remaining = [], iter(scorers)
         for part, cohort in zip(system.subsystems, cohorts, strict=True):

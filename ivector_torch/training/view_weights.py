@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ivector_torch.systems.combiners import FusedScores
 from ivector_torch.systems.embeddings import Embeddings
+from ivector_torch.systems.subsystem import scores_among
 from ivector_torch.systems.verifier import Verifier
 from ivector_torch.training.pseudo_labels import Clustered, held_out_pairs
 
@@ -33,8 +34,7 @@ def with_view_weights(
         return None
     folds = []
     for fold, held, pairs, is_same in held_out_pairs(new, adapted_on):
-        sides, traits = zip(fold.subsystems, held.items, strict=True), fused.prepare(held, None)
-        scores = (one for part, own in sides for one in part.scores(part.enroll(own), part.probe(own), pairs))
+        scores, traits = scores_among(fold.subsystems, held.items, pairs), fused.prepare(held, None)
         folds.append(
             (fused.terms(scores, traits, traits, pairs).cpu(), fused.is_narrow(traits, traits, pairs).cpu(), is_same)
         )
