@@ -5,6 +5,7 @@
     python -m benchmarks interfaces [--data DIR]
     python -m benchmarks scale [--utterances 20000 200000]
     python -m benchmarks recordings [--minutes 10 100 360] [--model DIR]
+    python -m benchmarks archives [--data DIR] [--model DIR]
 
 Without a suite, it runs `stages`. Kaldi is used if its programs are on PATH, and SIDEKIT if it can be imported.
 The tables are Markdown. The exit status is 1 if a peer's output disagrees with ours.
@@ -20,11 +21,13 @@ from benchmarks.measure import CORES, describe_machine
 from benchmarks.workload import PEERS, SIZES, STAGES
 from ivector_torch.core.errors import InputError
 
+SUITES = ("stages", "job", "interfaces", "scale", "recordings", "archives")
+
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("benchmarks", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("suite", nargs="?", default="stages", choices=["stages", "job", "interfaces", "scale", "recordings"])
+    add("suite", nargs="?", default="stages", choices=SUITES)
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--threads", nargs="+", type=int, default=[1], help="cores to use; 0 means all")
     add("--data", type=Path, help="a data directory or folder of speech (default: synthetic audio)")
@@ -37,7 +40,7 @@ def parse() -> argparse.Namespace:
     add("--eval", type=Path, help="job: the same, with a file `trials`")
     add("--utterances", nargs="+", type=int, default=[20_000, 200_000], help="scale: corpus sizes")
     add("--minutes", nargs="+", type=int, default=[10, 100, 360], help="recordings: their lengths")
-    add("--model", type=Path, help="recordings: a model (default: one of the default size, trained on --data)")
+    add("--model", type=Path, help="a model (default: the bundled one; recordings trains one on --data)")
     arguments = parser.parse_args()
     arguments.threads = sorted({min(count, len(CORES)) or len(CORES) for count in arguments.threads})
     if arguments.suite == "job" and not (arguments.train and arguments.eval):

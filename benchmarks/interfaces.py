@@ -49,17 +49,17 @@ def run(arguments: Namespace, scratch: Path) -> bool:
         for title, rows in found.items():
             table = [
                 [f"{title}; threads: {threads}", "small", "large"],
-                *([name, *map(_cell, cells)] for name, *cells in rows),
+                *([name, *map(cell, cells)] for name, *cells in rows),
             ]
             print(f"\n{format_table(table)}", flush=True)
     return True
 
 
-def _cell(found: Measurement | None) -> str:
+def cell(found: Measurement | None) -> str:
     return "" if found is None else duration(found.seconds) + f", {found.gigabytes:.2f} GB" * bool(found.gigabytes)
 
 
-def write_inputs(data: Path | None, folder: Path) -> None:
+def write_audio(data: Path | None, folder: Path) -> None:
     """Neighbouring pieces of the audio count as one speaker's: the labels only have to look real."""
     from benchmarks.inputs import pieces, speech_folder
 
@@ -67,6 +67,10 @@ def write_inputs(data: Path | None, folder: Path) -> None:
         for count in (count for count in (SMALL, LARGE) if index < count):
             (folder / f"audio{count}/s{index // 10}").mkdir(parents=True, exist_ok=True)
             soundfile.write(folder / f"audio{count}/s{index // 10}/{index}.wav", samples, RATE)
+
+
+def write_inputs(data: Path | None, folder: Path) -> None:
+    write_audio(data, folder)
     random = np.random.default_rng(0)
     for count in (200, 2000):
         (target := folder / f"embeddings{count}").mkdir()

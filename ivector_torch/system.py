@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.systems import store
+from ivector_torch.systems import bundled, clustering, store
+from ivector_torch.systems.recordings import Recordings
+from ivector_torch.systems.stream import Stream
 from ivector_torch.systems.verifier import Verifier
 
 if TYPE_CHECKING:
@@ -38,20 +40,43 @@ class IVectorSystem(Verifier):
     @classmethod
     def load(
         cls,
-        folder: str | os.PathLike[str],
+        folder: str | os.PathLike[str] | None = None,
         device: torch.device | str = "cpu",
         *,
         frontend: nn.Module | None = None,
         embedder: "EmbedderChoice" = None,
     ) -> Self:
-        """A model that was fitted with modules of your own needs them again. Copies of them get the stored weights."""
+        """Without a folder, or with the text `bundled`, this is the model that comes with the package.
+
+        A model that was fitted with modules of your own needs them again. Copies of them get the stored weights.
+        """
         given = [frontend, *(embedder if isinstance(embedder, list | tuple) else [embedder])]
-        return cls.of(store.load_model(Path(folder), [one for one in given if isinstance(one, nn.Module)])).to(device)
+        modules = [one for one in given if isinstance(one, nn.Module)]
+        return cls.of(store.load_model(bundled.model_folder(folder), modules)).to(device)
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         if not overwrite and (Path(folder) / store.DESCRIPTION).exists():
             raise InputError(f"{folder}: already holds a model; pass overwrite=True to replace it")
         store.save_model(Path(folder), self)
+
+    def stream(self, sample_rate: int = 16000, half_life: float | None = None) -> Stream:
+        """For audio that arrives in chunks. Speech counts half after `half_life` seconds of later speech."""
+        stream = Stream(self, sample_rate, half_life)
+        self.analyzer.warn_if_narrow({"the stream": stream.sample_rate})
+        return stream
+
+    @torch.no_grad()
+    def cluster(
+        self,
+        audio: Recordings,
+        num_speakers: int | None = None,
+        sample_rate: int | None = None,
+        channel: int | None = None,
+    ) -> Tensor:
+        """Group recordings, or vectors from `embed`, by speaker. Each gets its speaker's number [N], from 0."""
+        listed = self._listed(audio, sample_rate, channel is not None)
+        clustering.require_clusterable(self, len(listed), num_speakers)
+        return clustering.cluster_recordings(self, self.embeddings(listed, sample_rate, channel), num_speakers)
 
     @classmethod
     def fit(

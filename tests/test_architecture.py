@@ -5,7 +5,7 @@ import ast
 import pytest
 from helpers import ROOT
 
-COMMANDS = "train score extract evaluate verify enroll identify calibrate fuse import_kaldi inspect"
+COMMANDS = "train score extract evaluate verify enroll identify cluster calibrate fuse import_kaldi inspect"
 LAYERS = [  # a module may import its own package, and the layers before its own
     "core distributed",
     "kernels",

@@ -82,7 +82,7 @@ def test_a_sweep_gives_each_job_a_folder_and_shares_the_cache(command, corpus, t
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("score data.eval=x", "model is missing"),
+        ("score model=x", "data.eval is missing"),
         ("evaluate scores=none data.trials=absent", "absent: no such file"),
         ("evaluate scores=données,1", "inner quotes"),
         ("evaluate out=1e5", "inner quotes"),

@@ -7,7 +7,7 @@ from dataclasses import field
 
 from ivector_torch.commands.claim import MODEL, Claim
 from ivector_torch.commands.fingerprints import fingerprint
-from ivector_torch.commands.job import A_MODEL, JobOptions, open_job
+from ivector_torch.commands.job import JobOptions, chosen_model, open_job
 from ivector_torch.commands.outputs import RESULT_FILES, required
 from ivector_torch.commands.score import EvalData, fingerprint_of
 from ivector_torch.core.options import Probability, option_set
@@ -23,10 +23,10 @@ class Config(JobOptions):
 
 
 def run(config: Config) -> None:
-    model = required(config.model, "model", A_MODEL)
     data = required(config.data.eval, "data.eval", "labelled audio from where the system will run")
+    model = chosen_model(config.model)
     with open_job(config) as job:
-        system = job.load(config.model)
+        system = job.load(model)
         tests = TrialSet.read(data, config.data, job.run, system.gender_dependent)
         inputs = fingerprint("calibrate", store.checksum(model), fingerprint_of(tests), config.prior)
         job.claim(Claim("calibrate", inputs, RESULT_FILES, [model, data], inputs, stores_model=True))

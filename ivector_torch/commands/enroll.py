@@ -1,14 +1,14 @@
 """Add speakers to a file of enrolments, or remove them from it.
 
-ivector-torch enroll model=RUN/model data.enroll=DATA speakers=FILE
-ivector-torch enroll model=RUN/model data.enroll=A.wav name=alice speakers=FILE
-ivector-torch enroll model=RUN/model remove=alice speakers=FILE
+ivector-torch enroll data.enroll=DATA speakers=FILE
+ivector-torch enroll data.enroll=A.wav name=alice speakers=FILE
+ivector-torch enroll remove=alice speakers=FILE
 """
 
 from dataclasses import field
 from pathlib import Path
 
-from ivector_torch.commands.job import JobOptions, open_job
+from ivector_torch.commands.job import JobOptions, chosen_model, open_job
 from ivector_torch.commands.outputs import required
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import as_tuple, option_set
@@ -41,7 +41,7 @@ def run(config: Config) -> None:
     require_writable(path)
     lock = followed(path).with_name(f".{followed(path).name}.lock")  # the same through any link
     with open_job(config) as job:
-        system, added = job.load(config.model), None
+        system, added = job.load(chosen_model(config.model)), None
         if config.data.enroll:
             corpus = read_corpus(
                 Path(config.data.enroll).expanduser(), config.data, not config.name, system.gender_dependent

@@ -1,21 +1,24 @@
-"""Write one i-vector per utterance, as a Kaldi archive and as NumPy arrays.
+"""Write one i-vector per utterance, as a Kaldi archive and as NumPy arrays, or Kaldi's online i-vectors.
 
 ivector-torch extract model=RUN/model data.eval=EVAL out=DIR
+ivector-torch extract data.eval=EVAL online=true period=10 out=DIR
 """
 
 from dataclasses import field
 
 from ivector_torch.commands.claim import Claim
 from ivector_torch.commands.fingerprints import fingerprint
-from ivector_torch.commands.job import A_MODEL, JobOptions, open_job
+from ivector_torch.commands.job import Job, JobOptions, chosen_model, open_job
 from ivector_torch.commands.outputs import SKIPPED, list_skipped, required
 from ivector_torch.commands.score import EvalData
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.options import option_set
+from ivector_torch.core.options import Count, Positive, option_set
 from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.vectors import VECTOR_FILES, write_vectors
+from ivector_torch.io.vectors import ONLINE_FILES, ONLINE_SCP, VECTOR_FILES, write_online_vectors, write_vectors
 from ivector_torch.runs.dataset import Dataset
+from ivector_torch.runs.online import online_vectors
 from ivector_torch.runs.passes import vectors_of
+from ivector_torch.system import IVectorSystem
 from ivector_torch.systems import store
 
 _REMEDY = "\nskip_unusable=true extracts the others"
@@ -24,28 +27,63 @@ _REMEDY = "\nskip_unusable=true extracts the others"
 @option_set
 class Config(JobOptions):
     data: EvalData = field(default_factory=EvalData)
+    online: bool = False  # a matrix per utterance, whose rows are the i-vectors of the audio so far
+    period: Count = 10  # with `online`: frames of 10 ms from one row to the next
+    half_life: Positive | None = None  # with `online`: seconds of later speech after which speech counts half
     skip_unusable: bool = False  # list recordings without speech in skipped.txt instead of stopping
     overwrite: bool = False  # replace other vectors in `out`
 
 
 def run(config: Config) -> None:
-    model = required(config.model, "model", A_MODEL)
     data = required(config.data.eval, "data.eval", "the audio to extract from")
+    if not config.online and (config.period, config.half_life) != (Config.period, None):
+        raise InputError("period and half_life need online=true")
+    model = chosen_model(config.model)
     with open_job(config) as job:
-        system, out, console = job.load(config.model), job.out, job.run.console
+        system = job.load(model)
         dataset = Dataset.of("data.eval", read_corpus(data, config.data, labels=False), job.run)
         if dataset.kind == "embeddings":
             raise InputError(f"{data}: holds embeddings already")
-        stored, files = store.checksum(model), (*VECTOR_FILES, *[SKIPPED] * config.skip_unusable)
-        job.claim(Claim("extract", fingerprint("extract", stored, dataset.key), files, [model], stored))
-        if not config.skip_unusable:
-            dataset.require_all_usable(_REMEDY)  # what the headers show, before the long part
-        utterances, vectors = vectors_of(system, dataset)
-        if not (config.skip_unusable and utterances):
-            dataset.require_all_usable(_REMEDY if utterances else "")
+        if config.online and dataset.kind != "audio":
+            raise InputError(f"{data}: online=true reads audio, and not feats.scp")
+        stored, skipped = store.checksum(model), [SKIPPED] * config.skip_unusable
+        if config.online:
+            inputs = fingerprint("extract", stored, dataset.key, config.period, config.half_life)
+            job.claim(Claim("extract online", inputs, (*ONLINE_FILES, *skipped), [model], stored))
+        else:
+            inputs = fingerprint("extract", stored, dataset.key)
+            job.claim(Claim("extract", inputs, (*VECTOR_FILES, *skipped), [model], stored))
+        _check_usable(dataset, config)  # what the headers show, before the long part
+        written = _write_online(job, system, dataset, config) if config.online else _write_whole(job, system, dataset)
+        _check_usable(dataset, config)
         if job.run.world.leads:
-            ids, values = [utterance.id for utterance in utterances], vectors.float().cpu().numpy()
-            write_vectors(out.path, out.stage, ids, values, system.embedder_fingerprint())
-            list_skipped(out, console, list(dataset.problems.values()))
-            out.commit()
-            console.say(f"Wrote {len(vectors):,} vectors of {vectors.shape[1]} dimensions to {out.path}/ivectors.*")
+            list_skipped(job.out, job.run.console, list(dataset.problems.values()))
+            job.out.commit()
+            job.run.console.say(f"Wrote {written}")
+
+
+def _check_usable(dataset: Dataset, config: Config) -> None:
+    has_usable = any(utterance.id not in dataset.problems for utterance in dataset.utterances)
+    if not (config.skip_unusable and has_usable):
+        dataset.require_all_usable(_REMEDY if has_usable else "")
+
+
+def _write_whole(job: Job, system: IVectorSystem, dataset: Dataset) -> str:
+    """Stage the files, and say what they hold."""
+    utterances, vectors = vectors_of(system, dataset)
+    if job.run.world.leads:
+        ids, values = [utterance.id for utterance in utterances], vectors.float().cpu().numpy()
+        write_vectors(job.out.path, job.out.stage, ids, values, system.embedder_fingerprint())
+    return f"{len(vectors):,} vectors of {vectors.shape[1]} dimensions to {job.out.path}/ivectors.*"
+
+
+def _write_online(job: Job, system: IVectorSystem, dataset: Dataset, config: Config) -> str:
+    """The same for matrices, which go to the file as they come."""
+    if job.run.world.size > 1:
+        raise InputError("online=true runs in one process. Split the data, and start a command for each part")
+    system.analyzer.warn_if_narrow(dataset.rates)
+    found = online_vectors(system, dataset, config.period, config.half_life)
+    matrices = ((utterance.id, matrix.numpy()) for utterance, matrix in found)
+    write_online_vectors(job.out.path, job.out.stage, [one.id for one in dataset.utterances], matrices, config.period)
+    count = sum(utterance.id not in dataset.problems for utterance in dataset.utterances)
+    return f"{count:,} matrices with a row every {config.period} frames to {job.out.path / ONLINE_SCP}"

@@ -1,35 +1,137 @@
-"""Say which enrolled speaker a recording is of, if any.
+"""Say which enrolled speaker a recording is of, if any. For many recordings it writes DIR/identified.csv.
 
-ivector-torch identify model=RUN/model speakers=FILE test=B.wav
+ivector-torch identify speakers=FILE test=B.wav
+ivector-torch identify model=RUN/model speakers=FILE test=DATA out=DIR
 """
 
+import dataclasses
+import math
+from dataclasses import field
+from pathlib import Path
+from typing import NamedTuple
+
+from ivector_torch.commands.claim import Claim, file_checksum
+from ivector_torch.commands.fingerprints import fingerprint
+from ivector_torch.commands.job import JobOptions, chosen_model, open_job
 from ivector_torch.commands.outputs import required
-from ivector_torch.commands.verify import QuestionOptions, caution_on
+from ivector_torch.commands.questions import QuestionOptions, print_json, weak_evidence
+from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import Count, Fraction, option_set
+from ivector_torch.io.audio import is_audio
+from ivector_torch.io.corpus import ReadingOptions, read_corpus
+from ivector_torch.io.spreadsheet import write_csv
 from ivector_torch.runs.console import Console, format_table
-from ivector_torch.systems.speakers import Speakers
+from ivector_torch.runs.dataset import Dataset
+from ivector_torch.runs.passes import EmbeddedCorpus, embed_for
+from ivector_torch.systems import store
+from ivector_torch.systems.speakers import Identification, Speakers
+
+IDENTIFIED = "identified.csv"
+_ONLY_CLOSEST = "The scores are not calibrated, so this is only the closest speaker."
 
 
 @option_set
-class Config(QuestionOptions):
-    top: Count = 5  # how many of the likeliest speakers to list
+class Config(QuestionOptions, JobOptions):
+    test: str | None = None  # a recording, or many: a folder, a Kaldi directory, a manifest or embeddings
+    top: Count = 5  # how many of the likeliest speakers to list for one recording
     unknown_prior: Fraction = 0.5  # the probability, before listening, that the speaker is none of the enrolled
+    data: ReadingOptions = field(default_factory=ReadingOptions)
+    overwrite: bool = False  # replace another identified.csv in `out`
+
+
+class Row(NamedTuple):
+    """Its fields are the columns of the CSV."""
+
+    id: str
+    speaker: str | None = None  # None: unknown, or the recording is unusable
+    probability: float | None = None  # of that speaker, or of an unknown one
+    speech_seconds: float | None = None
+    cause: str | None = None  # why the recording is unusable
+    closest: str | None = None  # the enrolled speaker with the best score, even if a stranger is likelier
+    score: float | None = None
+    caution: str | None = None
 
 
 def run(config: Config) -> None:
-    path = required(config.speakers, "speakers", "the file of enrolled speakers")
-    system, test = config.load()
-    speakers, tested = Speakers.load(path, system), system.embeddings([test], channel=config.channel)
+    known, test = required(config.speakers, "speakers", "the file of enrolled speakers"), config.test_path
+    reading = config.data if config.channel is None else dataclasses.replace(config.data, channel=config.channel)
+    if not (config.out or test.is_dir() or (test.is_file() and not is_audio(test))):
+        _identify_one(config, known, reading.channel)
+    elif config.format == "json":
+        raise InputError(f"format=json is for one recording, without out=. The answers for many go to {IDENTIFIED}")
+    else:
+        _identify_many(config, known, reading)
+
+
+def _identify_one(config: Config, known: Path, channel: int | None) -> None:
+    system = config.load()
+    speakers, tested = Speakers.load(known, system), system.embeddings([config.test_path], channel=channel)
     found = speakers.identify_embedded(tested, config.top, config.unknown_prior)
+    cautions = [one for one in weak_evidence(system, tested, [found.ranking[0].score]) if one]
+    if config.format == "text":
+        Console().say("\n".join([_as_text(found), *cautions]))
+        return
+    print_json(
+        {
+            "speaker": found.speaker,
+            "probability": found.probability,
+            "unknown_probability": found.unknown_probability,
+            "ranking": [candidate._asdict() for candidate in found.ranking],
+            "speech_seconds": round(float(tested.speech_seconds), 2),
+            "cautions": cautions,
+        }
+    )
+
+
+def _as_text(found: Identification) -> str:
     rows = [
         [one.name, f"{one.score:.2f}", "" if one.probability is None else f"{one.probability:.3f}"]
         for one in found.ranking
     ]
-    if found.unknown_probability is None:
-        verdict = "The scores are not calibrated, so this is only the closest speaker."
-    else:
-        verdict = f"None of them, with probability {found.unknown_probability:.3f}."
-    if caution := caution_on(system, tested, found.ranking[0].score):
-        verdict += f"\n{caution}"
-    table = format_table([["enrolled", "score", "probability"], *rows])
-    Console().say(f"speaker: {found.speaker or 'unknown'}\n\n{table}\n\n{verdict}")
+    table, unknown = format_table([["enrolled", "score", "probability"], *rows]), found.unknown_probability
+    verdict = _ONLY_CLOSEST if unknown is None else f"None of them, with probability {unknown:.3f}."
+    return f"speaker: {found.speaker or 'unknown'}\n\n{table}\n\n{verdict}"
+
+
+def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None:
+    model = chosen_model(config.model)
+    with open_job(config) as job:
+        system, out, console = job.load(model), job.out, job.run.console
+        if not len(speakers := Speakers.load(known, system)):
+            raise InputError(f"{known}: holds no speakers")
+        corpus, stored = read_corpus(config.test_path, reading, labels=False), store.checksum(model)
+        dataset = Dataset.of("test", corpus, job.run)
+        inputs = fingerprint("identify", stored, file_checksum(known), dataset.key, config.unknown_prior)
+        job.claim(Claim("identify", inputs, [IDENTIFIED], [model, known, config.test_path], stored))
+        found = _rows(speakers, embed_for([system], dataset, system.guard)[0], config) if dataset.entries else {}
+        if not job.run.world.leads:
+            return
+        rows = [found.get(one.id) or Row(one.id, cause=dataset.problems[one.id]) for one in corpus.utterances]
+        write_csv(out.stage(IDENTIFIED), Row._fields, rows)
+        out.commit()
+        if causes := [row.cause for row in rows if row.cause]:
+            console.say(first_few(causes, "\n"))
+        named = sum(row.speaker is not None for row in rows)
+        counts = f"{named:,} named, {len(found) - named:,} unknown, {len(causes):,} unusable"
+        console.say(f"Wrote {len(rows):,} recordings to {out.path / IDENTIFIED}: {counts}")
+
+
+def _rows(speakers: Speakers, embedded: EmbeddedCorpus, config: Config) -> dict[str, Row]:
+    """Of the usable recordings, by id."""
+    if not len(tests := embedded.embeddings):
+        return {}
+    answers, rows = speakers.identify_each(tests, 1, config.unknown_prior), {}
+    cautions = weak_evidence(speakers.system, tests, [found.ranking[0].score for found in answers])
+    for utterance, found, seconds, caution in zip(
+        embedded.utterances, answers, tests.speech_seconds.tolist(), cautions, strict=True
+    ):
+        rows[utterance.id] = Row(
+            id=utterance.id,
+            speaker=found.speaker,
+            probability=None if found.probability is None else round(found.probability, 4),
+            speech_seconds=None if math.isnan(seconds) else round(seconds, 2),
+            closest=found.ranking[0].name,
+            score=round(found.ranking[0].score, 4),
+            caution=_ONLY_CLOSEST if found.probability is None else caution,
+        )
+    return rows

@@ -21,14 +21,14 @@ from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import check_audio
 from ivector_torch.runs.run import RunOptions, start_run
 from ivector_torch.system import IVectorSystem
-from ivector_torch.systems import store
+from ivector_torch.systems import bundled, store
 from ivector_torch.systems.combiners import GENDERS
 from ivector_torch.systems.embedders import StatisticsExtractor
 
 
 @option_set
 class Config:
-    model: str | None = None  # a stored model to describe
+    model: str | None = None  # a stored model to describe, or `bundled`
     data: TrainData = field(default_factory=TrainData)
 
 
@@ -37,8 +37,8 @@ def run(config: Config) -> None:
     if not (config.model or corpora):
         raise InputError("model or data.eval is missing: it names what to describe")
     if config.model:
-        system = IVectorSystem.load(Path(config.model).expanduser())
-        version = store.read_description(Path(config.model).expanduser())["format_version"]
+        folder = bundled.model_folder(config.model)
+        system, version = IVectorSystem.load(folder), store.read_description(folder)["format_version"]
         Console().say("\n".join([f"{config.model}: format version {version}", *describe_model(system)]))
     for name, path in corpora.items():
         Console().say("\n".join(_data_lines(name, Path(path).expanduser(), config.data)))

@@ -8,7 +8,7 @@ from dataclasses import field
 
 from ivector_torch.commands.claim import Claim
 from ivector_torch.commands.fingerprints import fingerprint
-from ivector_torch.commands.job import A_MODEL, JobOptions, notes_on, open_job
+from ivector_torch.commands.job import JobOptions, chosen_model, notes_on, open_job
 from ivector_torch.commands.outputs import COSINE, RESULT_FILES, SKIPPED, list_skipped, publish, required
 from ivector_torch.core.options import option_set
 from ivector_torch.evaluation.report import Result
@@ -32,12 +32,9 @@ class Config(JobOptions):
 
 
 def run(config: Config) -> None:
-    model, data = (
-        required(config.model, "model", A_MODEL),
-        required(config.data.eval, "data.eval", "the audio to score"),
-    )
+    data, model = required(config.data.eval, "data.eval", "the audio to score"), chosen_model(config.model)
     with open_job(config) as job:
-        system, stored = job.load(config.model), store.checksum(model)
+        system, stored = job.load(model), store.checksum(model)
         tests = TrialSet.read(data, config.data, job.run, system.gender_dependent)
         inputs = fingerprint("score", stored, fingerprint_of(tests), config.metrics)
         job.claim(Claim("score", inputs, (*RESULT_FILES, SKIPPED), [model, data, config.data.trials], stored))

@@ -43,6 +43,7 @@ class TrainData(EvalData):
 
 @option_set
 class Config(Recipe, JobOptions):
+    model: str | None = None  # a stored model to adapt or refit, such as RUN/model, or `bundled`. None: train a new one
     data: TrainData = field(default_factory=TrainData)
     metrics: MetricOptions = field(default_factory=MetricOptions)
     overwrite: bool = False  # replace another model or other results in `out`

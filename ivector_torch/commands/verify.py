@@ -1,35 +1,19 @@
 """Say whether two recordings are of the same speaker.
 
-ivector-torch verify model=RUN/model enroll=A.wav test=B.wav prior=0.5
-ivector-torch verify model=RUN/model speakers=FILE enroll=NAME test=B.wav
+ivector-torch verify enroll=A.wav test=B.wav
+ivector-torch verify model=RUN/model enroll=A.wav test=B.wav prior=0.1 format=json
+ivector-torch verify speakers=FILE enroll=NAME test=B.wav
 """
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
-from ivector_torch.commands.job import A_MODEL
-from ivector_torch.commands.outputs import required
-from ivector_torch.core.errors import InputError
-from ivector_torch.core.memory import choose_device
-from ivector_torch.core.options import Natural, Probability, as_tuple, option_set
-from ivector_torch.system import IVectorSystem
+from ivector_torch.commands.questions import QuestionOptions, print_json, weak_evidence
+from ivector_torch.core.errors import InputError, printable
+from ivector_torch.core.options import Probability, as_tuple, option_set
 from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.speakers import Speakers
-
-_WEAK_ODDS, _SHORT_SECONDS = 10, 3.0
-
-
-@option_set
-class QuestionOptions:
-    model: str | None = None  # a stored model, such as RUN/model
-    speakers: str | None = None  # the file of enrolled speakers
-    test: str | None = None  # the recording in question
-    channel: Natural | None = None  # of recordings with several, from 0
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-
-    def load(self) -> tuple[IVectorSystem, Path]:
-        model, test = required(self.model, "model", A_MODEL), required(self.test, "test", "the recording to test")
-        return IVectorSystem.load(model, choose_device(self.device)), test
 
 
 @option_set
@@ -38,13 +22,25 @@ class Config(QuestionOptions):
     prior: Probability = 0.5  # the probability, before listening, that the speaker is the same
 
 
+class Answer(NamedTuple):
+    """Its fields are the keys of the JSON."""
+
+    score: float
+    same_speaker: bool | None  # None if the scores are not calibrated, as is `probability`
+    probability: float | None  # that the speaker is the same
+    prior: float
+    enrolled_speech_seconds: float | None  # None for enrolments that do not record it
+    speech_seconds: float
+    cautions: list[str]
+
+
 def run(config: Config) -> None:
     enrolled = as_tuple(config.enroll)
     if not enrolled or (config.speakers and len(enrolled) > 1):
         raise InputError(
             "enroll is missing: it names recordings of the speaker, or with speakers= one enrolled speaker"
         )
-    system, test = config.load()
+    test, system = config.test_path, config.load()
     if config.speakers:
         speaker = Speakers.load(Path(config.speakers).expanduser(), system).embeddings_of(enrolled[0])
         tested = system.embeddings([test], channel=config.channel)
@@ -52,30 +48,29 @@ def run(config: Config) -> None:
         both = system.embeddings([*(Path(path).expanduser() for path in enrolled), test], channel=config.channel)
         speaker, tested = both[:-1], both[-1:]
     score = system.score_one(speaker, tested)
-    if system.calibrated:
-        log_odds = score - system.threshold(config.prior)
-        decision, probability = (
-            "same speaker" if log_odds >= 0 else "different speakers",
-            (1 + math.tanh(log_odds / 2)) / 2,
-        )
-        print(f"log-likelihood ratio: {score:.4f}")
-        print(f"decision: {decision} (the same with probability {probability:.3f}, at a prior of {config.prior:g})")
+    log_odds = score - system.threshold(config.prior) if system.calibrated else None
+    seconds = [round(float(side.speech_seconds.sum()), 2) for side in (speaker, tested)]
+    answer = Answer(
+        score=score,
+        same_speaker=None if log_odds is None else log_odds >= 0,
+        probability=None if log_odds is None else (1 + math.tanh(log_odds / 2)) / 2,
+        prior=config.prior,
+        enrolled_speech_seconds=None if math.isnan(seconds[0]) else seconds[0],
+        speech_seconds=seconds[1],
+        cautions=[one for one in weak_evidence(system, Embeddings.concatenate([speaker, tested]), [score]) if one],
+    )
+    if config.format == "json":
+        print_json(answer._asdict())
     else:
-        print(f"score: {score:.4f}\nThe scores are not calibrated, so there is no decision.")
-    seconds = [float(side.speech_seconds.sum()) for side in (speaker, tested)]
-    print(f"speech: {'' if math.isnan(seconds[0]) else f'{seconds[0]:.1f} s enrolled, '}{seconds[1]:.1f} s tested")
-    if caution := caution_on(system, Embeddings.concatenate([speaker, tested]), score):
-        print(caution)
+        print(printable(_as_text(answer)))
 
 
-def caution_on(system: IVectorSystem, recordings: Embeddings, score: float) -> str | None:
-    """Why the answer should not be relied on, if it should not."""
-    if (is_unknown := system.has_unknown_band(recordings)).any():
-        return (
-            f"The evidence is weak: the speech ends at {float(recordings.bands[is_unknown].min()):.0f} Hz, and the "
-            "model has not seen such a narrow band. Adapt or calibrate it on audio like this."
-        )
-    if system.calibrated and abs(score) < math.log(_WEAK_ODDS):
-        is_short = (recordings.speech_seconds < _SHORT_SECONDS).any()
-        return f"The evidence is weak: it is less than {_WEAK_ODDS} to 1.{' More speech would help.' * bool(is_short)}"
-    return None
+def _as_text(answer: Answer) -> str:
+    if answer.probability is None:
+        lines = [f"score: {answer.score:.4f}", "The scores are not calibrated, so there is no decision."]
+    else:
+        decision = "same speaker" if answer.same_speaker else "different speakers"
+        chance = f"the same with probability {answer.probability:.3f}, at a prior of {answer.prior:g}"
+        lines = [f"log-likelihood ratio: {answer.score:.4f}", f"decision: {decision} ({chance})"]
+    enrolled = "" if answer.enrolled_speech_seconds is None else f"{answer.enrolled_speech_seconds:.1f} s enrolled, "
+    return "\n".join([*lines, f"speech: {enrolled}{answer.speech_seconds:.1f} s tested", *answer.cautions])

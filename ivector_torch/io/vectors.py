@@ -1,7 +1,7 @@
 """Embeddings in Kaldi's and NumPy's formats, with a note of the extractor that made them."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 from ivector_torch.io.table import listed
 
 VECTOR_FILES = ARK, SCP, NPZ = "ivectors.ark", "ivectors.scp", "ivectors.npz"
+ONLINE_FILES = ONLINE_ARK, ONLINE_SCP, PERIOD = "ivector_online.ark", "ivector_online.scp", "ivector_period"
 
 
 class Provenance(NamedTuple):
@@ -28,16 +29,41 @@ def write_vectors(
 ) -> None:
     """`stage` says where to write the file that will have a name in `folder`."""
     ark = (folder / ARK).absolute()
-    with open(stage(SCP), "w", encoding="utf-8") as scp, open(stage(ARK), "wb") as archive:
-        for name, vector in zip(map(listed, ids), vectors, strict=True):
-            archive.write(f"{name} ".encode())
-            scp.write(f"{name} {ark}:{archive.tell()}\n")
-            kaldiio.save_mat(archive, vector)
-        provenance = Provenance(extractor, str(ark), archive.tell())
+    size = _write_archive(ark, stage(ARK), stage(SCP), ids, zip(ids, vectors, strict=True))
+    provenance = Provenance(extractor, str(ark), size)
     with open(stage(NPZ), "w+b") as npz:
         np.savez(npz, ids=np.array(ids), vectors=vectors)
         with ZipFile(npz, "a") as arrays:
             arrays.comment = json.dumps(provenance._asdict()).encode()
+
+
+def write_online_vectors(
+    folder: Path,
+    stage: Callable[[str], Path],
+    ids: Sequence[str],
+    matrices: Iterable[tuple[str, np.ndarray]],
+    period: int,
+) -> None:
+    """The folder that Kaldi's scripts take as --online-ivector-dir."""
+    _write_archive((folder / ONLINE_ARK).absolute(), stage(ONLINE_ARK), stage(ONLINE_SCP), ids, matrices)
+    stage(PERIOD).write_text(f"{period}\n")
+
+
+def _write_archive(
+    final_path: Path, ark: Path, scp: Path, ids: Sequence[str], arrays: Iterable[tuple[str, np.ndarray]]
+) -> int:
+    """The arrays come with their ids, in any order, and `scp` lists them in that of `ids`. Returns the ark's size."""
+    offsets = {}
+    with open(ark, "wb") as archive:
+        for name, values in arrays:
+            archive.write(f"{listed(name)} ".encode())
+            offsets[name] = archive.tell()
+            kaldiio.save_mat(archive, values)
+        size = archive.tell()
+    scp.write_text(
+        "".join(f"{listed(name)} {final_path}:{offsets[name]}\n" for name in ids if name in offsets), "utf-8"
+    )
+    return size
 
 
 def extractor_of(path: str | Path) -> str | None:

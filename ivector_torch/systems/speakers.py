@@ -10,12 +10,14 @@ from typing import NamedTuple
 import torch
 
 from ivector_torch.core.errors import InputError, first_few
+from ivector_torch.core.spans import spans
 from ivector_torch.systems import speakers_file
 from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.recordings import Audio, Recordings
 from ivector_torch.systems.verifier import SpeakerModels, Verifier
 
 _SAME_CONTENT = 0.02  # the distance between two vectors over their length. Separate takes lie ten times further apart
+_BLOCK_SCORES = 2**21  # of enrolment utterances against tests, at a time
 
 
 class Candidate(NamedTuple):
@@ -28,6 +30,11 @@ class Identification(NamedTuple):
     speaker: str | None  # None: unknown
     ranking: list[Candidate]
     unknown_probability: float | None
+
+    @property
+    def probability(self) -> float | None:
+        """That `speaker` is the right answer, also where that is unknown."""
+        return self.unknown_probability if self.speaker is None else self.ranking[0].probability
 
 
 class Speakers:
@@ -89,24 +96,39 @@ class Speakers:
         """The likeliest speaker. `unknown_prior` is the probability, before listening, that it is none of them."""
         return self.identify_embedded(self.system.embeddings([test], sample_rate, channel), top, unknown_prior)
 
-    @torch.no_grad()
     def identify_embedded(self, test: Embeddings, top: int = 5, unknown_prior: float = 0.5) -> Identification:
-        """The enrolled speakers share the rest of the prior. An uncalibrated system only ranks them."""
+        return self.identify_each(test, top, unknown_prior)[0]
+
+    @torch.no_grad()
+    def identify_each(self, tests: Embeddings, top: int = 5, unknown_prior: float = 0.5) -> list[Identification]:
+        """For many tests at once. The enrolled speakers share the rest of the prior.
+
+        An uncalibrated system only ranks them.
+        """
         if not (self._owners and top >= 1 and 0 <= unknown_prior < 1):
             raise InputError(
                 "identifying needs an enrolled speaker, top of 1 or more, and unknown_prior from 0 to below 1"
             )
         names, models = self._models(fingerprint := self.system.fingerprint())
-        scores = self.system.score(models, test)[:, 0].double()
-        best, positions = (found.tolist() for found in scores.topk(min(top, len(names))))
-        if self.system.calibrated_for != fingerprint:
-            return Identification(
-                names[positions[0]], [Candidate(names[p], s, None) for p, s in zip(positions, best, strict=True)], None
-            )
+        is_calibrated = self.system.calibrated_for == fingerprint
         unknown = math.log(len(names) * unknown_prior / (1 - unknown_prior)) if unknown_prior else -math.inf
-        total = float(torch.logaddexp(scores.logsumexp(0), scores.new_tensor(unknown)))
-        ranking = [Candidate(names[p], s, math.exp(s - total)) for p, s in zip(positions, best, strict=True)]
-        return Identification(ranking[0].name if best[0] >= unknown else None, ranking, math.exp(unknown - total))
+
+        def answer(best: list[float], positions: list[int], total: float) -> Identification:
+            ranking = [
+                Candidate(names[position], score, math.exp(score - total) if is_calibrated else None)
+                for position, score in zip(positions, best, strict=True)
+            ]
+            if not is_calibrated:
+                return Identification(ranking[0].name, ranking, None)
+            return Identification(ranking[0].name if best[0] >= unknown else None, ranking, math.exp(unknown - total))
+
+        answers: list[Identification] = []
+        for block in spans(len(tests), max(1, _BLOCK_SCORES // len(self._owners))):
+            scores = self.system.score(models, tests[block]).T.double()  # [tests, speakers]
+            best, positions = scores.topk(min(top, len(names)))
+            totals = torch.logaddexp(scores.logsumexp(1), scores.new_tensor(unknown))
+            answers += map(answer, best.tolist(), positions.tolist(), totals.tolist())
+        return answers
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         if not overwrite and os.path.exists(path):

@@ -1,6 +1,7 @@
 """The file of enrolled speakers: safetensors, with each utterance's embeddings and its speaker's name."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors
@@ -10,6 +11,7 @@ from safetensors.torch import save
 from ivector_torch.core.errors import InputError, needs_newer_release
 from ivector_torch.io.atomic import replacing, write_durably
 from ivector_torch.io.folders import require_outside_models
+from ivector_torch.systems import bundled, store
 from ivector_torch.systems.embeddings import CONDITIONS, Embeddings, as_tensors, from_tensors
 from ivector_torch.systems.verifier import Verifier
 
@@ -49,7 +51,18 @@ def read(path: Path, system: Verifier) -> tuple[list[str], Embeddings | None]:
         ) from None
     if version > FORMAT_VERSION:
         raise needs_newer_release(path, f"format version {version}")
-    raise InputError(f"{path}: these speakers were enrolled with another extractor; enrol them again with this model")
+    raise InputError(
+        f"{path}: these speakers were enrolled with another extractor. {_how_to_choose(embedder)}, or enrol them again "
+        "with this model, into a new file: ivector-torch enroll model=MODEL data.enroll=DATA speakers=NEW_FILE"
+    )
+
+
+def _how_to_choose(embedder: str | None) -> str:
+    """What to type for the model whose embedders have this fingerprint."""
+    with suppress(InputError):  # The advice is still good if the package's model is damaged.
+        if store.load_model(bundled.FOLDER).embedder_fingerprint() == embedder:
+            return f"It was the bundled model's, so give model={bundled.NAME}"
+    return "Give the model that they were enrolled with, as in model=RUN/model"
 
 
 def _embeddings(tensors: dict[str, torch.Tensor], count: int, system: Verifier) -> Embeddings:

@@ -1,0 +1,4 @@
+defaults:
+  - cluster_defaults
+  - common
+  - _self_

@@ -1,0 +1,58 @@
+"""Group recordings by speaker. It writes DIR/utt2spk.
+
+ivector-torch cluster data.eval=DATA out=DIR
+ivector-torch cluster data.eval=DATA num_speakers=12 out=DIR
+"""
+
+from dataclasses import field
+
+from ivector_torch.commands.claim import Claim
+from ivector_torch.commands.fingerprints import fingerprint
+from ivector_torch.commands.job import JobOptions, chosen_model, open_job
+from ivector_torch.commands.outputs import SKIPPED, list_skipped, required
+from ivector_torch.core.options import Count, option_set
+from ivector_torch.io.corpus import ReadingOptions, read_corpus
+from ivector_torch.io.table import listed
+from ivector_torch.runs.dataset import Dataset
+from ivector_torch.runs.passes import embed_for
+from ivector_torch.systems import store
+from ivector_torch.systems.clustering import cluster_recordings, require_clusterable
+
+UTT2SPK = "utt2spk"
+
+
+@option_set
+class ClusterData(ReadingOptions):
+    eval: str | None = None  # recordings of one speaker each: a folder, a Kaldi directory, a manifest or embeddings
+
+
+@option_set
+class Config(JobOptions):
+    data: ClusterData = field(default_factory=ClusterData)
+    num_speakers: Count | None = None  # how many groups to make. None: as many as the scores show
+    overwrite: bool = False  # replace another utt2spk in `out`
+
+
+def run(config: Config) -> None:
+    data, model = required(config.data.eval, "data.eval", "the recordings to group"), chosen_model(config.model)
+    with open_job(config) as job:
+        system, out, console = job.load(model), job.out, job.run.console
+        corpus, stored = read_corpus(data, config.data, labels=False), store.checksum(model)
+        require_clusterable(system, len(corpus.utterances), config.num_speakers)
+        dataset = Dataset.of("data.eval", corpus, job.run)
+        inputs = fingerprint("cluster", stored, dataset.key, config.num_speakers)
+        job.claim(Claim("cluster", inputs, (UTT2SPK, SKIPPED), [model, data], stored))
+        (embedded,) = embed_for([system], dataset, system.guard)
+        if not embedded.utterances:
+            dataset.require_all_usable()
+        if not job.run.world.leads:
+            return
+        with console.stage("clustering"):
+            speakers = cluster_recordings(system, embedded.embeddings, config.num_speakers)
+        count = int(speakers.max()) + 1
+        pairs = zip(embedded.utterances, speakers.tolist(), strict=True)
+        lines = [f"{listed(utterance.id)} speaker{number + 1:0{len(str(count))}}\n" for utterance, number in pairs]
+        out.stage(UTT2SPK).write_text("".join(lines), "utf-8")
+        list_skipped(out, console, list(dataset.problems.values()))
+        out.commit()
+        console.say(f"Wrote {count:,} speakers of {len(lines):,} recordings to {out.path / UTT2SPK}")

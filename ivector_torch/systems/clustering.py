@@ -1,0 +1,44 @@
+"""Grouping recordings by speaker, with a system's scores."""
+
+import torch
+from torch import Tensor
+
+from ivector_torch.backend.clustering import agglomerate
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.spans import spans
+from ivector_torch.systems.embeddings import Embeddings
+from ivector_torch.systems.verifier import Verifier
+
+MOST_RECORDINGS = 20_000  # Their pairs take 20 bytes each, which is 4 GB.
+_BLOCK_ROWS = 256
+
+
+def require_clusterable(system: Verifier, recordings: int, num_speakers: int | None) -> None:
+    """It needs no audio, so it can refuse before the work."""
+    if not recordings:
+        raise InputError("clustering needs at least one recording")
+    if recordings > MOST_RECORDINGS:
+        raise InputError(
+            f"clustering scores every pair, so it takes at most {MOST_RECORDINGS:,} recordings, not {recordings:,}. "
+            "Cluster a part, enrol its clusters, and identify the rest"
+        )
+    if num_speakers is None and not system.calibrated:
+        raise InputError("this model's scores are not calibrated, so clustering needs num_speakers")
+    if num_speakers is not None and num_speakers not in range(1, recordings + 1):
+        raise InputError(f"num_speakers={num_speakers}: must be from 1 to the {recordings:,} usable recordings")
+
+
+@torch.no_grad()
+def cluster_recordings(system: Verifier, embeddings: Embeddings, num_speakers: int | None = None) -> Tensor:
+    """Each recording's speaker [N], from 0, on the CPU."""
+    require_clusterable(system, len(embeddings), num_speakers)
+    return agglomerate(pair_scores(system, embeddings), 0.0, num_speakers)
+
+
+def pair_scores(system: Verifier, embeddings: Embeddings) -> Tensor:
+    """The upper triangle of all scores, row by row, on the CPU. The guard on unknown bands is left out."""
+    unguarded, rows = system.marked_calibrated(False), []
+    for block in spans(len(embeddings), _BLOCK_ROWS):
+        scores = unguarded.score(unguarded.enroll(embeddings[block]), embeddings[block.start :])
+        rows.append(scores[torch.ones_like(scores, dtype=torch.bool).triu(1)].float().cpu())
+    return torch.cat(rows)
