@@ -12,7 +12,7 @@ import torch
 from helpers import run_with
 
 from ivector_torch import InputError, IVectorSystem, Speakers
-from ivector_torch.backend.clustering import agglomerate
+from ivector_torch.backend.clustering import Dendrogram, agglomerate, separation
 from ivector_torch.io.spreadsheet import as_text
 from ivector_torch.systems import clustering
 
@@ -51,11 +51,11 @@ def test_identify_gives_each_recording_a_row_and_stops_for_none(known, recording
     soundfile.write("noise.wav", np.random.default_rng(0).normal(0, 0.1, 16000), 8000)
     soundfile.write("call.wav", np.stack([soundfile.read(recordings[i])[0][:9000] for i in (0, 4)], 1), 8000)
     (tmp_path / "broken.wav").write_bytes(b"RIFF")
-    causes = {"noise": "no speech", "broken": "broken.wav"}
+    causes = {"noise": "no speech", "call": "channels differ", "broken": "broken.wav"}
     paths = {name: tmp_path / f"{name}.wav" for name in causes} | good
     (tmp_path / "wav.scp").write_text("".join(f"{name} {path}\n" for name, path in paths.items()), "utf-8")
 
-    assert "2 unusable" in run("identify", "speakers=known", "test=.", "out=out")
+    assert "3 unusable" in run("identify", "speakers=known", "test=.", "out=out")
     assert (tmp_path / "out/identified.csv").read_bytes().startswith(b"\xef\xbb\xbfid,speaker,probability,speech_")
     rows = rows_of("out/identified.csv")
     assert list(rows) == [*causes, "'@a", "'1e5", "é", "stranger"]
@@ -72,7 +72,9 @@ def test_identify_gives_each_recording_a_row_and_stops_for_none(known, recording
         run("identify", "speakers=known", "test=call.wav", "channel=0", "out=out")
     run("identify", "speakers=known", "test=call.wav", "channel=0", "out=out", "overwrite=true")
     assert rows_of("out/identified.csv")["call.wav"]["closest"] == "'=1+1"
-    for name in ("noise", "broken"):
+    monkeypatch.setattr("ivector_torch.systems.recordings.PIECE_SECONDS", 1)  # The call now counts as long.
+    monkeypatch.setattr("ivector_torch.systems.recordings._SHORT_FILE_BYTES", 0)
+    for name in ("noise", "broken", "call"):
         assert "1 unusable" in run("identify", "speakers=known", f"test={name}.wav", f"out={name}")
 
 
@@ -125,6 +127,19 @@ def test_agglomeration_merges_the_clusters_with_the_best_mean_score(threshold, c
     assert agglomerate(scores[tuple(torch.triu_indices(14, 14, 1))], threshold, count).tolist() == expected
 
 
+@pytest.mark.parametrize("shift", [0.0, 2.5])
+def test_the_best_cut_follows_a_shift_of_all_scores(shift, monkeypatch):
+    monkeypatch.setattr("ivector_torch.backend.clustering._BLOCK_COLUMNS", 4)
+    speakers = torch.tensor([0, 0, 1, 0, 2, 1, 1, 3, 3, 0])
+    scores = (3 * (speakers[:, None] == speakers) - 1 + shift + 0.3 * torch.randn(10, 10)).triu(1)
+    assert Dendrogram(scores).best_cut([0.5, 1.5, 2.5, 3.5]).equal(speakers)
+    full, labels, margins = (scores + scores.T).double().numpy(), speakers.numpy(), []
+    for item in np.flatnonzero(labels != 2):
+        means = {label: full[item, (labels == label) & (np.arange(10) != item)].mean() for label in range(4)}
+        margins.append(means.pop(labels[item]) - max(means.values()))
+    assert separation(scores + scores.T, speakers) == pytest.approx(sum(margins) / 10, rel=1e-5)
+
+
 def test_ties_do_not_change_the_number_of_clusters():
     assert [len(agglomerate(torch.ones(6, 6), count=count).unique()) for count in range(1, 7)] == [1, 2, 3, 4, 5, 6]
     assert agglomerate(torch.zeros(0)).tolist() == agglomerate(torch.zeros(1, 1)).tolist() == [0]
@@ -143,8 +158,12 @@ def test_cluster_groups_recordings_by_speaker(trained, recordings, run, tmp_path
     with pytest.raises(InputError, match="overwrite=true"):
         run("cluster", f"data.eval={audio}", f"out={tmp_path}")
 
+    with pytest.raises(InputError, match="has unusable audio"):
+        run("cluster", f"data.eval={audio}/broken.wav", f"out={tmp_path}/none")
+
     system = IVectorSystem.load(trained / "model")
-    assert system.cluster(recordings[:12]).equal(agglomerate(system.compare(recordings[:12], recordings[:12])))
+    tree = Dendrogram(system.compare(recordings[:12], recordings[:12]))
+    assert system.cluster(recordings[:12]).equal(tree.best_cut(clustering._THRESHOLDS))
     assert system.cluster(system.embed(recordings[:8]), 2).tolist() == [0, 0, 0, 0, 1, 1, 1, 1]
     for call, message in [
         (lambda: system.cluster(["absent.wav"] * 20_001), "at most 20,000"),

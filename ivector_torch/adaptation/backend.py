@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ivector_torch.adaptation.options import AdaptOptions
 from ivector_torch.backend import PLDA, SVM, Cosine, Scorer
+from ivector_torch.backend.clustering import agglomerate
 from ivector_torch.backend.labels import Scatter
 from ivector_torch.backend.projection import shrunk
 from ivector_torch.core.errors import InputError
@@ -81,18 +81,6 @@ def coral_plus(plda: PLDA, new: Tensor, weight: float = 0.5) -> PLDA:
     return plda.replace(within=within, between=between)
 
 
-@fitting
-def cluster(scores: Tensor) -> Tensor:
-    """Speakers [N], from 0: clusters merge while the mean log-likelihood ratio [N, N] between them is positive."""
-    from scipy.cluster import hierarchy  # a slow import that most runs never need
-
-    if len(scores) < 2:
-        return torch.zeros(len(scores), dtype=torch.long)
-    pairs = scores.cpu().numpy()[np.triu_indices(len(scores), 1)]
-    top = max(float(pairs.max()), 0.0)
-    return torch.from_numpy(hierarchy.fcluster(hierarchy.linkage(top - pairs, "average"), top, "distance")).long() - 1
-
-
 def mean_ratios(pldas: Sequence[PLDA], vectors: Sequence[Tensor]) -> Tensor:
     """All pairs' log-likelihood ratios, averaged over the subsystems."""
     total = sum(plda.replace(scoring="llr")(own, own) for plda, own in zip(pldas, vectors, strict=True))
@@ -132,6 +120,6 @@ def adapt_backends(scorers: Sequence[Scorer], new: Sequence[Tensor], options: Ad
             adapted = [stage(scorer, own) for scorer, own in zip(adapted, new, strict=True)]  # type: ignore[operator]
     if options.cluster:
         new, weight = at_most_clusterable(new), options.cluster_weight
-        clusters = cluster(mean_ratios(adapted, new))
+        clusters = agglomerate(mean_ratios(adapted, new))
         adapted = [interpolate(plda, own, clusters, weight, weight) for plda, own in zip(adapted, new, strict=True)]
     return adapted

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ivector_torch.adaptation.backend import at_most_clusterable, center, cluster, interpolate, mean_ratios, widen
+from ivector_torch.adaptation.backend import at_most_clusterable, center, interpolate, mean_ratios, widen
 from ivector_torch.backend import PLDA, Projection, Scorer
+from ivector_torch.backend.clustering import agglomerate
 from ivector_torch.backend.near_cosine import is_near_cosine
 from ivector_torch.backend.projection import shrunk
 from ivector_torch.core.linalg import diagonalize, fitting
@@ -83,7 +84,7 @@ def measure_shift(pldas: Sequence[PLDA], new: Sequence[Tensor]) -> Shift:
         directions.append(int((ratios > (1 + math.sqrt(len(mean) / count)) ** 2).sum()))
         centred = Projection(own.to(plain.mean).mean(0), _STRETCH * plain.matrix, reduction=plain.reduction)
         linear.append(PLDA(centred, torch.zeros_like(plda.mean), plda.between, plda.within))
-    sizes = cluster(mean_ratios(linear, new)).bincount().double()
+    sizes = agglomerate(mean_ratios(linear, new)).bincount().double()
     speakers = count**2 / float(sizes.square().sum())
     if max(directions) < len(mean) / 2:  # clusters of a single voice are noise
         speakers = min(speakers, 1 + 2 * sum(directions) / len(directions))
@@ -105,7 +106,7 @@ def adapt_by_evidence(scorers: Sequence[Scorer], new: Sequence[Tensor], weight: 
     pairs = [(widen(plda, own, share, share, steps.excess_margin), own) for plda, own in zip(centred, new, strict=True)]
     adapted = [plda for plda, _ in pairs]
     for _ in range(_ROUNDS):
-        clusters = cluster(mean_ratios(adapted, new))
+        clusters = agglomerate(mean_ratios(adapted, new))
         seen = weight * min(
             1.0, (len(clusters) - int(clusters.max()) - 1) / (2 * len(adapted[0].mean))
         )  # few residuals count less

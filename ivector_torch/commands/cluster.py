@@ -39,7 +39,7 @@ def run(config: Config) -> None:
         system, out, console = job.load(model), job.out, job.run.console
         corpus, stored = read_corpus(data, config.data, labels=False), store.checksum(model)
         require_clusterable(system, len(corpus.utterances), config.num_speakers)
-        dataset = Dataset.of("data.eval", corpus, job.run)
+        dataset = Dataset.of("data.eval", corpus, job.run, forgives=True)
         inputs = fingerprint("cluster", stored, dataset.key, config.num_speakers)
         job.claim(Claim("cluster", inputs, (UTT2SPK, SKIPPED), [model, data], stored))
         (embedded,) = embed_for([system], dataset, system.guard)

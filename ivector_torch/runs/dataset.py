@@ -62,11 +62,12 @@ class Dataset:
     channel: SimulatedChannel | None = None  # that all the audio passes through
     augmentation: Augmentation | None = None  # that makes the entries' copies
     measures_bands: bool = True  # of every recording. That is a tenth of the time of a small system
+    forgives: bool = False  # whether a fault that otherwise stops the run, such as differing channels, is only listed
 
     @staticmethod
-    def of(name: str, corpus: Corpus, run: Run) -> "Dataset":
+    def of(name: str, corpus: Corpus, run: Run, forgives: bool = False) -> "Dataset":
         utterances, order = corpus.utterances, by_recording(corpus.utterances)
-        shares = run.world.gather([_header(utterances[order[index]]) for index in run.world.share(len(order))])
+        shares = run.world.gather([_header(utterances[order[i]], forgives) for i in run.world.share(len(order))])
         headers = dict(zip(order, (header for share in shares for header in share), strict=True))
         found = [(utterance, headers[position]) for position, utterance in enumerate(utterances)]
         entries = [Entry(utterance, header) for utterance, header in found if not isinstance(header, str)]
@@ -74,7 +75,7 @@ class Dataset:
         kind = "audio" if isinstance(utterances[0].source, Recording | UnusableAudio) else corpus.kind
         labels = corpus.folder / "utt2spk"
         place = f"{corpus.path}{' (its first folder level is the speaker)' * corpus.path.is_dir()}"
-        return Dataset(name, str(labels) if labels.exists() else place, kind, entries, problems, run)
+        return Dataset(name, str(labels) if labels.exists() else place, kind, entries, problems, run, forgives=forgives)
 
     @property
     def utterances(self) -> list[Utterance]:
@@ -140,8 +141,10 @@ class Dataset:
         source, channel = utterance.source, self.channel
         try:
             loaded = load_features(source) if isinstance(source, StoredFeatures) else load(source)  # type: ignore[arg-type]
+            if self.forgives and isinstance(loaded, LongRecording):
+                next(loaded.blocks(1))  # Its channels are compared only when it is read.
         except InputError as error:
-            raise InputError(located(utterance, str(error))) from None
+            return _forgiven(utterance, error, self.forgives)
         if channel is None or not isinstance(loaded, Recording | LongRecording):
             return loaded
 
@@ -178,7 +181,7 @@ def by_recording(utterances: list[Utterance]) -> list[int]:
     return sorted(range(len(owners)), key=owners.__getitem__)
 
 
-def _header(utterance: Utterance) -> Header | str:
+def _header(utterance: Utterance, forgives: bool) -> Header | str:
     source = utterance.source
     try:
         if isinstance(source, UnusableAudio):
@@ -194,7 +197,13 @@ def _header(utterance: Utterance) -> Header | str:
     except UnusableAudio as problem:
         return str(problem)
     except InputError as error:
+        return _forgiven(utterance, error, forgives)
+
+
+def _forgiven(utterance: Utterance, error: InputError, forgives: bool) -> str:
+    if not forgives:
         raise InputError(located(utterance, str(error))) from None
+    return str(error)
 
 
 def located(utterance: Utterance, problem: str) -> str:

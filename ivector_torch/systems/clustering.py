@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ivector_torch.backend.clustering import agglomerate
+from ivector_torch.backend.clustering import Dendrogram
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.spans import spans
 from ivector_torch.systems.embeddings import Embeddings
@@ -11,6 +11,9 @@ from ivector_torch.systems.verifier import Verifier
 
 MOST_RECORDINGS = 20_000  # Their pairs take 20 bytes each, which is 4 GB.
 _BLOCK_ROWS = 256
+# Log-likelihood ratios at which merging may stop. In a new domain all ratios shift, so no single one serves: on the
+# development sets, the best lay between 0.5 for telephone speech and 3.5 for spoken commands.
+_THRESHOLDS = (0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5)
 
 
 def require_clusterable(system: Verifier, recordings: int, num_speakers: int | None) -> None:
@@ -32,7 +35,8 @@ def require_clusterable(system: Verifier, recordings: int, num_speakers: int | N
 def cluster_recordings(system: Verifier, embeddings: Embeddings, num_speakers: int | None = None) -> Tensor:
     """Each recording's speaker [N], from 0, on the CPU."""
     require_clusterable(system, len(embeddings), num_speakers)
-    return agglomerate(pair_scores(system, embeddings), 0.0, num_speakers)
+    tree = Dendrogram(pair_scores(system, embeddings))
+    return tree.cut(count=num_speakers) if num_speakers else tree.best_cut(_THRESHOLDS)
 
 
 def pair_scores(system: Verifier, embeddings: Embeddings) -> Tensor:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ivector_torch.adaptation.backend import center, cluster, interpolate, widen
+from ivector_torch.adaptation.backend import center, interpolate, widen
 from ivector_torch.adaptation.shift import WHITENED_STEPS
 from ivector_torch.backend import PLDA, Scorer, fit_calibration
+from ivector_torch.backend.clustering import agglomerate
 from ivector_torch.backend.fusion_trials import voice_types
 from ivector_torch.core.linalg import seeded_permutation
-from ivector_torch.core.spans import spans
+from ivector_torch.systems.clustering import pair_scores
 from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.verifier import Verifier
 
@@ -56,10 +57,7 @@ def clusterable(new: Embeddings) -> Embeddings:
 
 def clustered_by(system: Verifier, new: Embeddings) -> Clustered:
     """By the system's own scores, read as log-likelihood ratios."""
-    unguarded, ratios = system.marked_calibrated(False), torch.zeros(len(new), len(new))
-    for rows in spans(len(new), 256):  # clustering reads the upper triangle
-        ratios[rows, rows.start :] = unguarded.score(unguarded.enroll(new[rows]), new[rows.start :]).cpu()
-    return Clustered(new, cluster(ratios))
+    return Clustered(new, agglomerate(pair_scores(system, new)))
 
 
 def self_trained(system: Verifier, new: Clustered, shift: float) -> Verifier:
