@@ -27,6 +27,11 @@ class World:
         """This process's part of range(count). The parts are disjoint and consecutive, and may be empty."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
+    def rows_of(self, values: Tensor) -> Tensor:
+        """This process's share of the rows that all of them hold."""
+        share = self.share(len(values))
+        return values[share.start : share.stop]
+
     def add(self, *tensors: Tensor) -> None:
         """Replace each tensor by its sum over the processes."""
         if self.size > 1:

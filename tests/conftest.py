@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,17 +8,53 @@ import pytest
 import soundfile
 import torch
 from helpers import ROOT, SMALL, train_with
+from pretended import pretended_gpus
 
 from ivector_torch import IVectorSystem
+from ivector_torch.core import memory
 from ivector_torch.training import synthetic
 from ivector_torch.training.synthetic import Part
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
+PRETENDS = os.environ.get("IVECTOR_TORCH_TEST_PRETEND") == "1"  # runs the CUDA tests without a GPU
+needs_cuda = pytest.mark.skipif(not (GPUS or PRETENDS), reason="no CUDA device")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
-def device(request):
+@pytest.fixture(scope="session", autouse=True)
+def hidden_gpus():
+    """Only a test that asks for a GPU sees any, so that `device=auto` gives the same results on every machine.
+
+    This is the environment in which a new process sees them.
+    """
+    visible = dict(os.environ)
+    with pytest.MonkeyPatch.context() as patch:
+        if GPUS:
+            torch.cuda.init()  # CUDA reads the variable below when it starts, and torch when it first counts
+            torch.cuda.device_count()
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+        yield visible
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Two pretended ones."""
+    monkeypatch.setattr(memory, "_halvings", 0)
+    with pretended_gpus() as pretended:
+        yield pretended
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])])
+def device(request, monkeypatch):
+    if request.param == "cuda" and PRETENDS:
+        request.getfixturevalue("gpus")
+    elif request.param == "cuda":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     return torch.device(request.param)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: runs on a real GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -60,6 +60,11 @@ def close(actual, expected, tolerance=1e-4):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(), equal_nan=False)
 
 
+def has_right_gradients(function, tensor, **options):
+    """CUDA adds in no fixed order, so two backward passes need agree only to rounding."""
+    return torch.autograd.gradcheck(function, tensor, nondet_tol=1e-8, **options)
+
+
 def never_falls(values, slack=1e-6):
     assert len(values) > 2 and np.diff(values).min() > -slack and values[-1] > values[0], values
 

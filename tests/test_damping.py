@@ -22,7 +22,8 @@ def domains(device):
     """A UBM, the source's T of rank 3, and 50 utterances that follow another T."""
     gmm = random_gmm(6, 4)
     source = Subspace(0.3 * torch.randn(6, 4, 3), gmm.variances, counts=torch.linspace(100, 600, 6))
-    return gmm.to(device), source.to(device), planted_statistics(gmm, 0.3 * torch.randn(6, 4, 3), 50)[0].to(device)
+    new = planted_statistics(gmm, 0.3 * torch.randn(6, 4, 3), 50)[0]
+    return gmm.to(device), source.to(device), new.to(device)
 
 
 def posteriors(statistics, matrix, variances):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import reference
 import torch
-from helpers import array, close, random_gmm
+from helpers import array, close, has_right_gradients, random_gmm
 from scipy import special
 
 from ivector_torch import Frames, InputError, memory_budget
@@ -75,7 +75,7 @@ def test_empty_utterances_and_a_small_budget_change_nothing():
 
 def test_statistics_are_differentiable(device):
     gmm, frames = listed_gmm(2).double().to(device), torch.randn(7, 2).double().to(device).requires_grad_()
-    assert torch.autograd.gradcheck(lambda x: collect_statistics(gmm, Frames(x, torch.tensor([3, 4]))).first, frames)
+    assert has_right_gradients(lambda x: collect_statistics(gmm, Frames(x, torch.tensor([3, 4]))).first, frames)
 
 
 def test_off_the_cpu_nothing_waits_for_the_device(monkeypatch):

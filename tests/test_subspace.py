@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import reference
 import torch
-from helpers import array, close, never_falls, planted_statistics, random_gmm
+from helpers import array, close, has_right_gradients, never_falls, planted_statistics, random_gmm
 from scipy.linalg import subspace_angles
 
 from ivector_torch import Frames, InputError, memory_budget
@@ -112,17 +112,13 @@ def test_extraction_is_differentiable(device):
     gmm = random_gmm(3, 2).double().to(device)
     subspace = Subspace(torch.randn(3, 2, 20).to(gmm.means), gmm.variances)
     frames = torch.randn(9, 2).to(gmm.means).requires_grad_()
-    assert torch.autograd.gradcheck(
-        lambda x: subspace(collect_statistics(gmm, Frames(x, torch.tensor([4, 5])))), frames
-    )
+    assert has_right_gradients(lambda x: subspace(collect_statistics(gmm, Frames(x, torch.tensor([4, 5])))), frames)
 
 
 def test_gradients_reach_the_subspace(device):
     _, subspace, statistics = problem(device, 3, 2, 18, 4)
     matrix = subspace.matrix.double().requires_grad_()
-    assert torch.autograd.gradcheck(
-        lambda t: Subspace(t, subspace.variances.double())(statistics), matrix, fast_mode=True
-    )
+    assert has_right_gradients(lambda t: Subspace(t, subspace.variances.double())(statistics), matrix, fast_mode=True)
 
 
 def test_mismatches_are_refused():

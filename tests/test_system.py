@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import ROOT, SMALL, close, scores_of, train_with
+from helpers import ROOT, SMALL, close, has_right_gradients, scores_of, train_with
 from scipy import signal
 
 from ivector_torch import InputError, IVectorSystem
@@ -183,7 +183,7 @@ def test_samples_in_the_low_end_of_their_container_are_refused(system, samples, 
 def test_gradients_reach_the_waveform(system, samples):
     waveform = torch.tensor(samples[4000:5500]).double().requires_grad_()
     system = system.double()
-    assert torch.autograd.gradcheck(lambda x: system.embed(x, 8000), waveform, fast_mode=True, eps=1e-7, atol=1e-4)
+    assert has_right_gradients(lambda x: system.embed(x, 8000), waveform, fast_mode=True, eps=1e-7, atol=1e-4)
 
 
 def test_a_saved_model_is_whole_and_is_not_replaced_silently(system, recordings, tmp_path):

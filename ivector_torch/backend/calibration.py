@@ -11,6 +11,7 @@ from ivector_torch.core.linalg import fitting, identity
 from ivector_torch.core.model import Model
 
 _NEWTON_STEPS = 50
+_MANY_TRIALS = 100_000  # Fewer are fitted on the host: each step waits for a GPU, and would give it next to no work.
 
 
 class Calibration(Model):
@@ -32,8 +33,8 @@ def fit_calibration(scores: Tensor, is_target: Tensor, prior: float = 0.1) -> Ca
 
     Labels count as 1/(n + 2) uncertain, which keeps the map finite when a few trials are perfectly separated.
     """
-    scores = scores.double().reshape(len(scores), -1)
-    is_target = is_target.to(scores.device, torch.bool)
+    device, home = scores.device, torch.device("cpu") if len(scores) < _MANY_TRIALS else scores.device
+    scores, is_target = scores.to(home, torch.float64).reshape(len(scores), -1), is_target.to(home, torch.bool)
     targets, nontargets = int(is_target.sum()), int((~is_target).sum())
     if not (targets and nontargets and 0 < prior < 1 and scores.isfinite().all()):
         raise InputError(
@@ -68,4 +69,4 @@ def fit_calibration(scores: Tensor, is_target: Tensor, prior: float = 0.1) -> Ca
         if step.abs().max() < 1e-5:
             break
     weights = parameters[:-1] / deviation
-    return Calibration(weights, parameters[-1] - weights @ mean)
+    return Calibration(weights, parameters[-1] - weights @ mean).to(device)

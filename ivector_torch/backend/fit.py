@@ -16,7 +16,8 @@ from ivector_torch.backend.projection import Projection, lda_wccn, radial_map, s
 from ivector_torch.backend.scorer import Scorer
 from ivector_torch.backend.svm import SVM
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.linalg import fitting, identity
+from ivector_torch.core.linalg import fitting, home_of_chains, identity
+from ivector_torch.core.memory import send
 from ivector_torch.core.options import Count, Natural, NonNegative, Positive, option_set
 
 
@@ -83,14 +84,23 @@ def fit_backend(
         return SVM(projection, normalize(projection(background)), options.cost)
 
     scatter = Scatter.of(projection(vectors), speakers)
+    fitted = _fit_covariances(scatter.to(home_of_chains(scatter.within)), options, observe)
+    mean, between, within = (send(part, vectors.device) for part in fitted)
+    return PLDA(projection, mean, between, within, options.scoring)
+
+
+def _fit_covariances(
+    scatter: Scatter, options: BackendOptions, observe: Callable[[float], None] | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, and the covariances between and within speakers."""
     if options.kind == "plda":
         mean, between, within = fit_two_covariance(scatter, options.iterations, options.shrinkage, observe)
-        return PLDA(projection, mean, between + options.smoothing * within, within, options.scoring)
+        return mean, between + options.smoothing * within, within
     size = len(scatter.within)
     speaker_rank = min(options.speaker_rank or max(1, size // 2), len(scatter.means) - 1)
     channel_rank = size // 4 if options.channel_rank is None else options.channel_rank
     factors = fit_factors(scatter, speaker_rank, channel_rank, options.iterations, options.shrinkage, observe)
-    return PLDA(projection, *factors.covariances(), options.scoring)
+    return factors.covariances()
 
 
 def _fit_projection(vectors: Tensor, speakers: Tensor, options: BackendOptions) -> Projection:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import seeded_permutation
+from ivector_torch.core.memory import send
 
 Labels = Tensor | Sequence[Hashable]
 
@@ -52,8 +53,11 @@ class Scatter:
     @staticmethod
     def of(vectors: Tensor, speakers: Tensor) -> "Scatter":
         means, sizes = group_means(vectors, speakers)
-        residuals = means.index_select(0, speakers.to(vectors.device)).sub_(vectors)  # negated, which cancels
+        residuals = means.index_select(0, send(speakers, vectors.device)).sub_(vectors)  # negated, which cancels
         return Scatter(means, sizes, residuals.T @ residuals)
+
+    def to(self, device: torch.device) -> "Scatter":
+        return Scatter(self.means.to(device), self.sizes.to(device), self.within.to(device))
 
     @property
     def utterances(self) -> int:

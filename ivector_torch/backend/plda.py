@@ -12,7 +12,8 @@ from ivector_torch.backend.labels import Scatter
 from ivector_torch.backend.projection import Projection, shrunk
 from ivector_torch.backend.scorer import Scorer, group_means
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.linalg import diagonalize, kernel, symmetric
+from ivector_torch.core.linalg import diagonalize, home_of_chains, kernel, symmetric
+from ivector_torch.core.memory import send
 
 
 class PLDA(Scorer):
@@ -47,9 +48,11 @@ class PLDA(Scorer):
 
     def _diagonal_form(self) -> tuple[Tensor, Tensor]:
         """The basis where within = I and between = diag(ψ), without directions that tell no speakers apart."""
-        psi, basis = diagonalize(self.between.double(), self.within.double())
+        home = home_of_chains(self.within)
+        psi, basis = diagonalize(self.between.to(home, torch.float64), self.within.to(home, torch.float64))
         useful = (psi >= 1e-10 * psi[0]) | self.renormalize
-        return psi[useful].to(self.mean), basis[:, useful].to(self.mean)
+        psi, basis = (send(part[..., useful], self.mean.device).to(self.mean.dtype) for part in (psi, basis))
+        return psi, basis
 
     def _coordinates(self, projected: Tensor, groups: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Each group's mean in the diagonal basis, its size, and ψ."""
@@ -130,7 +133,7 @@ def fit_two_covariance(
         errors = (coordinates - voices) * sizes.sqrt()
         between = symmetric(back @ (voices.T @ voices + (shares * uncertainty).sum(0).diag()) @ back.T) / speakers
         explained = back @ (errors.T @ errors + (shares * sizes * uncertainty).sum(0).diag()) @ back.T
-        within = symmetric(scatter.within + explained) / scatter.utterances
+        within = symmetric(scatter.within + explained) / (freedom + speakers)
     return mean, between, within
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel, sum_by
-from ivector_torch.core.memory import block_size
+from ivector_torch.core.memory import block_size, send
 from ivector_torch.core.model import Model
 from ivector_torch.core.spans import spans
 from ivector_torch.gmm import Statistics
@@ -66,8 +66,7 @@ def group_means(vectors: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]
     """Each group's mean [G, R] and size [G, 1]."""
     if groups is None:
         return vectors, vectors.new_ones(len(vectors), 1)
-    groups = groups.to(vectors.device)
-    sizes = groups.bincount().to(vectors.dtype)[:, None]
+    sizes = send(groups.bincount(), vectors.device).to(vectors.dtype)[:, None]
     return sum_by(vectors, groups, len(sizes)) / sizes, sizes
 
 

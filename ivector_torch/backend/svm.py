@@ -45,15 +45,16 @@ def train_svms(positives: Tensor, groups: Tensor | None, background: Tensor, cos
     members = groups.argsort(stable=True).split(groups.bincount().tolist())
     size = len(background)
     among, across = (matmul(side, background.T).cpu().numpy() for side in (background, positives))
+    on_host = positives.cpu()  # in one copy, and not one for each model
     background_weights, own_weights = np.zeros((len(members), size)), np.zeros(len(positives))
     biases, gram = np.zeros((len(members), 1)), np.empty((0, 0))
     with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
         for model in sorted(range(len(members)), key=lambda m: len(members[m])):
-            rows, own = members[model].numpy(), positives[members[model]]
+            rows, own = members[model].numpy(), on_host[members[model]]
             if len(gram) != size + len(rows):
                 gram = np.pad(among.astype(np.float64), (0, len(rows)))
             gram[size:, :size], gram[:size, size:] = across[rows], across[rows].T
-            gram[size:, size:] = (own @ own.T).cpu().numpy()
+            gram[size:, size:] = (own @ own.T).numpy()
             # A cohort utterance may be in the background too, and cannot be its own impostor.
             squares = gram.diagonal()
             twins = (2 * gram[size:, :size] > _SAME * (squares[size:, None] + squares[:size])).any(0)
@@ -67,5 +68,5 @@ def train_svms(positives: Tensor, groups: Tensor | None, background: Tensor, cos
         torch.from_numpy(a).to(background) for a in (background_weights, own_weights, biases)
     )
     weights = matmul(of_background, background)
-    weights += sum_by(of_own[:, None] * positives, groups.to(positives.device), len(members))
+    weights += sum_by(of_own[:, None] * positives, groups, len(members))
     return torch.cat([weights, bias], 1)

@@ -17,6 +17,8 @@ def starting() -> Iterator[None]:
     What the imports make lives to the end. Searching it for cycles, as it grows and at exit, takes a third of a second.
     """
     _tune_libraries()
+    # NVIDIA's containers ask for TF32, which changes decisions. The second variable overrides any flag of torch's.
+    os.environ.update(TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="0", NVIDIA_TF32_OVERRIDE="0")
     gc.disable()
     try:
         yield

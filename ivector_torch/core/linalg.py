@@ -7,12 +7,17 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from ivector_torch.core.memory import send
+from ivector_torch.core.precision import full_precision
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_SMALL_MATRIX = 256  # rows. This is an estimate, and was not timed on a GPU
+
 
 def kernel(function: Callable[P, T]) -> Callable[P, T]:
-    """Ignore the host's autocast, and record gradients only if an argument asks for them."""
+    """Ignore the host's autocast and TF32, and record gradients only if an argument asks for them."""
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -23,6 +28,7 @@ def kernel(function: Callable[P, T]) -> Callable[P, T]:
             torch.set_grad_enabled(gradients),
             torch.autocast("cpu", enabled=False),
             torch.autocast("cuda", enabled=False),
+            full_precision(),
         ):
             return function(*args, **kwargs)
 
@@ -38,6 +44,14 @@ def _wants_gradients(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_wants_gradients, value))
     return getattr(value, "requires_grad", False)
+
+
+def home_of_chains(matrix: Tensor) -> torch.device:
+    """Where to run a chain of factorisations of matrices like this one [R, R].
+
+    A GPU makes the host wait for each of them, and a small one is too little work to make up for that.
+    """
+    return torch.device("cpu") if len(matrix) <= _SMALL_MATRIX else matrix.device
 
 
 def symmetric(matrix: Tensor) -> Tensor:
@@ -63,12 +77,12 @@ def diagonalize(between: Tensor, within: Tensor) -> tuple[Tensor, Tensor]:
 
 def sum_by(values: Tensor, groups: Tensor, count: int) -> Tensor:
     """Add the rows of `values` that share a group: [N, ...] to [count, ...]."""
-    return values.new_zeros(count, *values.shape[1:]).index_add_(0, groups, values)
+    return values.new_zeros(count, *values.shape[1:]).index_add_(0, send(groups, values.device), values)
 
 
 def seeded_normal(seed: int, like: Tensor, *shape: int) -> Tensor:
     """Standard normal values that are the same on every device, and leave the global generator alone."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(like)
+    return send(torch.randn(shape, generator=torch.Generator().manual_seed(seed)), like.device).to(like.dtype)
 
 
 def seeded_permutation(seed: int, count: int) -> Tensor:
@@ -77,4 +91,4 @@ def seeded_permutation(seed: int, count: int) -> Tensor:
 
 def seeded_sample(seed: int, rows: Tensor, count: int) -> Tensor:
     """`count` of the rows, or all if there are fewer, in a random order."""
-    return rows.index_select(0, seeded_permutation(seed, len(rows))[:count].to(rows.device))
+    return rows.index_select(0, send(seeded_permutation(seed, len(rows))[:count], rows.device))

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
@@ -22,6 +22,7 @@ T = TypeVar("T")
 GB = 2**30
 _MAX_HALVINGS = 8
 _halvings = 0
+_caches: list[Callable[[], bool]] = []
 _budget: ContextVar[float | None] = ContextVar("memory_budget", default=None)
 
 
@@ -67,10 +68,27 @@ def block_size(item_bytes: int, device: torch.device) -> int:
     return max(1, (block_bytes >> _halvings) // max(1, item_bytes))
 
 
-def shrinking(function: Callable[P, T]) -> Callable[P, T]:
-    """Run a function without side effects again, with batches half the size, when the GPU runs out of memory.
+@contextmanager
+def giving_way(free: Callable[[], bool]) -> Iterator[None]:
+    """Inside, `shrinking` first calls `free`, which empties a cache on the device and says whether it held anything."""
+    _caches.append(free)
+    try:
+        yield
+    finally:
+        _caches.remove(free)
 
-    The smaller sizes then hold for the rest of the process, unless not even the smallest fit.
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """CUDA and its libraries also allocate for themselves, and their failures reach torch only as text."""
+    signs = "CUDA error: out of memory", "_ALLOC_FAILED"
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def shrinking(function: Callable[P, T]) -> Callable[P, T]:
+    """Run a function again when the GPU runs out of memory: first without the caches, then with ever halved batches.
+
+    It must have no side effects, and must not talk to other processes, which would not repeat their part. The smaller
+    sizes hold for the rest of the process, unless not even the smallest fit.
     """
 
     @functools.wraps(function)
@@ -80,11 +98,15 @@ def shrinking(function: Callable[P, T]) -> Callable[P, T]:
         while True:
             try:
                 return function(*args, **kwargs)
-            except torch.OutOfMemoryError:
-                if _halvings >= _MAX_HALVINGS:
-                    _halvings = before
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
                     raise
-            _halvings += 1  # outside the handler, where the failed attempt's tensors are free
+                if not any(free() for free in _caches):
+                    if _halvings >= _MAX_HALVINGS:
+                        _halvings = before
+                        raise
+                    _halvings += 1
+            torch.cuda.empty_cache()  # outside the handler, where the failed attempt's tensors are free
 
     return wrapped
 
@@ -102,5 +124,21 @@ def allocate(like: Tensor, *shape: int) -> Tensor:
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a host tensor to the device without waiting for the work that is queued there."""
     if device.type == "cuda" and tensor.device.type == "cpu":
-        return (tensor if tensor.is_pinned() else tensor.pin_memory()).to(device, non_blocking=True)
+        pinned = tensor if tensor.is_pinned() else tensor.contiguous().pin_memory()  # an expanded one cannot be pinned
+        return pinned.to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def send_all(tensors: Sequence[Tensor], device: torch.device, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """`send` and convert tensors that differ only in length, with one copy for each device and type among them."""
+    sent = list(tensors)
+    kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        if tensor.device != device or dtype not in (None, tensor.dtype):
+            kinds.setdefault((tensor.device, tensor.dtype), []).append(position)
+    for positions in kinds.values():
+        joined = send(torch.cat([tensors[position] for position in positions]), device)
+        parts = joined.to(dtype or joined.dtype).split([len(tensors[position]) for position in positions])
+        for position, part in zip(positions, parts, strict=True):
+            sent[position] = part
+    return sent

@@ -70,8 +70,17 @@ def add_blocks(function: Callable[[T], Tensor], blocks: Sequence[T], device: tor
 
 def read_ahead(function: Callable[[T], U], items: Iterable[T], ahead: int) -> Iterator[U]:
     """`map` on background threads, at most `ahead` items before the consumer. For decoding and file reads."""
-    with ThreadPoolExecutor(min(ahead, torch.get_num_threads(), _MAX_WORKERS)) as pool:
+    with ThreadPoolExecutor(min(ahead, _reading_cores(), _MAX_WORKERS)) as pool:
         yield from _in_order(pool, function, items, ahead)
+
+
+def _reading_cores() -> int:
+    """torchrun leaves each process one thread, which cannot decode enough for a GPU. It gets its share of the cores."""
+    threads, processes = torch.get_num_threads(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if threads > 1 or processes == 1:
+        return threads
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // processes)
 
 
 def _in_order(pool: ThreadPoolExecutor, function: Callable[[T], U], items: Iterable[T], ahead: int) -> Iterator[U]:

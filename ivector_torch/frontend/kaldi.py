@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn.functional import avg_pool1d, pad
+from torch.nn.functional import avg_pool1d, embedding, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel
-from ivector_torch.core.memory import block_size, send
+from ivector_torch.core.memory import block_size, send, send_all
 from ivector_torch.core.options import Count, Natural, NonNegative, option_set
 from ivector_torch.core.spans import spans
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count
@@ -98,11 +98,12 @@ class KaldiFrontend(BaseFrontend):
         return _KaldiDetector(self) if self.options.vad else None
 
     def padded(self, waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None = None) -> PaddedFrames:
-        statics = [self.mfcc(waveform) for waveform in waveforms]
+        statics, lengths = self._statics(waveforms)
         if speech is None:
-            return self._finish(statics, [None] * len(statics))
-        pairs = zip(statics, speech, strict=True)
-        return self._finish(statics, [speech_at(self._times(len(one))[None], [own])[0] for one, own in pairs])
+            return self._finish(statics, lengths, self._own_decisions(statics, lengths))
+        last = send(torch.tensor([len(own) - 0.5 for own in speech]) / DECISIONS_PER_SECOND, statics.device)
+        times = self._times(statics.shape[1]).minimum(last[:, None].clamp_min(0))
+        return self._finish(statics, lengths, speech_at(times, speech) & real_frames(lengths, statics.shape[1]))
 
     def _times(self, frames: int) -> Tensor:
         options = self.options.mfcc or KaldiMfccOptions()
@@ -116,22 +117,30 @@ class KaldiFrontend(BaseFrontend):
         return self._in_groups(
             [len(one) for one in statics],
             16 * self.options.dimension,
-            lambda group: self._finish([statics[i] for i in group], [speech[i] for i in group]),
+            lambda group: self._from_stored([statics[i] for i in group], [speech[i] for i in group]),
         )
 
-    def _finish(self, statics: Sequence[Tensor], speech: Sequence[Tensor | None]) -> PaddedFrames:
-        options, device = self.options, self.placement.device
+    def _from_stored(self, statics: Sequence[Tensor], speech: Sequence[Tensor | None]) -> PaddedFrames:
+        device = self.placement.device
         values = pad(send(pad_sequence(list(statics), batch_first=True), device).to(self.placement), (0, 0, 0, 1))
         lengths = send(torch.tensor([len(one) for one in statics]), device)
-        keep = (
-            _loud_frames(values[..., :1], lengths, options.vad)
-            if options.vad
-            else real_frames(lengths, values.shape[1])
+        is_given, given = (
+            torch.tensor([own is not None for own in speech]),
+            torch.zeros(values.shape[:2], dtype=torch.bool),
         )
         for row, decisions in enumerate(speech):
             if decisions is not None:
-                keep[row, : len(decisions)] = send(decisions, device)
-        values = add_deltas(values, lengths, options.delta_order, options.delta_window)
+                given[row, : len(decisions)] = decisions
+        keep = send(given, device).where(send(is_given, device)[:, None], self._own_decisions(values, lengths))
+        return self._finish(values, lengths, keep)
+
+    def _own_decisions(self, statics: Tensor, lengths: Tensor) -> Tensor:
+        vad = self.options.vad
+        return _loud_frames(statics[..., :1], lengths, vad) if vad else real_frames(lengths, statics.shape[1])
+
+    def _finish(self, statics: Tensor, lengths: Tensor, keep: Tensor) -> PaddedFrames:
+        options = self.options
+        values = add_deltas(statics, lengths, options.delta_order, options.delta_window)
         if options.cmn_window:
             values = subtract_sliding_mean(values, lengths, options.cmn_window)
         order = kept_first(keep)
@@ -140,28 +149,36 @@ class KaldiFrontend(BaseFrontend):
     @kernel
     def mfcc(self, waveform: Tensor) -> Tensor:
         """What compute-mfcc-feats gives for 16-bit integers, or for floats with full scale at 1: [frames, statics]."""
+        return self._statics([waveform])[0][0, :-1]
+
+    def _statics(self, waveforms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """`mfcc` of each, [B, T, statics] with at least one frame of zeros at the end, and their lengths [B]."""
         options = self._mfcc_options
         window, size, mel, dct = self.derived("tables", self._tables)
         frame, hop = len(window), int(options.sample_frequency * 0.001 * options.frame_shift)
-        samples = send(waveform, window.device).to(window) * (_FULL_SCALE if waveform.is_floating_point() else 1)
-        if len(samples) < frame:
-            return window.new_empty(0, options.num_ceps)
-        if not options.snip_edges:  # frames are centred on their hops, and the signal is mirrored at its ends
-            count, left = (len(samples) + hop // 2) // hop, frame // 2 - hop // 2
-            mirrored = torch.cat([samples[:frame].flip(0), samples, samples[-frame:].flip(0)])
-            samples = mirrored[frame - left :][: (count - 1) * hop + frame]
-        all_frames, blocks = samples.unfold(0, frame, hop), []
+        signal, firsts, counts = _laid_out(
+            send_all(waveforms, window.device, window.dtype), frame, hop, options.snip_edges
+        )
+        all_frames, blocks = signal.unfold(0, frame, hop), []
+        # Floats are brought to Kaldi's level in their powers, which are far fewer than their samples.
+        levels = torch.tensor([_FULL_SCALE**2 if waveform.is_floating_point() else 1.0 for waveform in waveforms])
+        owners = torch.searchsorted(firsts[1:], torch.arange(len(all_frames)), right=True)
+        gains = send(levels[owners, None], window.device)
         for block in spans(len(all_frames), block_size(16 * size, window.device)):
             raw = all_frames[block] - all_frames[block].mean(1, keepdim=True) * options.remove_dc_offset
-            previous = torch.cat([raw[:, :1], raw[:, :-1]], 1)
-            shaped = torch.sub(raw, previous, alpha=options.preemphasis_coefficient) * window
+            shaped = raw * window
+            shaped[:, 1:].addcmul_(raw[:, :-1], window[1:], value=-options.preemphasis_coefficient)
+            shaped[:, 0].mul_(1 - options.preemphasis_coefficient)  # the first sample stands for the one before it
             squares = torch.view_as_real(torch.fft.rfft(shaped, size)).square().flatten(1)
-            cepstra = matmul(squares, mel).clamp_min(_EPSILON).log() @ dct
+            cepstra = (matmul(squares, mel) * gains[block]).clamp_min(_EPSILON).log() @ dct
             if options.use_energy:
-                energy = (raw if options.raw_energy else shaped).square().sum(1, keepdim=True)
+                energy = (raw if options.raw_energy else shaped).square().sum(1, keepdim=True) * gains[block]
                 cepstra = torch.cat([energy.clamp_min(max(_EPSILON, options.energy_floor)).log(), cepstra[:, 1:]], 1)
             blocks.append(cepstra)
-        return torch.cat(blocks)
+        steps = torch.arange(int(counts.max()) + 1)
+        rows = (firsts[:, None] + steps).where(steps < counts[:, None], len(all_frames))
+        statics = embedding(send(rows, window.device), torch.cat([*blocks, window.new_zeros(1, options.num_ceps)]))
+        return statics, send(counts, window.device)
 
     def _tables(self) -> tuple[Tensor, int, Tensor, Tensor]:
         options = self._mfcc_options
@@ -177,6 +194,26 @@ class KaldiFrontend(BaseFrontend):
             dct = dct * (1 + lifter / 2 * torch.sin(math.pi * torch.arange(options.num_ceps) / lifter))
         like = self.placement
         return window[options.window_type].to(like), size, mel.to(like), dct.to(like)
+
+
+def _laid_out(waveforms: list[Tensor], frame: int, hop: int, snip_edges: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """One signal whose frames hold those of all the waveforms, and each one's first frame [B] and count [B] in it.
+
+    Without `snip_edges` the frames are centred on their hops, and each waveform is mirrored at its ends.
+    """
+    zeros, margin = waveforms[0].new_zeros(max(frame, hop)), 0 if snip_edges else frame
+    framed = [one if len(one) >= frame else zeros[:frame] for one in waveforms]
+    ends = torch.stack([end for one in framed for end in (one[:margin], one[len(one) - margin :])]).flip(1)
+    lead = 0 if snip_edges else margin - (frame // 2 - hop // 2)  # samples before the first frame
+    pieces, firsts, length = [], [], 0
+    for row, samples in enumerate(framed):
+        gap = -(length + lead) % hop
+        pieces += [zeros[:gap], ends[2 * row], samples, ends[2 * row + 1]]
+        firsts.append((length + gap + lead) // hop)
+        length += gap + len(samples) + 2 * margin
+    sizes = torch.tensor([len(one) for one in waveforms])
+    counts = (sizes - frame) // hop + 1 if snip_edges else (sizes + hop // 2) // hop
+    return torch.cat(pieces), torch.tensor(firsts), counts * (sizes >= frame)
 
 
 def _loud_frames(energies: Tensor, lengths: Tensor, options: KaldiVadOptions) -> Tensor:

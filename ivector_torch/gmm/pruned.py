@@ -2,16 +2,18 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel, sum_by
-from ivector_torch.core.memory import shrinking
+from ivector_torch.core.memory import block_size, send, shrinking
 from ivector_torch.core.spans import spans
 from ivector_torch.gmm.mixture import DiagonalGMM
 from ivector_torch.gmm.statistics import Aligner, Statistics
 from ivector_torch.kernels.densities import LN2
+from ivector_torch.kernels.groups import Groups
 
-_FRAMES_PER_BLOCK = 2**16
+_FRAMES_PER_BLOCK = 2**16  # on a CPU, where each Gaussian should get many of them
 
 
 class PrunedGMM(Aligner):
@@ -58,21 +60,16 @@ class PrunedGMM(Aligner):
     def shortlist(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Each frame's shortlist of Gaussians [N, top], and their posteriors, of which most are zero."""
         selector, roots, top = self.selector, self.precision_roots, min(self.top, len(self.means))
+        frames = send(frames, self.means.device).to(self.means.dtype)
         blocks = [
             selector.log2_joint(selector.expand(block)).T.topk(top) for block in frames.split(selector.block_frames)
         ]
         joint, gaussians = LN2 * torch.cat([b.values for b in blocks]), torch.cat([b.indices for b in blocks])
         if roots is not None:
-            order, whitened = _whitened(
-                frames,
-                gaussians.flatten(),
-                torch.arange(len(frames), device=frames.device).repeat_interleave(top),
-                selector.means,
-                roots,
-                squared_norms=True,
-            )
+            groups = Groups(gaussians.flatten(), len(roots))
+            distances = _whitened(frames, groups, groups.items // top, selector.means, roots, squared_norms=True)
             constant = selector.weights.log() + roots.diagonal(dim1=1, dim2=2).log().sum(1)
-            joint = constant[gaussians] - whitened[order.argsort()].view_as(gaussians) / 2
+            joint = constant[gaussians] - distances[groups.slots].view_as(gaussians) / 2
         posteriors = joint.softmax(1)
         posteriors = posteriors * (posteriors >= posteriors.amax(1, keepdim=True).clamp_max(self.min_posterior))
         return gaussians, posteriors / posteriors.sum(1, keepdim=True)
@@ -82,18 +79,20 @@ class PrunedGMM(Aligner):
     def statistics(self, frames: Frames, second_order: bool = True) -> Statistics:
         (components, dimension), device = self.means.shape, self.means.device
         values = frames.to(device).values.to(self.means.dtype)
-        owners = torch.repeat_interleave(frames.lengths).to(device)
+        owners = send(torch.repeat_interleave(frames.lengths), device)
         counts, first = (
             values.new_zeros(len(frames) * components),
             values.new_zeros(len(frames) * components, dimension),
         )
         second = torch.zeros_like(self.means, dtype=torch.float64)
-        for block in spans(len(values), _FRAMES_PER_BLOCK):
+        size = _FRAMES_PER_BLOCK if values.is_cpu else block_size(16 * self.top * dimension, device)
+        for block in spans(len(values), size):
             gaussians, posteriors = self.shortlist(values[block])
-            rows, slots = posteriors.nonzero(as_tuple=True)
-            order, whitened = _whitened(values[block], gaussians[rows, slots], rows, self.means, self.whiteners)
-            rows, slots = rows[order], slots[order]
-            chosen, weights = gaussians[rows, slots], posteriors[rows, slots]
+            rows, places = posteriors.nonzero(as_tuple=True)
+            groups = Groups(gaussians[rows, places], components)
+            rows, places = rows[groups.items], places[groups.items]
+            whitened = _whitened(values[block], groups, rows, self.means, self.whiteners)
+            chosen, weights = gaussians[rows, places], posteriors[rows, places] * groups.is_filled
             cells, weighted = owners[block][rows] * components + chosen, weights[:, None] * whitened
             counts.index_add_(0, cells, weights)
             first.index_add_(0, cells, weighted)
@@ -102,15 +101,11 @@ class PrunedGMM(Aligner):
 
 
 def _whitened(
-    frames: Tensor, gaussians: Tensor, rows: Tensor, means: Tensor, roots: Tensor, squared_norms: bool = False
-) -> tuple[Tensor, Tensor]:
-    """(frames[row] − means[c]) @ roots[c] for pairs (c, row), one product per Gaussian. Returns the order used too."""
-    order = gaussians.argsort(stable=True)
-    results = []
-    for mean, root, own in zip(
-        means, roots, rows[order].split(gaussians.bincount(minlength=len(means)).tolist()), strict=True
-    ):
-        if len(own):
-            product = (frames.index_select(0, own) - mean) @ root
-            results.append(product.square().sum(1) if squared_norms else product)
-    return order, torch.cat(results)
+    frames: Tensor, groups: Groups, rows: Tensor, means: Tensor, roots: Tensor, squared_norms: bool = False
+) -> Tensor:
+    """(frames[row] − means[c]) @ roots[c] for each slot, whose group is the Gaussian c and whose frame `rows` gives."""
+    results, centres = [], means[:, None]
+    for gaussian, own in zip(groups.keys, groups.split(rows), strict=True):
+        product = ((embedding(own, frames) - centres[gaussian]) @ roots[gaussian]).flatten(0, -2)
+        results.append(product.square().sum(1) if squared_norms else product)
+    return torch.cat(results)

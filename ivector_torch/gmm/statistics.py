@@ -50,7 +50,6 @@ class Statistics:
 
     def pool(self, groups: Tensor, count: int) -> "Statistics":
         """Add the utterances of each group, such as a speaker."""
-        groups = groups.to(self.counts.device)
         return Statistics(sum_by(self.counts, groups, count), sum_by(self.first, groups, count), self.second, self.ubm)
 
     def to(self, device: torch.device | str) -> "Statistics":

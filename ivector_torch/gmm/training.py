@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import fitting, seeded_normal, seeded_sample
-from ivector_torch.core.memory import shrinking
+from ivector_torch.core.memory import send, shrinking
 from ivector_torch.core.options import Count, Natural, Positive, option_set
 from ivector_torch.core.parallel import MAX_TASKS, add_blocks
 from ivector_torch.core.spans import spans
@@ -56,18 +56,17 @@ class GMMAccumulator:
     @fitting
     def add(self, frames: Tensor, world: World = ALONE) -> None:
         """Add frames [N, D]. In a `world`, every process passes the same frames and adds its share of them."""
-        size = self.gmm.block_frames
+        frames, size = world.rows_of(frames), self.gmm.block_frames  # the size may differ between the processes
         tasks = frames.split(size * min(64, math.ceil((len(frames) + 1) / size / MAX_TASKS)))
-        mine = [tasks[index] for index in world.share(len(tasks))]
-        for some in spans(len(mine), MAX_TASKS):
-            self.sums += add_blocks(self._sums, mine[some], frames.device)
+        for some in spans(len(tasks), MAX_TASKS):
+            self.sums += add_blocks(self._sums, tasks[some], self.sums.device)
 
     @shrinking
     def _sums(self, frames: Tensor) -> Tensor:
         sums = torch.zeros_like(self.sums, dtype=self.gmm.means.dtype)
         moments, log_likelihood = sums[:-1].view_as(self.moments), sums[-1]
         for block in frames.split(self.gmm.block_frames):
-            expanded = self.gmm.expand(block)
+            expanded = self.gmm.expand(send(block, sums.device))
             densities = self.gmm.densities(expanded)
             moments += densities.weigh(expanded)
             log_likelihood += densities.log_likelihood().sum()
@@ -125,16 +124,20 @@ def with_shortlists(gmm: DiagonalGMM, frames: Tensor, size: int, seed: int = 0, 
     exact = DiagonalGMM(gmm.weights, gmm.means, gmm.variances)
     if size >= len(gmm.means):
         return exact
-    frames = seeded_sample(seed, frames, len(gmm.means) * _LISTING_FRAMES_PER_GAUSSIAN)
+    frames = send(seeded_sample(seed, frames, len(gmm.means) * _LISTING_FRAMES_PER_GAUSSIAN), gmm.means.device)
     selector = train_ubm(frames, UBMOptions(components=min(_LISTS, len(gmm.means))), seed, world)
-    regions = torch.cat([selector(block).argmax(1) for block in frames.split(selector.block_frames)])
-    lists = []
-    for region in range(len(selector.means)):
-        accumulator = GMMAccumulator(exact)
-        accumulator.add(frames[regions == region], world)
-        world.add(accumulator.sums)
-        lists.append(accumulator.moments[:, 0].topk(size).indices.sort().values)
-    return ShortlistGMM(gmm.weights, gmm.means, gmm.variances, selector, torch.stack(lists))
+    world.add(counts := _counts_by_region(exact, selector, world.rows_of(frames)))
+    return ShortlistGMM(gmm.weights, gmm.means, gmm.variances, selector, counts.topk(size).indices.sort().values)
+
+
+@shrinking
+def _counts_by_region(gmm: DiagonalGMM, selector: DiagonalGMM, frames: Tensor) -> Tensor:
+    """[K, C]: each Gaussian's posteriors, summed over the frames that each of the selector's explains best."""
+    counts = gmm.means.new_zeros(len(selector.means), len(gmm.means), dtype=torch.float64)
+    for block in frames.split(gmm.block_frames):
+        regions = selector(block).argmax(1, keepdim=True) == torch.arange(len(counts), device=counts.device)
+        counts += gmm.densities(gmm.expand(block)).weigh(regions.to(gmm.means.dtype)).T
+    return counts
 
 
 @fitting
@@ -147,6 +150,7 @@ def refine_ubm(
 ) -> DiagonalGMM:
     """Run `options.iterations` of EM from `gmm`, which stays as it is. The result has no shortlists."""
     gmm = DiagonalGMM(gmm.weights, gmm.means, gmm.variances)
+    frames = send(frames, gmm.means.device)
     floor = options.variance_floor * _variance(frames)
     for _ in range(options.iterations):
         accumulator = GMMAccumulator(gmm)
@@ -165,16 +169,18 @@ def _variance(frames: Tensor) -> Tensor:
 
 
 def _split(gmm: DiagonalGMM, components: int, seed: int) -> DiagonalGMM:
-    """Halve the heaviest Gaussian until there are enough, moving the halves apart in a random direction."""
-    weights, means, variances = (part.cpu() for part in (gmm.weights, gmm.means, gmm.variances))
-    size, dimension = means.shape
-    weights, means, variances = (torch.cat([part, part])[:components] for part in (weights, means, variances))
-    directions = seeded_normal(seed + components, means, components, dimension).sign() / math.sqrt(dimension)
-    for new in range(size, components):
-        old = int(weights[:new].argmax())
-        shift = directions[new] * variances[old].sqrt()
-        weights[new] = weights[old] = weights[old] / 2
-        variances[new] = variances[old]
-        means[new] = means[old] + shift
-        means[old] -= shift
-    return DiagonalGMM(weights, means, variances).to(gmm.means.device)
+    """Halve the heaviest Gaussian until there are enough, moving the halves apart in a random direction.
+
+    All that weigh over half as much as the heaviest have their turn before any half does, so they are split at once.
+    """
+    weights, means, variances = (part.to("cpu", copy=True) for part in (gmm.weights, gmm.means, gmm.variances))
+    directions = seeded_normal(seed + components, means, components, means.shape[1]).sign() / math.sqrt(means.shape[1])
+    while (size := len(weights)) < components:
+        ordered, order = weights.sort(descending=True, stable=True)
+        old = order[: min(components - size, max(1, int((ordered > ordered[0] / 2).sum())))]
+        shifts = directions[size : size + len(old)] * variances[old].sqrt()
+        weights[old] /= 2
+        weights, variances = torch.cat([weights, weights[old]]), torch.cat([variances, variances[old]])
+        means = torch.cat([means, means[old] + shifts])
+        means[old] -= shifts
+    return DiagonalGMM(*(send(part, gmm.means.device) for part in (weights, means, variances)))

@@ -1,5 +1,6 @@
 """Outputs appear whole or not at all, and keep the links and permissions of what they replace."""
 
+import errno
 import os
 import shutil
 import stat
@@ -11,6 +12,10 @@ from pathlib import Path
 import filelock
 
 from ivector_torch.core.errors import InputError
+
+# What Lustre, NFS and others answer where they have no flock. The last is Linux's own ENOTSUPP, which NFS lets through.
+_WITHOUT_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, 524)
+_LEASE_SECONDS = 30.0
 
 
 def followed(path: Path) -> Path:
@@ -90,10 +95,19 @@ def write_durably(path: Path, content: bytes) -> None:
 
 @contextmanager
 def locked(path: Path, busy: str, patience: float = 0) -> Iterator[None]:
-    """Wait `patience` seconds at most. The system releases the lock when its process dies, however it dies."""
-    lock = filelock.FileLock(path)
+    """Wait `patience` seconds at most. The lock ends with its process, however that dies.
+
+    Without flock it is a lease that its holder renews. One that nobody renews is taken over when it has run out.
+    """
+    lock: filelock.BaseFileLock = filelock.FileLock(path, fallback_to_soft=False)
     try:
-        lock.acquire(timeout=patience)
+        try:
+            lock.acquire(timeout=patience)
+        except OSError as error:
+            if error.errno not in _WITHOUT_FLOCK:
+                raise
+            lock = filelock.SoftFileLease(path.with_name(f"{path.name}.lease"), lease_duration=_LEASE_SECONDS)
+            lock.acquire(timeout=patience + 1.5 * _LEASE_SECONDS)
     except filelock.Timeout:
         raise InputError(busy) from None
     try:

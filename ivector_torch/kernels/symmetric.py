@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ivector_torch.core.linalg import identity
+from ivector_torch.core.memory import batch_size
+from ivector_torch.core.spans import spans
 
 
 class Solution(NamedTuple):
@@ -84,12 +86,18 @@ class DenseBatch:
         factor, (values, quadratic_forms, *rest) = self._solve(right[..., None])
         if into_second_moments:
             inverse_factor = torch.linalg.solve_triangular(factor, identity(factor.shape[1], factor), upper=False)
-            self.storage = inverse_factor.mT @ inverse_factor + values * values.mT
+            self.storage = (inverse_factor.mT @ inverse_factor).addcmul_(values, values.mT)
         return Solution(values[..., 0], quadratic_forms[:, 0], *rest)
 
     def solve_rows(self, rows: Tensor, lower: Tensor | None, out: Tensor) -> Solution:
-        _, solution = self._solve(rows.mT)
-        return solution._replace(values=out.copy_(solution.values.mT if lower is None else solution.values.mT @ lower))
+        def solve_block(block: slice) -> tuple[Tensor, ...]:
+            _, (values, *rest) = self[block]._solve(rows[block].mT)
+            out[block] = values.mT if lower is None else values.mT @ lower
+            return tuple(rest)
+
+        count, sides, rank = rows.shape
+        blocks = spans(count, batch_size(rows.element_size() * rank * (2 * rank + 4 * sides), rows.device))
+        return Solution(out, *map(torch.cat, zip(*map(solve_block, blocks), strict=True)))
 
     def _solve(self, right: Tensor) -> tuple[Tensor, Solution]:
         factor, failures = torch.linalg.cholesky_ex(self.storage)

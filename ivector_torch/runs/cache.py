@@ -1,9 +1,11 @@
 """Finished pieces of work on disk, each under a digest of everything that went into it."""
 
+import copy
 import hashlib
 import json
 import os
 import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ from ivector_torch.core.model import identity_of
 from ivector_torch.io.atomic import appearing
 
 CACHE_VERSION = 2  # raise it whenever the same inputs and options would give other values
+_WRITERS = 4
+_UNWRITTEN_BYTES = 2**30  # of host memory, at which the computation waits for the disk
 
 
 def digest(*inputs: object) -> str:
@@ -29,22 +33,17 @@ class Entry(NamedTuple):
 
 
 class Cache:
-    """Entries are mapped from disk when read, so the system's page cache decides what stays in host memory.
+    """Entries are mapped from disk when read, so the system's page cache decides what stays in host memory."""
 
-    On a GPU, entries also stay on the device until `device_bytes` are used.
-    """
-
-    def __init__(self, folder: Path | None, device_bytes: int = 0) -> None:
+    def __init__(self, folder: Path | None) -> None:
         self.folder = folder
-        self._room = device_bytes
-        self._resident: dict[str, Entry] = {}
 
     def has(self, name: str) -> bool:
         return self.folder is not None and (self.folder / f"{name}.safetensors").exists()
 
     def get(self, name: str) -> Entry | None:
-        if name in self._resident or self.folder is None:
-            return self._resident.get(name)
+        if self.folder is None:
+            return None
         path = self.folder / f"{name}.safetensors"
         if path.exists() and not os.access(path, os.R_OK):
             warnings.warn(f"{self.folder}: entries that you may not read are computed again", stacklevel=1)
@@ -65,7 +64,6 @@ class Cache:
     def put(self, name: str, entry: Entry) -> None:
         if self.folder is None:
             return
-        self.hold(name, entry)
         with appearing(self.folder / f"{name}.safetensors") as partial:
             partial.touch()
             mode = partial.stat().st_mode  # the umask's; safetensors would leave a file that only its owner can read
@@ -77,8 +75,63 @@ class Cache:
             partial.chmod(mode)
 
     def hold(self, name: str, entry: Entry) -> None:
-        """Keep an entry that is on the device there, if there is room."""
-        size = sum(tensor.nbytes for tensor in entry.tensors.values() if tensor.device != torch.device("cpu"))
+        """Offer an entry that is on a GPU to be kept there."""
+
+
+class DeviceCache(Cache):
+    """For a GPU: entries also stay on it until `room` bytes are used, and other threads write them meanwhile."""
+
+    def __init__(self, folder: Path | None, device: torch.device, room: int) -> None:
+        super().__init__(folder)
+        self._device, self._room = device, room
+        self._resident: dict[str, Entry] = {}
+        self._unwritten: dict[str, tuple[Future[None], int]] = {}  # oldest first, with their bytes
+        self.writers = ThreadPoolExecutor(_WRITERS)
+
+    def has(self, name: str) -> bool:
+        return name in self._unwritten or super().has(name)
+
+    def get(self, name: str) -> Entry | None:
+        if name in self._resident:
+            return self._resident[name]
+        self._finish(name)
+        return super().get(name)
+
+    def put(self, name: str, entry: Entry) -> None:
+        """A failed write is raised by a later call, at the latest by `flush`."""
+        if self.folder is None:
+            return
+        self._finish(name)  # a checkpoint must not be overtaken by the one before it
+        for other, (write, _) in list(self._unwritten.items()):
+            if write.done() or sum(size for _, size in self._unwritten.values()) > _UNWRITTEN_BYTES:
+                self._finish(other)
+        self.hold(name, entry)
+        tensors = {key: one.contiguous().to("cpu", non_blocking=True, copy=True) for key, one in entry.tensors.items()}
+        copied, notes = torch.cuda.current_stream(self._device).record_event(), copy.deepcopy(entry.notes)
+
+        def write_when_copied() -> None:
+            copied.synchronize()
+            Cache.put(self, name, Entry(tensors, notes))
+
+        self._unwritten[name] = self.writers.submit(write_when_copied), sum(one.nbytes for one in tensors.values())
+
+    def hold(self, name: str, entry: Entry) -> None:
+        size = sum(tensor.nbytes for tensor in entry.tensors.values() if tensor.is_cuda)
         if 0 < size <= self._room and name not in self._resident:
             self._room -= size
             self._resident[name] = entry
+
+    def give_way(self) -> bool:
+        """Leave the device's memory to the computation from now on, and say whether that frees any."""
+        held, self._resident, self._room = self._resident, {}, 0
+        return bool(held)
+
+    def flush(self) -> None:
+        """Wait for the device, and until every entry is on disk."""
+        torch.cuda.synchronize(self._device)
+        for name in list(self._unwritten):
+            self._finish(name)
+
+    def _finish(self, name: str) -> None:
+        if name in self._unwritten:
+            self._unwritten.pop(name)[0].result()

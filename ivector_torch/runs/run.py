@@ -12,12 +12,13 @@ import torch
 import torch.distributed as dist
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.memory import budget_bytes, choose_device, memory_budget
+from ivector_torch.core.memory import budget_bytes, choose_device, giving_way, is_out_of_memory, memory_budget
 from ivector_torch.core.model import Model
 from ivector_torch.core.options import Positive, option_set
+from ivector_torch.core.precision import full_precision
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.io.folders import require_outside_models
-from ivector_torch.runs.cache import Cache, Entry, digest
+from ivector_torch.runs.cache import Cache, DeviceCache, Entry, digest
 from ivector_torch.runs.console import Console
 from ivector_torch.systems import store
 
@@ -83,11 +84,29 @@ def joined_world(device_name: str) -> Iterator[World]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
         yield ALONE
         return
+    _require_a_gpu_each(device_name)
     if (device := choose_device(device_name)).type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     yield World.current()
     dist.destroy_process_group()  # not after an error: it would wait for the others before the message is printed
+
+
+def _require_a_gpu_each(device_name: str) -> None:
+    """NCCL refuses two processes on one GPU, in words that name no remedy."""
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if processes == 1 or device_name == "cpu" or not torch.cuda.is_available():
+        return
+    if device_name.startswith("cuda:"):
+        raise InputError(
+            f"device={device_name}: {processes} processes cannot share a GPU. Use device=cuda, and choose the GPUs "
+            "with CUDA_VISIBLE_DEVICES"
+        )
+    if processes > torch.cuda.device_count():
+        raise InputError(
+            f"{processes} processes need a GPU each, and this node has {torch.cuda.device_count()}. "
+            "Use torchrun --nproc-per-node gpu, or device=cpu"
+        )
 
 
 @contextmanager
@@ -101,13 +120,19 @@ def start_run(options: RunOptions, own_cache: Path | None, verbose: bool, world:
         stack.enter_context(torch.no_grad())
         if options.memory:
             stack.enter_context(memory_budget(options.memory))
-        console = Console(quiet=not (verbose and world.leads))
+        stack.enter_context(full_precision())
+        console, cache = Console(quiet=not (verbose and world.leads)), Cache(shared or own_cache)
         if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-            console.wait = torch.cuda.synchronize
-        cache = Cache(shared or own_cache, budget_bytes(device) // 2 if device.type == "cuda" else 0)
+            cache = DeviceCache(cache.folder, device, budget_bytes(device) // 2)
+            for context in (torch.cuda.device(device), cache.writers, giving_way(cache.give_way)):
+                stack.enter_context(context)
+            stack.callback(cache.give_way)
+            console.wait = cache.flush
         try:
             yield Run(device, world, cache, shared is not None, console)
-        except torch.OutOfMemoryError as error:
+            console.wait()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             keys = "memory=, ubm.components or tv.rank" if own_cache else "memory="
             raise InputError(f"{device} ran out of memory; lower {keys}. {error}") from None

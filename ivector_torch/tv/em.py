@@ -81,9 +81,9 @@ class SubspaceAccumulator:
     @fitting
     def add_prior(self, prior: Subspace, counts: Tensor) -> None:
         """Add, after `reduce`, what counts [C] of frames from `prior` would give on average: there E[w wᵀ] = I."""
+        self.second += counts[:, None] * shrinking(lambda: prior.variances + prior.matrix.square().sum(2))()
         self.moments.add_identity(pad(counts, (0, 1))[:, None])
         self.cross.addcmul_(counts[:, None], prior.matrix.permute(2, 0, 1))
-        self.second += counts[:, None] * (prior.variances + prior.matrix.square().sum(2))
         self.counts += counts
 
     @fitting
@@ -105,11 +105,18 @@ class SubspaceAccumulator:
             raise InputError("updating Σ needs second-order statistics: collect them, or set update_variances=False")
         if not (self.utterances > 0 and self.totals.isfinite().all()):
             raise InputError("the statistics are empty, or hold NaN, infinite or negative values")
+        counts = self.counts.to(old.matrix.dtype, copy=True)
+        matrix, variances = self._solve(options, world.share(len(old.matrix)))
+        world.add(matrix, variances)
+        return old.replace(matrix=matrix, variances=variances, counts=counts)
+
+    @shrinking
+    def _solve(self, options: SubspaceOptions, share: range) -> tuple[Tensor, Tensor]:
+        """The new T and Σ of a share of the Gaussians, and zeros for the others."""
+        old, own = self.subspace, slice(share.start, share.stop)
         rescaling = self.minimum_divergence() if options.minimum_divergence else None
         matrix, variances = allocate(old.matrix, *old.matrix.shape), torch.zeros_like(old.variances)
-        share = world.share(len(matrix))
-        own = slice(share.start, share.stop)
-        matrix[: own.start], matrix[own.stop :] = 0, 0  # the other processes add theirs
+        matrix[: own.start], matrix[own.stop :] = 0, 0
         if share:
             # T_c = (Σ_u F_uc E[w]ᵀ) (Σ_u N_uc E[w wᵀ])⁻¹ (7)
             solution = self.moments[own].solve_rows(self.cross[:, own].permute(1, 2, 0), rescaling, out=matrix[own])
@@ -121,8 +128,7 @@ class SubspaceAccumulator:
             variances[own] = floored.where(updated[:, None] & options.update_variances, old.variances[own])
             starved = own.start + (~updated).nonzero()[:, 0]
             matrix[starved] = old.matrix[starved] if rescaling is None else old.matrix[starved] @ rescaling
-        world.add(matrix, variances)
-        return old.replace(matrix=matrix, variances=variances, counts=self.counts.to(matrix.dtype, copy=True))
+        return matrix, variances
 
     def minimum_divergence(self, prior_utterances: float = 0) -> Tensor:
         """chol(mean_u E[w wᵀ]): multiplying T by it returns the prior of w to N(0, I) (10).
@@ -170,7 +176,8 @@ def rescale_subspace(
     """The minimum-divergence step alone: the same directions, with the spread that `statistics` show along them."""
     accumulator = _e_step(subspace, statistics)
     accumulator.reduce(world)
-    return subspace.replace(matrix=subspace.matrix @ accumulator.minimum_divergence(prior_utterances))
+    rescaled = shrinking(lambda: subspace.matrix @ accumulator.minimum_divergence(prior_utterances))
+    return subspace.replace(matrix=rescaled())
 
 
 @shrinking

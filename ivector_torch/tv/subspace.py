@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import kernel
-from ivector_torch.core.memory import batch_size, shrinking
+from ivector_torch.core.memory import batch_size, send, shrinking
 from ivector_torch.core.model import Model
 from ivector_torch.core.spans import spans
 from ivector_torch.gmm import Aligner, Statistics
@@ -56,7 +56,7 @@ class Subspace(Model):
             variances=variances,
             ubm_variances=variances if ubm_variances is None else ubm_variances,
             counts=counts,
-            ubm_digest=torch.tensor(list(ubm.encode().ljust(16)), dtype=torch.uint8, device=matrix.device),
+            ubm_digest=send(torch.tensor(list(ubm.encode().ljust(16)), dtype=torch.uint8), matrix.device),
         )
         if self.ubm_variances is self.variances:  # one tensor counts once in the fingerprint, also after `.to()`
             self._tensor_names.remove("ubm_variances")
@@ -103,7 +103,7 @@ class Subspace(Model):
             gram = form.gram(self.matrix, self.variances, transient=True)
         else:
             gram = self.derived(form.__name__, lambda: form.gram(self.matrix, self.variances))
-        precisions = gram.weighted_sums(counts.to(self.matrix))
+        precisions = gram.weighted_sums(send(counts, self.matrix.device).to(self.matrix.dtype))
         precisions.add_identity(1)
         return precisions
 
@@ -130,7 +130,7 @@ class Subspace(Model):
 
     def offsets(self, latent: Tensor) -> Tensor:
         """T w: [B, R] to [B, C, D]."""
-        return matmul(latent, self.matrix.flatten(0, 1).T).unflatten(1, self.variances.shape)
+        return matmul(latent.to(self.matrix.device), self.matrix.flatten(0, 1).T).unflatten(1, self.variances.shape)
 
     def _check(self, statistics: Statistics) -> None:
         if statistics.first.shape[1:] != self.variances.shape:

@@ -2,18 +2,20 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import embedding_bag
 
 from ivector_torch.backend.scorer import Scorer, pooled
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting, kernel, sum_by
+from ivector_torch.core.memory import block_size, send, shrinking
 from ivector_torch.core.parallel import map_blocks
 from ivector_torch.core.spans import spans
 from ivector_torch.gmm import DiagonalGMM, Statistics, collect_statistics
 from ivector_torch.kernels.densities import LN2
+from ivector_torch.kernels.groups import Groups
 
 _MODELS_PER_BLOCK = 128
-_FRAMES_PER_BLOCK = 16384
+_FRAMES_PER_BLOCK = 16384  # on a CPU, where each Gaussian should get many of them
 
 
 def map_offsets(statistics: Statistics, relevance: float) -> Tensor:
@@ -23,7 +25,8 @@ def map_offsets(statistics: Statistics, relevance: float) -> Tensor:
 
 def supervectors(ubm: DiagonalGMM, statistics: Statistics, relevance: float) -> Tensor:
     """MAP offsets scaled by √π_c Σ_c^(−½), so that their squared distance bounds the divergence: [B, C D]."""
-    return (map_offsets(statistics, relevance) * (ubm.weights[:, None] / ubm.variances).sqrt()).flatten(1)
+    offsets = map_offsets(statistics.to(ubm.means.device), relevance)
+    return (offsets * (ubm.weights[:, None] / ubm.variances).sqrt()).flatten(1)
 
 
 class GMMUBM(Scorer):
@@ -48,10 +51,12 @@ class GMMUBM(Scorer):
     def embed(self, items: Frames) -> Tensor:
         return supervectors(self.ubm, collect_statistics(self.ubm, items, second_order=False), self.relevance)
 
+    @shrinking
     @fitting
     def matrix(self, models: Tensor, probes: Frames) -> Tensor:
         # A Gaussian's log ratio is linear in the frame: (x − m)ᵀ Σ⁻¹ δ − ½ δᵀ Σ⁻¹ δ for the model's offset δ.
-        tables = []
+        tables, device = [], self.ubm.means.device
+        models, frames = send(models, device), send(probes.values, device)
         for block in models.split(_MODELS_PER_BLOCK):
             offsets = block.unflatten(1, self.ubm.means.shape)
             slopes = offsets / self.ubm.variances
@@ -59,33 +64,34 @@ class GMMUBM(Scorer):
                 [slopes, -(slopes * offsets).sum(2, keepdim=True) / 2, torch.ones_like(slopes[..., :1])], 2
             )
             tables.append(table.permute(1, 2, 0).contiguous())  # [C, D + 2, models]
-        lengths = probes.lengths.to(models.device)
-        owners = torch.repeat_interleave(lengths, output_size=len(probes.values))
+        owners = torch.repeat_interleave(probes.lengths)  # on the host, so that no block waits for the device
 
-        def score(block: slice) -> tuple[slice, Tensor]:
-            return block, self._frame_sums(tables, probes.values[block], owners[block] - owners[block.start])
+        def score(block: slice) -> tuple[int, Tensor]:
+            first = int(owners[block.start])
+            return first, self._frame_sums(tables, frames[block], owners[block] - first)
 
+        frame_bytes = 4 * max(len(self.ubm.means), 4 * self.top * _MODELS_PER_BLOCK)
+        size = _FRAMES_PER_BLOCK if frames.is_cpu else block_size(frame_bytes, device)
         totals = models.new_zeros(len(probes), len(models))
-        for block, sums in map_blocks(score, spans(len(owners), _FRAMES_PER_BLOCK), models.device):
-            totals.narrow(0, int(owners[block.start]), len(sums)).add_(sums)
-        return totals.T / lengths
+        for first, sums in map_blocks(score, spans(len(owners), size), device):
+            totals.narrow(0, first, len(sums)).add_(sums)
+        return totals.T / send(probes.lengths, device)
 
     def _frame_sums(self, tables: list[Tensor], frames: Tensor, owners: Tensor) -> Tensor:
         """Σ_t log Σ_c γ_tc exp(Gaussian c's log ratio), per utterance and model."""
-        best, gaussians = (LN2 * self.ubm.log2_joint(self.ubm.expand(frames)).T).topk(
-            min(self.top, len(self.ubm.means))
-        )
-        # One row per frame and chosen Gaussian, sorted by Gaussian so that each takes one product.
-        chosen, order = gaussians.flatten().sort(stable=True)
-        centred = pad(frames[order // best.shape[1]] - self.ubm.means[chosen], (0, 1), value=1)
-        rows = torch.cat([centred, best.log_softmax(1).view(-1, 1)[order]], 1)
-        pieces = rows.split(chosen.bincount(minlength=len(self.ubm.means)).tolist())
-        frame_rows, utterances = order.argsort().view(best.shape), int(owners[-1]) + 1
+        means, top = self.ubm.means, min(self.top, len(self.ubm.means))
+        best, gaussians = (LN2 * self.ubm.log2_joint(self.ubm.expand(frames)).T).topk(top)
+        # One row per frame and chosen Gaussian, grouped by Gaussian so that many share each product.
+        groups = Groups(chosen := gaussians.flatten(), len(means))
+        centred = frames.index_select(0, groups.items // top) - means.index_select(0, chosen[groups.items])
+        log_posteriors = best.log_softmax(1).view(-1, 1)[groups.items]
+        pieces = groups.split(rows := torch.cat([centred, torch.ones_like(log_posteriors), log_posteriors], 1))
+        utterances, owners = int(owners[-1]) + 1, send(owners, frames.device)
         sums = []
         for table in tables:
             ratios = rows.new_empty(len(rows), table.shape[2])
-            for piece, weights, out in zip(pieces, table, ratios.split([len(p) for p in pieces]), strict=True):
-                torch.mm(piece, weights, out=out)
-            likelihoods = embedding_bag(frame_rows, ratios.clamp_(-80, 80).exp_(), mode="sum")
+            for gaussian, piece, out in zip(groups.keys, pieces, groups.split(ratios), strict=True):
+                torch.matmul(piece, table[gaussian], out=out)
+            likelihoods = embedding_bag(groups.slots.view(-1, top), ratios.clamp_(-80, 80).exp_(), mode="sum")
             sums.append(sum_by(likelihoods.log_(), owners, utterances))
         return torch.cat(sums, 1)

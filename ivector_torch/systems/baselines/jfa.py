@@ -33,6 +33,7 @@ class JFA(Scorer):
     @kernel
     def enroll(self, items: Statistics, groups: Tensor | None = None) -> Tensor:
         """The speaker's offset V y + D z, from statistics with each utterance's channel taken out."""
+        items = items.to(self.diagonal.device)
         clean = pooled(_without(items, self.channels.offsets(self._factors(items)[1])), groups)
         voice = self.voices.offsets(self.voices(clean))
         residual, _ = _residual_posterior(_without(clean, voice), self.diagonal, self.voices.variances)
@@ -41,6 +42,7 @@ class JFA(Scorer):
     @kernel
     def probe(self, items: Statistics) -> Tensor:
         """Σ⁻¹ (F − N U x) per frame, with x estimated under the UBM."""
+        items = items.to(self.diagonal.device)
         clean = _without(items, self.channels.offsets(self.channels(items)))
         return (clean.first / self.channels.variances).flatten(1) / items.counts.sum(1, keepdim=True)
 
@@ -73,6 +75,7 @@ def fit_jfa(
         rank = min(rank, ubm.means.numel())
         return train_subspace(ubm, on, dataclasses.replace(em, rank=rank, update_variances=False), seed)
 
+    statistics = statistics.to(ubm.means.device)
     by_speaker = pooled(statistics, speakers)
     voices = train(by_speaker, min(options.speaker_rank, len(by_speaker) - 1), seed)
     sessions = _without(statistics, voices.offsets(voices(by_speaker))[speakers])
