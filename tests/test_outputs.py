@@ -249,10 +249,17 @@ def test_the_hint_for_a_misread_value_works(argument, expected, shell):
     assert cli.OmegaConf.create(shell(f"enroll {hint} --cfg job"))[argument.partition("=")[0]] == expected
 
 
+@pytest.mark.parametrize("name", ["Zoë, café (2).m4a", "Bob's #1 [live]=x.wav", "007", "a\\'b\\"])
+def test_existing_paths_and_words_in_any_script_need_no_inner_quotes(name, shell):
+    Path(name).touch()
+    keys = cli.OmegaConf.create(shell(f"verify {shlex.quote(f'test={name}')} 'enroll=Zoë 王' --cfg job"))
+    assert (keys.test, keys.enroll) == (name, "Zoë 王")
+
+
 @pytest.mark.parametrize(
     ("line", "hint"),
     [
-        ("identify data.channel=0", "did you mean channel"),
+        ("verify data.channel=0", "did you mean channel"),
         ("score channel=0", "did you mean data.channel"),
         ("train tv.rnak=5", "did you mean tv.rank"),
         ("score norm=as", "--help lists them"),

@@ -5,6 +5,8 @@ import dataclasses
 import difflib
 import functools
 import itertools
+import os
+import re
 import shlex
 import sys
 import typing
@@ -31,6 +33,7 @@ from ivector_torch.io.folders import new_run_folder, require_outside_models
 
 _COMBINABLE_GROUPS = ("adapt",)  # the others take one choice
 _CONFIG_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"}
+_READ_AS_TYPED = re.compile(r"[A-Za-z./][\w./-]*", re.ASCII)
 _SETTING_KEYS = ("out", "cache", "device", "memory", "overwrite")  # they do not decide a result
 
 
@@ -41,6 +44,7 @@ def run_command(name: str, command: Any) -> None:
         print(help_text(command.__doc__, schema))
         return
     register_defaults(name, schema)
+    sys.argv[1:] = [_quoted_if_unambiguous(schema, argument) for argument in sys.argv[1:]]
     try:
         check_arguments(schema, sys.argv[1:])
     except InputError as error:
@@ -82,6 +86,19 @@ def _for_this_job(keys: DictConfig) -> Any:
         if "cache" in values:
             values["cache"] = values["cache"] or str(Path(settings.sweep.dir, "cache"))
     return values
+
+
+def _quoted_if_unambiguous(schema: Any, argument: str) -> str:
+    """Spare the user Hydra's inner quotes where a value has one meaning: an existing path, or words in any script."""
+    key, _, value = argument.partition("=")
+    if not _takes_text(schema, key) or "${" in value or _READ_AS_TYPED.fullmatch(value):
+        return argument
+    is_words = not value.isascii() and not re.search(r"""[,=#'"\\()\[\]{}]""", value)
+    return f"{key}={_quoted(value)}" if is_words or os.path.exists(os.path.expanduser(value)) else argument
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def check_arguments(schema: Any, arguments: list[str]) -> None:
@@ -156,25 +173,21 @@ def _is_changed_text(value: Any, text: str) -> bool:
 
 def _unreadable(schema: Any, key: str, value: str) -> InputError:
     """With the argument as it must be typed in a shell."""
-
-    def quoted(text: str) -> str:
-        return QuotedString(text, Quote.single).with_quotes()
-
     items = [item.strip() for item in value.strip("[]").split(",")]
     if _is_group(key) and key.lstrip("+") not in _COMBINABLE_GROUPS:
         return InputError(f"{key}={value}: takes one choice. A sweep needs -m")
     if _is_group(key):
         remedy = f"{key}=[{','.join(items)}]"
     elif _takes_list(schema, key) and (value.startswith("[") or not _takes_text(schema, key)):
-        remedy = f"{key}=[{','.join(map(quoted, items))}]"
+        remedy = f"{key}=[{','.join(map(_quoted, items))}]"
     elif _takes_text(schema, key):
-        remedy = f"{key}={quoted(value)}"
+        remedy = f"{key}={_quoted(value)}"
     else:
         return InputError(f"Hydra cannot read {f'{key}={value}'!r}. --help lists the keys, and a sweep needs -m")
     typed = shlex.quote(remedy) if set(remedy) & set('"$`\\!') else f'"{remedy}"'
     return InputError(
-        f"Hydra cannot read {f'{key}={value}'!r} as it is. A list needs brackets, and a value with =, #, commas, "
-        f"brackets or non-ASCII letters needs inner quotes: {typed}. A sweep needs -m"
+        f"Hydra cannot read {f'{key}={value}'!r} as it is. A list needs brackets, and a value that looks like a "
+        f"number or holds punctuation needs inner quotes: {typed}. A sweep needs -m"
     )
 
 

@@ -28,7 +28,7 @@ from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.recordings import Recording, decode, load
 from ivector_torch.systems.verifier import Verifier
 
-# Times are counted in ticks. These were chosen on the development set of audiobooks.
+# Times are counted in ticks. On the development sets, these lengths give the EER of whole recordings.
 _TICKS_PER_SECOND = 4
 _WINDOW, _MOVE = 32, 16
 _LOOKAHEAD = 4  # A frame is settled only when so much audio has followed it.
