@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
 
-.PHONY: run test lint benchmark install
+.PHONY: run test lint benchmark gpu-report install
 
 run: install
 	$(BIN)/python -m ivector_torch.train +adapt=iterative $(ARGS)
@@ -18,6 +18,10 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, since a GPU node may have no network: it uses VENV if that is there, or else PYTHON.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_report $(ARGS)
 
 install: $(VENV)/.installed
 

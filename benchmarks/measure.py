@@ -110,11 +110,13 @@ def run_command(name: str, *keys: object, **paths: Path) -> Measurement:
     return run_program(sys.executable, "-m", f"ivector_torch.{name}", *keys, *quoted)
 
 
-def describe_machine(device: str) -> str:
+def processor_name() -> str:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return (
-        f"{names[0] if names else platform.machine()}, {len(CORES)} cores; {isolated('peers.ours', 'describe', device)}"
-    )
+    return names[0] if names else platform.machine()
+
+
+def describe_machine(device: str) -> str:
+    return f"{processor_name()}, {len(CORES)} cores; {isolated('peers.ours', 'describe', device)}"
 
 
 def duration(seconds: float) -> str:

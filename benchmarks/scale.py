@@ -3,6 +3,7 @@
 import time
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from benchmarks.measure import Measurement, duration, isolated
 from benchmarks.workload import SIZES
@@ -32,31 +33,42 @@ def run(arguments: Namespace, scratch: Path) -> bool:
     return True
 
 
-def write_statistics(folder: Path, size: str, utterances: int) -> float:
-    """Returns the gigabytes per utterance. Every shard is a file of its own, with the same values."""
+def random_shard(size: str) -> dict[str, Any]:
+    """The tensors of `Statistics`."""
     import torch
-
-    from ivector_torch.runs.cache import Cache, Entry
 
     components, dimension, _ = SIZES[size]
     counts = _FRAMES * (2 * torch.randn(_SHARD, components)).softmax(1)
     first = counts.sqrt()[..., None] * torch.randn(_SHARD, components, dimension)
-    second = counts.sum(0)[:, None].double().repeat(1, dimension)
+    return {"counts": counts, "first": first, "second": counts.sum(0)[:, None].double().repeat(1, dimension)}
+
+
+def small_subspace(size: str) -> Any:
+    import torch
+
+    from ivector_torch.tv import Subspace
+
+    return Subspace(0.01 * torch.randn(SIZES[size]), torch.ones(SIZES[size][:2]))
+
+
+def write_statistics(folder: Path, size: str, utterances: int) -> float:
+    """Returns the gigabytes per utterance. Every shard is a file of its own, with the same values."""
+    from ivector_torch.runs.cache import Cache, Entry
+
+    tensors = random_shard(size)
     for shard in range(-(-utterances // _SHARD)):
-        Cache(folder).put(str(shard), Entry({"counts": counts, "first": first, "second": second}))
-    return (counts.nbytes + first.nbytes) / _SHARD / 2**30
+        Cache(folder).put(str(shard), Entry(tensors))
+    return (tensors["counts"].nbytes + tensors["first"].nbytes) / _SHARD / 2**30
 
 
 def iterate(folder: Path, size: str, utterances: int, device: str) -> Measurement:
-    import torch
-
     from ivector_torch.core.memory import choose_device
     from ivector_torch.gmm import Statistics
     from ivector_torch.runs.cache import Cache
     from ivector_torch.systems.analysis import Rereadable
-    from ivector_torch.tv import Subspace, SubspaceOptions, refine_subspace
+    from ivector_torch.tv import SubspaceOptions, refine_subspace
 
-    subspace = Subspace(0.01 * torch.randn(SIZES[size]), torch.ones(SIZES[size][:2])).to(choose_device(device))
+    subspace = small_subspace(size).to(choose_device(device))
     shards = range(-(-utterances // _SHARD))
     statistics = Rereadable(lambda: (Statistics(**Cache(folder).get(str(shard)).tensors) for shard in shards))
     start = time.perf_counter()

@@ -55,6 +55,8 @@ def device(request, monkeypatch):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: runs on a real GPU")
+    if config.option.markexpr == "cuda" and not (GPUS or PRETENDS):  # skipping them all would pass
+        raise pytest.UsageError("-m cuda: there is no CUDA device. IVECTOR_TORCH_TEST_PRETEND=1 pretends some")
 
 
 @pytest.fixture(autouse=True)

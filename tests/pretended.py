@@ -322,7 +322,7 @@ def pretended_gpus(count=2, total_bytes=16 * 2**30):
             bootstrap(thread)
 
     def set_device(device):
-        gpus.current = gpus._resolve(device).index
+        gpus.current = gpus.current if device == -1 else gpus._resolve(device).index
 
     @contextlib.contextmanager
     def on_device(device):
