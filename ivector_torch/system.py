@@ -12,11 +12,15 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from ivector_torch.core.errors import InputError
+from ivector_torch.core.errors import InputError, UnusableAudio
+from ivector_torch.core.turns import Turn
+from ivector_torch.diarization.turns import diarize, require_diarizable
 from ivector_torch.systems import bundled, clustering, store
-from ivector_torch.systems.recordings import Recordings
+from ivector_torch.systems.recordings import Audio, LongRecording, Recording, Recordings, as_list, load
+from ivector_torch.systems.speakers import Speakers as EnrolledSpeakers
 from ivector_torch.systems.stream import Stream
 from ivector_torch.systems.verifier import Verifier
+from ivector_torch.systems.windows import extractors_of, windows
 
 if TYPE_CHECKING:
     from ivector_torch.training.inputs import Data, Speakers
@@ -77,6 +81,40 @@ class IVectorSystem(Verifier):
         listed = self._listed(audio, sample_rate, channel is not None)
         clustering.require_clusterable(self, len(listed), num_speakers)
         return clustering.cluster_recordings(self, self.embeddings(listed, sample_rate, channel), num_speakers)
+
+    def windows(
+        self,
+        audio: Audio,
+        window: float = 1.5,
+        hop: float = 0.25,
+        sample_rate: int | None = None,
+        channel: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The middles [N] in seconds and the i-vectors [N, R] of one recording's windows, where they hold speech."""
+        return windows(self, self._one_recording(audio, sample_rate, channel), window, hop)
+
+    def diarize(
+        self,
+        audio: Audio,
+        speakers: EnrolledSpeakers | str | os.PathLike[str] | None = None,
+        num_speakers: int | None = None,
+        sample_rate: int | None = None,
+        channel: int | None = None,
+    ) -> list[Turn]:
+        """Who spoke when: (start, end, speaker) in seconds. The voices in `speakers`, or its file, get their names."""
+        if isinstance(speakers, str | os.PathLike):
+            speakers = EnrolledSpeakers.load(speakers, self)
+        require_diarizable(self, speakers, num_speakers)
+        return diarize(self, self._one_recording(audio, sample_rate, channel), speakers, num_speakers)
+
+    def _one_recording(self, audio: Audio, sample_rate: int | None, channel: int | None) -> Recording | LongRecording:
+        extractors_of(self)
+        if len(listed := as_list(audio, rows_are_channels=True)) != 1:
+            raise InputError(f"expected one recording, and these are {len(listed)}")
+        if isinstance(loaded := load(listed[0], "audio", sample_rate, channel), str):
+            raise UnusableAudio(loaded)
+        self.analyzer.warn_if_narrow({loaded.name: loaded.rate})
+        return loaded
 
     @classmethod
     def fit(

@@ -5,7 +5,7 @@ import ast
 import pytest
 from helpers import ROOT
 
-COMMANDS = "train score extract evaluate verify enroll identify cluster calibrate fuse import_kaldi inspect"
+COMMANDS = "train score extract evaluate verify enroll identify cluster diarize calibrate fuse import_kaldi inspect"
 LAYERS = [  # a module may import its own package, and the layers before its own
     "core distributed",
     "kernels",
@@ -13,6 +13,7 @@ LAYERS = [  # a module may import its own package, and the layers before its own
     "tv backend",
     "adaptation",
     "systems",
+    "diarization",
     "runs",
     "training",
     "system",

@@ -62,6 +62,12 @@ class PLDA(Scorer):
             means = means * (means.square() / (psi + 1 / sizes)).mean(1, keepdim=True).rsqrt()
         return means, sizes, psi
 
+    @kernel
+    def diagonal_coordinates(self, items: Tensor) -> tuple[Tensor, Tensor]:
+        """Embeddings [N, R] in the basis where within = I and between = diag(ψ), and ψ."""
+        coordinates, _, psi = self._coordinates(self.projection(items))
+        return coordinates, psi
+
     def enroll(self, items: Tensor, groups: Tensor | None = None) -> Tensor:
         return self.enroll_projected(self.projection(items), groups)
 

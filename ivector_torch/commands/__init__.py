@@ -9,7 +9,7 @@ from ivector_torch.commands.process import starting
 from ivector_torch.core.errors import printable
 
 COMMANDS = (
-    *("verify", "enroll", "identify", "cluster", "train", "calibrate", "score"),
+    *("verify", "enroll", "identify", "diarize", "cluster", "train", "calibrate", "score"),
     *("extract", "evaluate", "fuse", "inspect", "import_kaldi"),
 )
 

@@ -18,6 +18,13 @@ class Result(NamedTuple):
     metrics: dict[str, Any]  # empty without a key
 
 
+def template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.get_template(name)
+
+
 def render_report(
     trials: Trials | None,
     results: Sequence[Result],
@@ -47,10 +54,7 @@ def render_report(
         if len(curve) > 1:
             kind, _, rest = stage.partition(", ")
             by_kind.setdefault(kind, {})[rest] = curve
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    return environment.get_template("report.html").render(
+    return template("report.html").render(
         notes=notes,
         shifts=shifts,
         results=results,

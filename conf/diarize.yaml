@@ -1,0 +1,4 @@
+defaults:
+  - diarize_defaults
+  - common
+  - _self_

@@ -1,0 +1,28 @@
+"""The one configuration of diarization."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    """scripts/tune_diarization.py chose these on the development conversations that docs/diarization.md describes."""
+
+    cell_seconds: float = 0.25  # Speech is cut into cells of about this length, and each cell gets one speaker.
+    window_seconds: float = 1.4  # A cell's vector comes from the cells whose middles lie in a window around its own.
+    pause_seconds: float = 0.15  # A longer pause ends a window, and is a likely place for another speaker to begin.
+    emphasis: float = 0.5  # Each direction of the PLDA is scaled by its between-speaker variance to this power.
+
+    block_seconds: float = 150.0  # So much speech is clustered at once. The speakers of the blocks are then linked.
+    initial_clusters: int = 10  # A block starts from so many more than it must end with.
+    # The mean of n seconds of one voice lies at a squared distance of about noise_seconds / n from the true voice.
+    noise_seconds: float = 1.0
+    least_distance: float = 0.27  # Clusters merge if their squared distance, less that noise, is below this.
+
+    iterations: int = 2  # VBx runs so many after each merge.
+    evidence_per_second: float = 120.0  # This scales the log-likelihoods, as VBx's F_A does.
+    prior_seconds: float = 2.0  # The prior on a voice weighs as much as this much speech, as VBx's F_B / F_A does.
+    stay_in_speech: float = 0.98  # The probability that a cell keeps the last speaker; otherwise one is drawn anew.
+    stay_over_pause: float = 0.8
+
+    bridged_seconds: float = 1.0  # A turn goes on through a pause of up to this length.
+    margin_seconds: float = 0.1  # A turn reaches so far into the pauses around it.
