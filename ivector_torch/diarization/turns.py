@@ -26,9 +26,13 @@ def require_diarizable(system: Verifier, speakers: Speakers | None, num_speakers
         isinstance(num_speakers, numbers.Integral) and 1 <= num_speakers <= MOST_SPEAKERS
     ):
         raise InputError(f"num_speakers={num_speakers!r}: must be a whole number from 1 to {MOST_SPEAKERS}")
-    if speakers is not None and not len(speakers):
+    if speakers is None:
+        return
+    if not isinstance(speakers, Speakers):
+        raise InputError(f"speakers={speakers!r}: expected a Speakers or its file. A count goes in num_speakers=")
+    if not len(speakers):
         raise InputError("speakers: nobody is enrolled")
-    if speakers is not None and not speakers.system.calibrated:
+    if not speakers.system.calibrated:
         raise InputError(
             "this model's scores are not calibrated, so it cannot tell enrolled speakers from strangers: "
             "calibrate it first, or leave out speakers="

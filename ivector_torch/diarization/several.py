@@ -1,0 +1,139 @@
+"""A cheap check for a recording that should hold one speaker, and holds more.
+
+A few excerpts of its speech are split into two groups along their principal axis. It is flagged if the groups lie
+further apart than one voice's excerpts do, and the system's own score does not say that they are one speaker.
+
+The constants were chosen on the unlabelled parts of four corpora, for a false alarm rate below 1%.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ivector_torch.core.frames import Frames
+from ivector_torch.core.linalg import fitting
+from ivector_torch.core.memory import send
+from ivector_torch.diarization.cells import centred_directions, voice_coordinates
+from ivector_torch.diarization.settings import Settings
+from ivector_torch.frontend import BaseFrontend
+from ivector_torch.systems.analysis import Piece
+from ivector_torch.systems.embedders import Embedder, IVectorExtractor, summaries
+from ivector_torch.systems.embeddings import Embeddings
+from ivector_torch.systems.recordings import Audio
+from ivector_torch.systems.verifier import Verifier
+from ivector_torch.systems.windows import cell_sums, extractors_of, ivectors_of
+
+_SHORTEST_EXCERPT, _LONGEST_EXCERPT = 1.0, 1.5  # in seconds of speech
+_MOST_EXCERPTS, _LEAST_PER_VOICE = 16, 2
+_SPLIT_BIAS = 2.0  # Choosing the best split of n excerpts adds about this over n to the squared distance.
+_RATIO_WEIGHT, _LEAST_DISTANCE, _LEAST_DISTANCE_UNCALIBRATED = 0.04, 0.23, 0.3
+_LEAST_SHARE = 0.25  # A long recording is flagged if the pieces that hold this share of its speech are.
+
+
+class SeveralSpeakers(Embedder):
+    """Gives [B, 1]: 1 for each recording that seems to hold more than one speaker, and 0 for the others."""
+
+    system: Verifier
+
+    def __init__(self, system: Verifier) -> None:
+        super().__init__(system=system)
+
+    @staticmethod
+    def of(system: Verifier) -> "list[Embedder]":
+        """To add to the system's measures. There is none for a system without i-vectors."""
+        return [SeveralSpeakers(system)] if all(isinstance(one, IVectorExtractor) for one in system.embedders) else []
+
+    @property
+    def sample_rate(self) -> int:
+        return self.system.sample_rate
+
+    @property
+    def frontends(self) -> list[BaseFrontend]:
+        return [one.frontend for one in self.system.embedders]
+
+    @fitting
+    def summarize(self, piece: Piece, for_training: bool = False) -> Tensor:
+        frames = [piece.frames[frontend.identity] for frontend in self.frontends]
+        speech = frames[0].lengths * self.frontends[0].hop_seconds
+        flags = torch.zeros(len(speech), 1, device=self.system.device)
+        if len(rows := (speech >= 2 * _LEAST_PER_VOICE * _SHORTEST_EXCERPT).nonzero()[:, 0]):
+            is_flagged = self._are_two_voices(frames, _Excerpts.of(speech, rows))
+            flags[send(rows, flags.device), 0] = piece.share * is_flagged
+        return flags
+
+    def finish(self, summary: Tensor) -> Tensor:
+        return (summary >= _LEAST_SHARE).to(summary)
+
+    def _are_two_voices(self, frames: Sequence[Frames], excerpts: "_Excerpts") -> Tensor:
+        system, extractors, sums, views = self.system, extractors_of(self.system), [], []
+        for subsystem, extractor, own in zip(system.subsystems, extractors, frames, strict=True):
+            found = cell_sums(extractor, own, *excerpts.frame_ranges(own))
+            sums.append(excerpts.padded(found))
+            views.append(excerpts.padded(voice_coordinates(subsystem, ivectors_of(extractor, found), Settings.emphasis)))
+        is_real = send(excerpts.is_real, system.device)
+        vectors = centred_directions(views, is_real.float()) * is_real[..., None]
+        side = torch.linalg.eigh(vectors @ vectors.mT).eigenvectors[..., -1] > 0
+        groups = (torch.stack([side, ~side], 1) & is_real[:, None]).float()  # [B, 2, excerpts]
+        sizes = groups.sum(2).clamp_min(1)
+        one, other = (groups @ vectors / sizes[..., None]).unbind(1)
+        distances = (one - other).square().sum(1) - sizes.reciprocal().sum(1) - _SPLIT_BIAS / sizes.sum(1)
+        are_large = sizes.amin(1) >= _LEAST_PER_VOICE
+        if not system.calibrated:
+            return are_large & (distances > _LEAST_DISTANCE_UNCALIBRATED)
+
+        pooled = [ivectors_of(e, (groups.to(own) @ own).flatten(0, 1)) for e, own in zip(extractors, sums, strict=True)]
+        seconds = (sizes * send(excerpts.seconds, system.device)[:, None]).flatten()
+        conditions = torch.stack([seconds, torch.full_like(seconds, torch.nan)], 1)
+        routing = conditions.new_zeros(len(seconds), len(system.measures) - len(extractors))  # Either gender will do.
+        voices, pairs = Embeddings(pooled, conditions, routing), torch.arange(len(sizes), device=system.device)
+        ratios = system.score(system.enroll(voices[0::2]), voices[1::2], (pairs, pairs))
+        return are_large & (distances - _RATIO_WEIGHT * ratios > _LEAST_DISTANCE)
+
+
+class _Excerpts(NamedTuple):
+    """Equal stretches of speech, evenly spread over each of B recordings. There are n in all."""
+
+    is_real: Tensor  # [B, most excerpts]
+    seconds: Tensor  # [B], of each excerpt
+    rows: Tensor  # [n]: each excerpt's recording, among all those of the frames
+    bounds: Tensor  # [2, n]: its start and its end, as shares of the recording's speech
+
+    @staticmethod
+    def of(speech: Tensor, rows: Tensor) -> "_Excerpts":
+        """From every recording's seconds of speech, for some `rows` [B]."""
+        speech = speech[rows].float()
+        counts = (speech / _SHORTEST_EXCERPT).long().clamp_max(_MOST_EXCERPTS)
+        seconds = (speech / counts).clamp_max(_LONGEST_EXCERPT)
+        is_real = torch.arange(int(counts.max())) < counts[:, None]
+        owners, places = is_real.nonzero().T
+        starts = places / counts[owners]
+        return _Excerpts(is_real, seconds, rows[owners], torch.stack([starts, starts + (seconds / speech)[owners]]))
+
+    def frame_ranges(self, frames: Frames) -> Tensor:
+        """[2, n]."""
+        offsets = frames.lengths.cumsum(0) - frames.lengths
+        return offsets[self.rows] + (self.bounds * frames.lengths[self.rows]).long()
+
+    def padded(self, values: Tensor) -> Tensor:
+        """[n, K] to [B, most excerpts, K], with zeros."""
+        places = send(self.is_real.flatten().nonzero()[:, 0], values.device)
+        padded = values.new_zeros(self.is_real.numel(), values.shape[1]).index_copy_(0, places, values)
+        return padded.unflatten(0, self.is_real.shape)
+
+
+@torch.no_grad()
+def embed_and_check(
+    system: Verifier, recordings: Sequence[Audio], sample_rate: int | None = None, channel: int | None = None
+) -> tuple[Embeddings, list[bool]]:
+    """What `system.embeddings` gives, and whether each recording seems to hold several speakers, from one pass."""
+    if not (check := SeveralSpeakers.of(system)):
+        return system.embeddings(recordings, sample_rate, channel), [False] * len(recordings)
+    measures, embedded, flags = system.measures + check, [], []
+    for batch in dataclasses.replace(system.analyzer, guard=system.guard).batches(recordings, sample_rate, channel):
+        *items, several = (one.finish(own) for one, own in zip(measures, summaries(batch, measures), strict=True))
+        embedded.append(system.gathered(items, batch.conditions))
+        flags += several[:, 0].bool().tolist()
+    return Embeddings.concatenate(embedded), flags
