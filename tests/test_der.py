@@ -55,7 +55,7 @@ def test_der_agrees_with_pyannote():
         CLEAN.replace("SPEAKER", "speaker").replace("<NA>", "<na>"),
         *(CLEAN.replace(" ", separator) for separator in ("\t", ",", ";", "   ")),
         CLEAN.replace(" ", ";").replace(".", ","),
-        CLEAN.replace(" ", "\t").replace("<NA>", ""),
+        CLEAN.replace(" ", ",").replace("<NA>", ""),
         CLEAN.replace(" <NA>\n", "\n"),
         CLEAN.replace(" <NA> <NA>\n", " 0.9 <NA>\n"),
         f";; Written on 1.5.2020\n# by hand\nSPKR-INFO talk 1 <NA> <NA> <NA> unknown Zoë <NA>\n{CLEAN};; the end",

@@ -27,7 +27,7 @@ from ivector_torch.systems import recordings as reading
 from ivector_torch.systems.embedders import ModuleEmbedder
 from ivector_torch.training.synthetic import RATE
 
-ORDER = (0, 1, 0, 2, 1, 0)  # of the talk's speakers, who say two utterances in each turn
+ORDER = (0, 1, 0, 6, 1, 0)  # of the talk's speakers, who say two utterances in each turn
 
 
 def conversation(recordings, order):
@@ -87,6 +87,11 @@ def test_a_window_of_the_whole_recording_is_what_embed_gives(default, recordings
     assert default.compare(vectors, default.windows(recordings[1])[1]).isfinite().all()
 
 
+def test_several_views_diarize_together(default, talk):
+    turns = default.diarize(talk[0], num_speakers=3, sample_rate=RATE)
+    assert der(talk[1], turns) < der(talk[1], [turn._replace(speaker="one") for turn in turns])
+
+
 def test_an_imported_kaldi_model_has_windows_and_turns(handmade, talk, tmp_path):  # noqa: F811
     run_with("import_kaldi", f"kaldi={tmp_path}", f"out={tmp_path}/imported")
     system = IVectorSystem.load(tmp_path / "imported/model")
@@ -116,7 +121,8 @@ def test_forward_backward_is_the_plain_recursion(count, evidence, device):
 
 def planted_cells(speakers, turns, device="cpu"):
     """Turns of 3 s, in an order in which some speakers come late. As in speech, noise lasts for several cells."""
-    labels = (torch.randint(speakers, (turns,)) % torch.linspace(2, 2 * speakers, turns).long()).repeat_interleave(12)
+    labels = torch.cat([torch.randint(min(2, speakers), (turns // 2,)), torch.arange(turns - turns // 2) % speakers])
+    labels = labels.repeat_interleave(12)
     noise = torch.randn(len(labels) + 3, 100).unfold(0, 4, 1).sum(2) / 2
     vectors = centred_directions([0.7 * torch.randn(speakers, 100)[labels] + noise], torch.ones(len(labels)))
     starts = torch.arange(len(labels), dtype=torch.float64) / 4
@@ -125,7 +131,7 @@ def planted_cells(speakers, turns, device="cpu"):
 
 def test_resegmenting_is_one_step_of_vbx():
     (cells, _), settings = planted_cells(3, 6), Settings(iterations=1, evidence_per_second=30)
-    labels = torch.arange(len(cells)) * 3 // len(cells)
+    labels = torch.arange(len(cells)).roll(5) * 3 // len(cells)
     vectors, seconds = array(cells.vectors), labels.bincount().numpy() / 4
     precisions = seconds + settings.prior_seconds
     voices = np.stack([vectors[labels == speaker].sum(0) / 4 for speaker in range(3)]) / precisions[:, None]
@@ -138,7 +144,9 @@ def test_resegmenting_is_one_step_of_vbx():
 @pytest.mark.parametrize(("speakers", "turns"), [(1, 30), (4, 30), (1, 300), (14, 300)])
 def test_the_number_of_speakers_does_not_grow_with_the_length(speakers, turns, device):
     cells, labels = planted_cells(speakers, turns, device)
-    reference, found = (turns_of(cells, one, 1e6, Settings()) for one in (labels, find_speakers(cells, None, Settings())))
+    reference, found = (
+        turns_of(cells, one, 1e6, Settings()) for one in (labels, find_speakers(cells, None, Settings()))
+    )
     assert len({turn.speaker for turn in found}) == speakers and der(reference, found) < 0.02
 
 
@@ -156,10 +164,10 @@ def test_turns_bridge_short_pauses_and_stay_inside_the_recording():
 
 
 @pytest.mark.parametrize("piece_seconds", [600, 20])
-def test_diarize_finds_who_spoke_when(default, talk, piece_seconds, monkeypatch):
+def test_diarize_finds_who_spoke_when(system, talk, piece_seconds, monkeypatch):
     monkeypatch.setattr(reading, "PIECE_SECONDS", piece_seconds)
     samples, reference = talk
-    turns = default.diarize(np.stack([0 * samples, samples]), num_speakers=3, sample_rate=RATE, channel=1)
+    turns = system.diarize(np.stack([0 * samples, samples]), num_speakers=3, sample_rate=RATE, channel=1)
     assert {turn.speaker for turn in turns} == {"speaker1", "speaker2", "speaker3"} and der(reference, turns) < 0.1
     edges = [time for turn in turns for time in turn[:2]]
     assert edges == sorted(edges) and edges[0] >= 0 and edges[-1] <= len(samples) / RATE
@@ -171,14 +179,14 @@ def test_a_cosine_back_end_diarizes_too(system, talk):
 
 
 @pytest.mark.parametrize("piece_seconds", [600, 20])
-def test_enrolled_voices_get_their_names_and_strangers_none(default, talk, recordings, piece_seconds, monkeypatch):
+def test_enrolled_voices_get_their_names_and_strangers_none(system, talk, recordings, piece_seconds, monkeypatch):
     monkeypatch.setattr(reading, "PIECE_SECONDS", piece_seconds)
-    speakers = Speakers(default)
+    speakers = Speakers(system)
     speakers.enroll("Ana María", recordings[4:8])
     speakers.enroll("unknown1", recordings[36:])
     turns = [*talk[1], Turn(0, 0.05, "a cough")]
     named = with_names(turns, reading.load(talk[0], sample_rate=RATE), speakers)
-    expected = {"voice0": "unknown2", "voice1": "Ana María", "voice2": "unknown3", "a cough": "unknown4"}
+    expected = {"voice0": "unknown2", "voice1": "Ana María", "voice6": "unknown3", "a cough": "unknown4"}
     assert named == [turn._replace(speaker=expected[turn.speaker]) for turn in turns]
 
 
@@ -186,7 +194,9 @@ def test_bad_arguments_are_refused(system, recordings):
     path, nobody = recordings[0], Speakers(system)
     uncalibrated = Speakers(system.marked_calibrated(False))
     uncalibrated.enroll("ana", path)
-    other_kind = system.replace(subsystems=[system.subsystems[0].replace(embedder=ModuleEmbedder(torch.nn.Tanh(), 8000, 2))])
+    other_kind = system.replace(
+        subsystems=[system.subsystems[0].replace(embedder=ModuleEmbedder(torch.nn.Tanh(), 8000, 2))]
+    )
     calls = {
         "window=0.01: must be": lambda: system.windows(path, window=0.01),
         "hop=nan: must be": lambda: system.windows(path, hop=float("nan")),
@@ -205,16 +215,16 @@ def test_bad_arguments_are_refused(system, recordings):
         system.diarize(np.sin(np.arange(3 * RATE) / 3), sample_rate=RATE)
 
 
-def test_two_speakers_in_one_recording_are_flagged(default, recordings):
-    audio = [conversation(recordings, order)[0] for order in [(0, 0), (0, 1), (3, 3), (3, 2, 3)]]
+def test_two_speakers_in_one_recording_are_flagged(system, recordings):
+    audio = [conversation(recordings, order)[0] for order in [(0, 0), (0, 4), (6, 6), (5, 6, 5)]]
     audio.insert(1, audio[1][: 2 * RATE])
-    embeddings, flags = embed_and_check(default, audio, RATE)
+    embeddings, flags = embed_and_check(system, audio, RATE)
     assert flags == [False, False, True, False, True]
-    close(default.vectors(embeddings), default.embed(audio, RATE))
+    close(system.vectors(embeddings), system.embed(audio, RATE))
 
 
-def test_the_command_writes_turns_metrics_and_timelines(trained_default, talk, recordings, tmp_path, capsys):
-    data, out, model = tmp_path / "data", tmp_path / "out", trained_default / "model"
+def test_the_command_writes_turns_metrics_and_timelines(trained, talk, recordings, tmp_path, capsys):
+    data, out, model = tmp_path / "data", tmp_path / "out", trained / "model"
     (data / "day 1").mkdir(parents=True)
     soundfile.write(data / "day 1/<b>talk.wav", talk[0], RATE)
     soundfile.write(data / "hum.wav", np.sin(np.arange(RATE) / 3), RATE)
@@ -239,7 +249,7 @@ def test_the_command_writes_turns_metrics_and_timelines(trained_default, talk, r
     skipped, page = (out / "skipped.txt").read_text(), (out / "report.html").read_text("utf-8")
     assert "hum.wav: holds no speech" in skipped and "stereo.wav" in skipped
     assert page.count("<section") == 2 and "&lt;i&gt;Ana María" in page and "&lt;b&gt;talk" in page
-    assert not re.search("<i>|<b>talk|<script|http", page)
+    assert not re.search("<i>|<b>talk|<script|src=|https?:", page)
     assert re.search("no turns for them: other.wav, stereo.wav\n.* has them: absent", capsys.readouterr().out)
 
     with pytest.raises(InputError, match="overwrite=true"):

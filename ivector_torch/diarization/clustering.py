@@ -5,10 +5,12 @@ speakers comes from the distance between voices, which does not grow with the le
 """
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from ivector_torch.backend.clustering import agglomerate
 from ivector_torch.core.linalg import fitting, sum_by
@@ -18,82 +20,110 @@ from ivector_torch.diarization.cells import Cells
 from ivector_torch.diarization.settings import Settings
 from ivector_torch.diarization.vbx import resegment
 
+_KEPT_IN_BLOCKS = 10  # Up to so many of a given number of speakers stay apart in each block, however close they are.
 
-class SpeakerRange(NamedTuple):
-    """How many speakers there may be."""
 
-    least: int = 1
-    most: float = math.inf
+class _Goal(NamedTuple):
+    """What merging must reach."""
+
+    least: int  # voices
+    most: float
+    distance: float  # Closer voices merge,
+    seconds: float  # and so does a voice with less speech than this.
 
 
 @fitting
 def find_speakers(cells: Cells, count: int | None, settings: Settings) -> Tensor:
     """Each cell's speaker [T], from 0. With `count` there are that many, unless there are fewer cells."""
-    wanted = SpeakerRange() if count is None else SpeakerRange(count, count)
-    block_count = math.ceil(float(cells.seconds.sum()) / settings.block_seconds)
-    initial = settings.initial_clusters + math.ceil(wanted.least / block_count)
-    if block_count == 1:
-        return _refined(cells, _agglomerated(cells, initial, settings), wanted, settings)
+    seconds, least = float(cells.seconds.sum()), count or 1
+    block_count = math.ceil(seconds / settings.block_seconds)
+    split_distance = settings.split_distance / cells.vectors.shape[1]
+    # A block may lack some of a given number of speakers, but the blocks together must be able to reach it.
+    least_in_block = min(least, max(_KEPT_IN_BLOCKS, math.ceil(least / block_count)))
+    least_seconds = settings.least_share * seconds / block_count
+    in_block = _Goal(least_in_block, math.inf, settings.least_distance + split_distance, least_seconds)
+    across_blocks = _Goal(least, math.inf, settings.linking_distance + split_distance, 0)
 
     # Agglomerative clustering compares all pairs. Blocks keep its cost in proportion to the recording's length.
-    in_blocks = SpeakerRange(min(wanted.least, initial))
     local_labels, owners = [], torch.zeros(0, dtype=torch.long, device=cells.vectors.device)
-    voices = _Voices(cells.vectors[:0], cells.seconds[:0])
+    voices = _Voices(
+        cells.vectors[:0], cells.seconds[:0], cells.seconds[:0]
+    )  # Of all blocks so far. `owners` maps their labels to these.
     for span in spans(len(cells), math.ceil(len(cells) / block_count)):
-        labels = _refined(cells[span], _agglomerated(cells[span], initial, settings), in_blocks, settings)
+        labels = _refined(cells[span], _agglomerated(cells[span], in_block.least, settings), in_block, settings)
         local_labels.append(labels + len(owners))
-        new = _Voices.of(cells[span], labels)
-        owners = torch.cat([owners, len(voices.seconds) + torch.arange(len(new.seconds), device=owners.device)])
-        voices = _Voices(*map(torch.cat, zip(voices, new, strict=True)))
-        while (merged := voices.next_merge(SpeakerRange(wanted.least), settings)) is not None:
-            voices, owners = voices.pooled(merged), merged[owners]
-    return _refined(cells, owners[torch.cat(local_labels)], wanted, settings)
+        new = _Voices.of(cells[span], labels, settings)
+        owners = torch.cat([owners, len(voices) + torch.arange(len(new), device=owners.device)])
+        voices, merged = voices.beside(new).merged(across_blocks, settings)
+        owners = merged[owners]
+    return _refined(cells, owners[torch.cat(local_labels)], across_blocks._replace(most=count or math.inf), settings)
 
 
-def _agglomerated(cells: Cells, count: int, settings: Settings) -> Tensor:
-    """Neighbouring windows overlap, so about three to a window's length are enough to start from."""
+def _agglomerated(cells: Cells, least: int, settings: Settings) -> Tensor:
+    """Refining never splits a cluster, so these must be small enough to hold one voice each."""
+    count = 2 * least + math.ceil(float(cells.seconds.sum()) / settings.initial_seconds)
+    # Neighbouring windows overlap, so about three to a window's length are enough to start from.
     step = max(1, min(round(settings.window_seconds / settings.cell_seconds / 3), len(cells) // count))
     vectors = cells.vectors[::step]
     labels = agglomerate(vectors @ vectors.T, count=min(count, len(vectors)))
     return send(labels.repeat_interleave(step)[: len(cells)], vectors.device)
 
 
-def _refined(cells: Cells, labels: Tensor, wanted: SpeakerRange, settings: Settings) -> Tensor:
+def _refined(cells: Cells, labels: Tensor, goal: _Goal, settings: Settings) -> Tensor:
+    """Rounds of VBx and then merges, until there is nothing to merge."""
     while True:
         left, improved = resegment(cells, labels, settings).unique(return_inverse=True)
-        if len(left) >= wanted.least:
+        if len(left) >= goal.least:
             labels = improved
-        if (merged := _Voices.of(cells, labels).next_merge(wanted, settings)) is None:
+        voices = _Voices.of(cells, labels, settings)
+        in_this_round = goal._replace(least=max(goal.least, int(settings.kept_per_round * len(voices))))
+        fewer, merged = voices.merged(in_this_round, settings)
+        if len(fewer) == len(voices):
             return labels
         labels = merged[labels]
 
 
-class _Voices(NamedTuple):
+@dataclass(frozen=True)
+class _Voices:
     sums: Tensor  # [S, K], of the vectors times their seconds
     seconds: Tensor  # [S]
+    energies: Tensor  # [S]: the squared length of the mean less that of its noise, times the seconds
 
     @staticmethod
-    def of(cells: Cells, labels: Tensor) -> "_Voices":
-        weights = torch.nn.functional.one_hot(labels).to(cells.vectors) * cells.seconds[:, None]
-        return _Voices(weights.T @ cells.vectors, weights.sum(0))
+    def of(cells: Cells, labels: Tensor, settings: Settings) -> "_Voices":
+        weights = one_hot(labels).to(cells.vectors) * cells.seconds[:, None]
+        sums, seconds = weights.T @ cells.vectors, weights.sum(0)
+        return _Voices(sums, seconds, sums.square().sum(1) / seconds - settings.noise_seconds)
 
-    def pooled(self, groups: Tensor) -> "_Voices":
-        """After one merge."""
-        return _Voices(*(sum_by(values, groups, len(groups) - 1) for values in self))
+    @property
+    def totals(self) -> tuple[Tensor, ...]:
+        """They all add when voices merge. The distance to a merged voice is then the mean of those to its parts."""
+        return self.sums, self.seconds, self.energies
 
-    def next_merge(self, wanted: SpeakerRange, settings: Settings) -> Tensor | None:
-        """Each voice's new number [S] after the closest two have merged, or None if no more should merge."""
-        if (count := len(self.seconds)) <= wanted.least:
-            return None
+    def __len__(self) -> int:
+        return len(self.seconds)
+
+    def beside(self, others: "_Voices") -> "_Voices":
+        return _Voices(*map(torch.cat, zip(self.totals, others.totals, strict=True)))
+
+    def merged(self, goal: _Goal, settings: Settings) -> tuple["_Voices", Tensor]:
+        """The voices after the closest two have merged again and again, and each old one's new number [S]."""
+        voices, owners = self, torch.arange(len(self), device=self.sums.device)
+        while len(voices) > goal.least and (pair := voices._closest(goal, settings)):
+            (kept, gone), numbers = pair, torch.arange(len(voices), device=owners.device)
+            numbers = (numbers - (numbers > gone).long()).where(numbers != gone, kept)
+            voices = _Voices(*(sum_by(values, numbers, len(voices) - 1) for values in voices.totals))
+            owners = numbers[owners]
+        return voices, owners
+
+    def _closest(self, goal: _Goal, settings: Settings) -> list[int] | None:
+        """The two voices to merge next, in rising order. None: all are far enough apart."""
         means, noise = self.sums / self.seconds[:, None], settings.noise_seconds / self.seconds
-        products = means @ means.T
-        own = products.diagonal() - noise
-        distances = (own[:, None] + own - 2 * products).fill_diagonal_(math.inf)
-        if distances.min() > settings.least_distance:
-            if count <= wanted.most:
+        own = self.energies / self.seconds - 2 * (self.seconds < goal.seconds)  # A brief voice is close to all others.
+        distances = (own[:, None] + own - 2 * means @ means.T).fill_diagonal_(math.inf)
+        if distances.min() > goal.distance:
+            if len(self) <= goal.most:
                 return None
             # A merge that only the given number forces should cost the least speech, as in Ward's method.
             distances = distances / (noise[:, None] + noise)
-        kept, gone = sorted(divmod(int(distances.argmin()), count))
-        numbers = torch.arange(count, device=means.device)
-        return (numbers - (numbers > gone).long()).where(numbers != gone, kept)
+        return sorted(divmod(int(distances.argmin()), len(self)))

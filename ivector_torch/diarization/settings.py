@@ -13,12 +13,16 @@ class Settings:
     emphasis: float = 0.5  # Each direction of the PLDA is scaled by its between-speaker variance to this power.
 
     block_seconds: float = 150.0  # So much speech is clustered at once. The speakers of the blocks are then linked.
-    initial_clusters: int = 10  # A block starts from so many more than it must end with.
+    initial_seconds: float = 5.0  # A block starts with a cluster for every so much speech.
+    kept_per_round: float = 0.7  # Between two runs of VBx, merges leave at least this share of the clusters.
     # The mean of n seconds of one voice lies at a squared distance of about noise_seconds / n from the true voice.
     noise_seconds: float = 1.0
-    least_distance: float = 0.27  # Clusters merge if their squared distance, less that noise, is below this.
+    least_distance: float = 0.27  # Clusters merge if their squared distance, less that noise, is below this,
+    split_distance: float = 6.0  # plus this over the dimension: in few dimensions, halves of one voice lie far apart.
+    linking_distance: float = 0.16  # The same across blocks, where no search for a split has widened the distances.
+    least_share: float = 0.03  # Of a block's speech. A smaller cluster is mostly a repeated word, and not a voice.
 
-    iterations: int = 2  # VBx runs so many after each merge.
+    iterations: int = 2  # Of VBx, in each run.
     evidence_per_second: float = 120.0  # This scales the log-likelihoods, as VBx's F_A does.
     prior_seconds: float = 2.0  # The prior on a voice weighs as much as this much speech, as VBx's F_B / F_A does.
     stay_in_speech: float = 0.98  # The probability that a cell keeps the last speaker; otherwise one is drawn anew.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ivector_torch.backend.scorer import concatenate
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import send
@@ -29,7 +30,7 @@ from ivector_torch.systems.windows import cell_sums, extractors_of, ivectors_of
 _SHORTEST_EXCERPT, _LONGEST_EXCERPT = 1.0, 1.5  # in seconds of speech
 _MOST_EXCERPTS, _LEAST_PER_VOICE = 16, 2
 _SPLIT_BIAS = 2.0  # Choosing the best split of n excerpts adds about this over n to the squared distance.
-_RATIO_WEIGHT, _LEAST_DISTANCE, _LEAST_DISTANCE_UNCALIBRATED = 0.04, 0.23, 0.3
+_RATIO_WEIGHT, _LEAST_DISTANCE, _LEAST_DISTANCE_UNCALIBRATED = 0.04, 0.22, 0.29
 _LEAST_SHARE = 0.25  # A long recording is flagged if the pieces that hold this share of its speech are.
 
 
@@ -52,7 +53,7 @@ class SeveralSpeakers(Embedder):
 
     @property
     def frontends(self) -> list[BaseFrontend]:
-        return [one.frontend for one in self.system.embedders]
+        return [one.frontend for one in extractors_of(self.system)]
 
     @fitting
     def summarize(self, piece: Piece, for_training: bool = False) -> Tensor:
@@ -72,7 +73,9 @@ class SeveralSpeakers(Embedder):
         for subsystem, extractor, own in zip(system.subsystems, extractors, frames, strict=True):
             found = cell_sums(extractor, own, *excerpts.frame_ranges(own))
             sums.append(excerpts.padded(found))
-            views.append(excerpts.padded(voice_coordinates(subsystem, ivectors_of(extractor, found), Settings.emphasis)))
+            views.append(
+                excerpts.padded(voice_coordinates(subsystem, ivectors_of(extractor, found), Settings.emphasis))
+            )
         is_real = send(excerpts.is_real, system.device)
         vectors = centred_directions(views, is_real.float()) * is_real[..., None]
         side = torch.linalg.eigh(vectors @ vectors.mT).eigenvectors[..., -1] > 0
@@ -80,6 +83,7 @@ class SeveralSpeakers(Embedder):
         sizes = groups.sum(2).clamp_min(1)
         one, other = (groups @ vectors / sizes[..., None]).unbind(1)
         distances = (one - other).square().sum(1) - sizes.reciprocal().sum(1) - _SPLIT_BIAS / sizes.sum(1)
+        distances -= Settings.split_distance / vectors.shape[2]
         are_large = sizes.amin(1) >= _LEAST_PER_VOICE
         if not system.calibrated:
             return are_large & (distances > _LEAST_DISTANCE_UNCALIBRATED)
@@ -133,7 +137,7 @@ def embed_and_check(
         return system.embeddings(recordings, sample_rate, channel), [False] * len(recordings)
     measures, embedded, flags = system.measures + check, [], []
     for batch in dataclasses.replace(system.analyzer, guard=system.guard).batches(recordings, sample_rate, channel):
-        *items, several = (one.finish(own) for one, own in zip(measures, summaries(batch, measures), strict=True))
+        items = [one.finish(own) for one, own in zip(measures, summaries(batch, measures), strict=True)]
+        flags.append(items.pop())
         embedded.append(system.gathered(items, batch.conditions))
-        flags += several[:, 0].bool().tolist()
-    return Embeddings.concatenate(embedded), flags
+    return Embeddings.concatenate(embedded), concatenate(flags)[:, 0].bool().tolist()
