@@ -11,7 +11,7 @@ import soundfile
 import torch
 from helpers import run_with
 
-from ivector_torch import InputError, IVectorSystem, Speakers
+from ivector_torch import InputError, Speakers
 from ivector_torch.backend.clustering import Dendrogram, agglomerate, separation
 from ivector_torch.io.spreadsheet import as_text
 from ivector_torch.systems import clustering
@@ -20,10 +20,10 @@ NAMES = ["=1+1", "007", 'Zoë; "Z", 王']
 
 
 @pytest.fixture
-def known(trained, recordings, tmp_path, monkeypatch):
+def known(system, recordings, tmp_path, monkeypatch):
     """Three speakers, who are also in the file `known` of the working folder."""
     monkeypatch.chdir(tmp_path)
-    speakers = Speakers(IVectorSystem.load(trained / "model"))
+    speakers = Speakers(system)
     for number, name in enumerate(NAMES):
         speakers.enroll(name, recordings[4 * number : 4 * number + 3])
     speakers.save("known")
@@ -145,7 +145,7 @@ def test_ties_do_not_change_the_number_of_clusters():
     assert agglomerate(torch.zeros(0)).tolist() == agglomerate(torch.zeros(1, 1)).tolist() == [0]
 
 
-def test_cluster_groups_recordings_by_speaker(trained, recordings, run, tmp_path, monkeypatch):
+def test_cluster_groups_recordings_by_speaker(system, recordings, run, tmp_path, monkeypatch):
     monkeypatch.setattr(clustering, "_BLOCK_ROWS", 5)
     (audio := tmp_path / "audio").mkdir()
     for number, path in enumerate(recordings[:8]):
@@ -161,7 +161,6 @@ def test_cluster_groups_recordings_by_speaker(trained, recordings, run, tmp_path
     with pytest.raises(InputError, match="has unusable audio"):
         run("cluster", f"data.eval={audio}/broken.wav", f"out={tmp_path}/none")
 
-    system = IVectorSystem.load(trained / "model")
     tree = Dendrogram(system.compare(recordings[:12], recordings[:12]))
     assert system.cluster(recordings[:12]).equal(tree.best_cut(clustering._THRESHOLDS))
     assert system.cluster(system.embed(recordings[:8]), 2).tolist() == [0, 0, 0, 0, 1, 1, 1, 1]

@@ -103,6 +103,8 @@ def test_a_stream_refuses_what_it_cannot_read_and_goes_on(system, voices):
     for chunk, message in [(b"ab", "not bytes"), (np.ones((2, 80)), "one channel"), (np.full(RATE, np.nan), "NaN")]:
         with pytest.raises(InputError, match=message):
             stream.push(chunk)
+    with pytest.raises(InputError, match="from 16000 to 16080"):
+        stream.trace(voices[0][:80], [80])
     close(stream.vector, system.embed(voices[0][: 2 * RATE], RATE)[0], 1e-3)
     for options in ({"sample_rate": 16}, {"half_life": 0}):
         with pytest.raises(InputError, match=next(iter(options))):

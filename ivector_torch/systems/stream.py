@@ -106,10 +106,14 @@ class Stream:
 
     @torch.no_grad()
     def trace(self, samples: Tensor | np.ndarray, positions: Sequence[int]) -> Tensor:
-        """`push`, and return what `vector` was at some rising `positions` inside these samples, [K, R], in batches.
+        """`push`, and return what `vector` was at some `positions` inside these samples, [K, R], in batches.
 
         Positions count samples from the start of the stream.
         """
+        if len(positions) and not self._pushed <= min(positions) <= max(positions) <= self._pushed + len(samples):
+            raise InputError(
+                f"positions must lie in these samples, from {self._pushed} to {self._pushed + len(samples)}"
+            )
         self._append(samples)
         ticks, rows = np.unique([self._tick_at(one) for one in (*positions, self._pushed)], return_inverse=True)
         found = self._embeddings_at(ticks.tolist())
