@@ -2,7 +2,7 @@
 
 import time
 from argparse import Namespace
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from pathlib import Path
 
 import soundfile
@@ -12,34 +12,38 @@ from benchmarks.measure import Measurement, isolated, on_cores, run_command
 from benchmarks.workload import RATE
 from ivector_torch.runs.console import format_table
 
-STREAM_SECONDS = 60, 600
+STREAM_SECONDS = 30, 300
 
 
 def run(arguments: Namespace, scratch: Path) -> bool:
     print(f"Audio: {arguments.data or 'synthetic'}, cut into 3 s. Model: {arguments.model or 'bundled'}.")
     isolated("interfaces", "write_audio", arguments.data, scratch)
     model, device, first = arguments.model or "bundled", arguments.device, next(scratch.glob(f"audio{SMALL}/*/*"))
-    audio, known = {count: scratch / f"audio{count}" for count in (SMALL, LARGE)}, scratch / "known"
+    small, large, known = scratch / f"audio{SMALL}", scratch / f"audio{LARGE}", scratch / "known"
 
     def command(name: str, *keys: str, **paths: Path) -> Measurement:
         return run_command(name, f"device={device}", f"model='{model}'", *keys, **paths)
 
-    command("enroll", data_enroll=audio[SMALL], speakers=known)
+    command("enroll", data_enroll=small, speakers=known)
     for threads in arguments.threads:
+        folders = (scratch / f"out{threads}-{number}" for number in count())
         with on_cores(threads):
-            rows = {"verify format=json": [command("verify", "format=json", enroll=first, test=first), None]}
-            for count, data in audio.items():
-                out, files = scratch / f"out{threads}-{count}", f"{SMALL} or {LARGE:,} files"
-                found = {
-                    f"identify {files}": command("identify", speakers=known, test=data, out=out),
-                    f"cluster {files}": command("cluster", data_eval=data, out=out),
-                    f"extract online=true, {files}": command("extract", "online=true", data_eval=data, out=out),
-                }
-                for name, measurement in found.items():
-                    rows.setdefault(name, []).append(measurement)
+            rows = {
+                "verify format=json": [command("verify", "format=json", enroll=first, test=first), None],
+                f"identify {SMALL} or {LARGE:,} files": [
+                    command("identify", speakers=known, test=data, out=next(folders)) for data in (small, large)
+                ],
+                f"cluster {SMALL} or {LARGE:,} files": [
+                    command("cluster", data_eval=data, out=next(folders)) for data in (small, large)
+                ],
+                f"extract online=true, 10 or {SMALL} files": [
+                    command("extract", "online=true", "skip_unusable=true", data_eval=data, out=next(folders))
+                    for data in (first.parent, small)
+                ],
+            }
         for reads, name in enumerate(["stream.push", "stream.push and .vector"]):
-            rows[f"{name}, per 100 ms of 1 or 10 minutes"] = [
-                isolated("archives", "stream", audio[SMALL], model, device, seconds, reads, threads=threads)
+            rows[f"{name}, per 100 ms of 30 or 300 s"] = [
+                isolated("archives", "stream", small, model, device, seconds, reads, threads=threads)
                 for seconds in STREAM_SECONDS
             ]
         table = [[name, *map(cell, cells)] for name, cells in rows.items()]

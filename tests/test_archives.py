@@ -3,16 +3,18 @@
 import csv
 import itertools
 import json
+import shlex
 import shutil
 
 import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import run_with
+from helpers import command_module, run_with
 
 from ivector_torch import InputError, Speakers
 from ivector_torch.backend.clustering import Dendrogram, agglomerate, separation
+from ivector_torch.commands import cli
 from ivector_torch.io.spreadsheet import as_text
 from ivector_torch.systems import clustering
 
@@ -76,6 +78,23 @@ def test_identify_gives_each_recording_a_row_and_stops_for_none(known, recording
     monkeypatch.setattr("ivector_torch.systems.recordings._SHORT_FILE_BYTES", 0)
     for name in ("noise", "broken", "call"):
         assert "1 unusable" in run("identify", "speakers=known", f"test={name}.wav", f"out={name}")
+
+
+def test_two_speakers_in_one_recording_are_said_with_a_command_that_works(known, recordings, run, tmp_path):
+    (tmp_path / "calls").mkdir()
+    for name, paths in (("one.wav", recordings[:4]), ("Zoë's (2).wav", [*recordings[:4], *recordings[4:8]])):
+        soundfile.write(tmp_path / "calls" / name, np.concatenate([soundfile.read(path)[0] for path in paths]), 8000)
+    one, two = "calls/one.wav", '"calls/Zoë\'s (2).wav"'
+    for enroll, test, expected in ((one, one, False), (one, two, True), (two, one, True)):
+        answer = json.loads(run("verify", f"enroll={enroll}", f"test={test}", "format=json"))
+        assert answer["several_speakers"] is expected == any("diarize" in caution for caution in answer["cautions"])
+    assert "more than one speaker" in run("identify", "speakers=known", f"test={two}")
+    run("identify", "speakers=known", "test=calls", "channel=0", "out=out")
+    flagged, single = rows_of("out/identified.csv").values()
+    assert (flagged["several_speakers"], single["several_speakers"]) == ("yes", "")
+    name, *keys = shlex.split(flagged["caution"].partition("ivector-torch ")[2])
+    run_with(name, *(cli._quoted_if_unambiguous(command_module(name).Config, key) for key in keys), "out=turns")
+    assert "=1+1" in (tmp_path / "turns/diarization.rttm").read_text() and "data.channel=0" in keys
 
 
 def test_text_stays_text_in_a_spreadsheet():

@@ -17,14 +17,16 @@ from ivector_torch.commands.outputs import required
 from ivector_torch.commands.questions import QuestionOptions, print_json, weak_evidence
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import Count, Fraction, option_set
+from ivector_torch.diarization.several import SeveralSpeakers, embed_and_check
 from ivector_torch.io.audio import is_audio
 from ivector_torch.io.corpus import ReadingOptions, read_corpus
 from ivector_torch.io.spreadsheet import write_csv
 from ivector_torch.runs.console import Console, format_table
 from ivector_torch.runs.dataset import Dataset
-from ivector_torch.runs.passes import EmbeddedCorpus, embed_for
+from ivector_torch.runs.passes import EmbeddedCorpus, embed_dataset, embed_for
 from ivector_torch.systems import store
 from ivector_torch.systems.speakers import Identification, Speakers
+from ivector_torch.systems.verifier import Verifier
 
 IDENTIFIED = "identified.csv"
 _ONLY_CLOSEST = "The scores are not calibrated, so this is only the closest speaker."
@@ -49,6 +51,7 @@ class Row(NamedTuple):
     cause: str | None = None  # why the recording is unusable
     closest: str | None = None  # the enrolled speaker with the best score, even if a stranger is likelier
     score: float | None = None
+    several_speakers: str | None = None
     caution: str | None = None
 
 
@@ -56,18 +59,20 @@ def run(config: Config) -> None:
     known, test = required(config.speakers, "speakers", "the file of enrolled speakers"), config.test_path
     reading = config.data if config.channel is None else dataclasses.replace(config.data, channel=config.channel)
     if not (config.out or test.is_dir() or (test.is_file() and not is_audio(test))):
-        _identify_one(config, known, reading.channel)
+        _identify_one(config, known, reading)
     elif config.format == "json":
         raise InputError(f"format=json is for one recording, without out=. The answers for many go to {IDENTIFIED}")
     else:
         _identify_many(config, known, reading)
 
 
-def _identify_one(config: Config, known: Path, channel: int | None) -> None:
-    system = config.load()
-    speakers, tested = Speakers.load(known, system), system.embeddings([config.test_path], channel=channel)
+def _identify_one(config: Config, known: Path, reading: ReadingOptions) -> None:
+    system, test = config.load(), config.test_path
+    speakers = Speakers.load(known, system)
+    tested, (has_several,) = embed_and_check(system, [test], channel=reading.channel)
     found = speakers.identify_embedded(tested, config.top, config.unknown_prior)
-    cautions = [one for one in weak_evidence(system, tested, [found.ranking[0].score]) if one]
+    cautions = [config.several_speakers_caution(test, test, reading)] if has_several else []
+    cautions += filter(None, weak_evidence(system, tested, [found.ranking[0].score]))
     if config.format == "text":
         Console().say("\n".join([_as_text(found), *cautions]))
         return
@@ -78,6 +83,7 @@ def _identify_one(config: Config, known: Path, channel: int | None) -> None:
             "unknown_probability": found.unknown_probability,
             "ranking": [candidate._asdict() for candidate in found.ranking],
             "speech_seconds": round(float(tested.speech_seconds), 2),
+            "several_speakers": has_several,
             "cautions": cautions,
         }
     )
@@ -103,7 +109,7 @@ def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None
         dataset = Dataset.of("test", corpus, job.run, forgives=True)
         inputs = fingerprint("identify", stored, file_checksum(known), dataset.key, config.unknown_prior)
         job.claim(Claim("identify", inputs, [IDENTIFIED], [model, known, config.test_path], stored))
-        found = _rows(speakers, embed_for([system], dataset, system.guard)[0], config) if dataset.entries else {}
+        found = _rows(speakers, dataset, config, reading) if dataset.entries else {}
         if not job.run.world.leads:
             return
         rows = [found.get(one.id) or Row(one.id, cause=dataset.problems[one.id]) for one in corpus.utterances]
@@ -116,15 +122,33 @@ def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None
         console.say(f"Wrote {len(rows):,} recordings to {out.path / IDENTIFIED}: {counts}")
 
 
-def _rows(speakers: Speakers, embedded: EmbeddedCorpus, config: Config) -> dict[str, Row]:
+def _embed_and_check_all(system: Verifier, dataset: Dataset) -> tuple[EmbeddedCorpus, list[bool]]:
+    """The usable recordings, and whether each seems to hold several speakers, from one pass."""
+    if dataset.kind == "embeddings" or not (check := SeveralSpeakers.of(system)):
+        (found,) = embed_for([system], dataset, system.guard)
+        return found, [False] * len(found.utterances)
+    if dataset.run.world.leads:
+        system.analyzer.warn_if_narrow(dataset.rates)
+    found = embed_dataset(dataset, system.measures + check, system.detector, guard=system.guard)
+    *items, flags = found.embeddings.items
+    return found._replace(embeddings=system.gathered(items, found.embeddings.conditions)), flags[:, 0].bool().tolist()
+
+
+def _rows(speakers: Speakers, dataset: Dataset, config: Config, reading: ReadingOptions) -> dict[str, Row]:
     """Of the usable recordings, by id."""
+    embedded, flags = _embed_and_check_all(speakers.system, dataset)
     if not len(tests := embedded.embeddings):
         return {}
     answers, rows = speakers.identify_each(tests, 1, config.unknown_prior), {}
     cautions = weak_evidence(speakers.system, tests, [found.ranking[0].score for found in answers])
-    for utterance, found, seconds, caution in zip(
-        embedded.utterances, answers, tests.speech_seconds.tolist(), cautions, strict=True
+    for utterance, found, seconds, has_several, caution in zip(
+        embedded.utterances, answers, tests.speech_seconds.tolist(), flags, cautions, strict=True
     ):
+        notes = [_ONLY_CLOSEST if found.probability is None else caution]
+        if has_several:
+            own_file = config.test_path / utterance.id  # In a folder of audio, the one file can be diarized alone.
+            data = config.test_path if utterance.origin or not own_file.is_file() else own_file
+            notes.append(config.several_speakers_caution("It", data, reading))
         rows[utterance.id] = Row(
             id=utterance.id,
             speaker=found.speaker,
@@ -132,6 +156,7 @@ def _rows(speakers: Speakers, embedded: EmbeddedCorpus, config: Config) -> dict[
             speech_seconds=None if math.isnan(seconds) else round(seconds, 2),
             closest=found.ranking[0].name,
             score=round(found.ranking[0].score, 4),
-            caution=_ONLY_CLOSEST if found.probability is None else caution,
+            several_speakers="yes" if has_several else None,
+            caution=" ".join(filter(None, notes)),
         )
     return rows

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from ivector_torch.commands.job import chosen_model
 from ivector_torch.commands.outputs import required
 from ivector_torch.core.memory import choose_device
 from ivector_torch.core.options import Natural, option_set
+from ivector_torch.io.corpus import ReadingOptions
 from ivector_torch.system import IVectorSystem
 from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.verifier import Verifier
@@ -31,6 +33,16 @@ class QuestionOptions:
 
     def load(self) -> IVectorSystem:
         return IVectorSystem.load(chosen_model(self.model, self.format == "json"), choose_device(self.device))
+
+    def several_speakers_caution(self, name: str | Path, data: str | Path, reading: ReadingOptions) -> str:
+        """About the recording `name`, with the command line that diarizes `data` as it was read here."""
+        keys = {"data.eval": data, "model": self.model, "speakers": self.speakers}
+        keys |= {f"data.{key}": json.dumps(value) for key, value in vars(reading).items() if value is not False}
+        typed = shlex.join(f"{key}={value}" for key, value in keys.items() if value not in (None, "null"))
+        return (
+            f"{name} seems to hold more than one speaker, so the answer may be about either or neither. "
+            f"To see who speaks when: ivector-torch diarize {typed}"
+        )
 
 
 def print_json(answer: dict[str, Any]) -> None:

@@ -6,12 +6,15 @@ ivector-torch verify speakers=FILE enroll=NAME test=B.wav
 """
 
 import math
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
 from ivector_torch.commands.questions import QuestionOptions, print_json, weak_evidence
 from ivector_torch.core.errors import InputError, printable
 from ivector_torch.core.options import Probability, as_tuple, option_set
+from ivector_torch.diarization.several import embed_and_check
+from ivector_torch.io.corpus import ReadingOptions
 from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.speakers import Speakers
 
@@ -31,6 +34,7 @@ class Answer(NamedTuple):
     prior: float
     enrolled_speech_seconds: float | None  # None for enrolments that do not record it
     speech_seconds: float
+    several_speakers: bool  # in one of the recordings
     cautions: list[str]
 
 
@@ -41,13 +45,15 @@ def run(config: Config) -> None:
             "enroll is missing: it names recordings of the speaker, or with speakers= one enrolled speaker"
         )
     test, system = config.test_path, config.load()
-    if config.speakers:
-        speaker = Speakers.load(Path(config.speakers).expanduser(), system).embeddings_of(enrolled[0])
-        tested = system.embeddings([test], channel=config.channel)
-    else:
-        both = system.embeddings([*(Path(path).expanduser() for path in enrolled), test], channel=config.channel)
-        speaker, tested = both[:-1], both[-1:]
-    score = system.score_one(speaker, tested)
+    known = Speakers.load(Path(config.speakers).expanduser(), system) if config.speakers else None
+    paths = [*(Path(path).expanduser() for path in enrolled if known is None), test]
+    embedded, flags = embed_and_check(system, paths, channel=config.channel)
+    speaker, tested = embedded[:-1] if known is None else known.embeddings_of(enrolled[0]), embedded[-1:]
+    score, reading = system.score_one(speaker, tested), ReadingOptions(channel=config.channel)
+    cautions = [
+        *(config.several_speakers_caution(path, path, reading) for path in compress(paths, flags)),
+        *weak_evidence(system, Embeddings.concatenate([speaker, tested]), [score]),
+    ]
     log_odds = score - system.threshold(config.prior) if system.calibrated else None
     seconds = [round(float(side.speech_seconds.sum()), 2) for side in (speaker, tested)]
     answer = Answer(
@@ -57,7 +63,8 @@ def run(config: Config) -> None:
         prior=config.prior,
         enrolled_speech_seconds=None if math.isnan(seconds[0]) else seconds[0],
         speech_seconds=seconds[1],
-        cautions=[one for one in weak_evidence(system, Embeddings.concatenate([speaker, tested]), [score]) if one],
+        several_speakers=any(flags),
+        cautions=list(filter(None, cautions)),
     )
     if config.format == "json":
         print_json(answer._asdict())
