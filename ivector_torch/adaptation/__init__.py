@@ -1,7 +1,7 @@
 """Adapting a system to a new domain, without labels."""
 
 from ivector_torch.adaptation.backend import adapt_backends, coral
-from ivector_torch.adaptation.channel import Channel, simulate
+from ivector_torch.adaptation.channel import Channel, Passage, simulate
 from ivector_torch.adaptation.matching import ChannelMatch, match_channel
 from ivector_torch.adaptation.options import AdaptOptions
 from ivector_torch.adaptation.shift import Shift, adapt_by_evidence, measure_shift
@@ -11,6 +11,7 @@ __all__ = [
     "AdaptOptions",
     "Channel",
     "ChannelMatch",
+    "Passage",
     "Shift",
     "adapt_backends",
     "adapt_by_evidence",

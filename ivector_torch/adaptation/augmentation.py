@@ -3,6 +3,7 @@
 The ranges below are meant to cover ordinary rooms, devices and lines. They were not fitted to any recordings.
 """
 
+import functools
 import math
 import zlib
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivector_torch.adaptation.channel import BANDS, OFF, Channel, band_position, simulate
+from ivector_torch.adaptation.channel import BANDS, OFF, Channel, Passage, band_position, simulate
 from ivector_torch.backend.fusion_trials import UNCHANGED
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND
 
@@ -23,8 +24,7 @@ _CHANNEL_LIMITS = (12, 1000)
 _UNCHANGED_SHARE = 0.1
 # The quantiles of a copy's seconds of speech. The short and the long ones teach the fusion about durations.
 _QUANTILES, _SECONDS = (0, 0.2, 0.88, 1), (0.6, 2.0, 5.5, 30.0)
-_TELEPHONE_CODECS = ("ULAW", "ULAW", "GSM610", "GSM610", "G721_32", "NMS_ADPCM_16")
-_OTHER_CODECS = ("IMA_ADPCM", "GSM610")
+_CODING_NOISE_DB = (-38, -18)  # from that of 8-bit µ-law to that of a low-rate codec
 
 
 class Copy(NamedTuple):
@@ -67,27 +67,35 @@ class Augmentation(NamedTuple):
     seed: int  # of the channels
 
     @staticmethod
-    def of(excerpts: Sequence[Tensor], rate: int, seed: int) -> "Augmentation":
-        return Augmentation(
-            torch.cat([one.float() / one.float().std().clamp_min(1e-20) for one in excerpts]), rate, seed
-        )
+    def of(excerpts: Sequence[Tensor], rate: int, seed: int, device: torch.device | str = "cpu") -> "Augmentation":
+        """The copies are made on `device`."""
+        talkers = torch.cat([one.float() / one.float().std().clamp_min(1e-20) for one in excerpts])
+        return Augmentation(talkers.to(device), rate, seed)
 
     def fingerprint(self) -> str:
-        return f"{self.rate} {self.seed} {zlib.crc32(self.talkers[::97].sign().numpy().tobytes())}"
+        return f"{self.rate} {self.seed} {zlib.crc32(self.talkers[::97].sign().cpu().numpy().tobytes())}"
 
-    def make(self, copy: Copy, samples: Tensor, speech: Tensor) -> tuple[Tensor, Tensor]:
-        """The copy's samples and speech decisions, on the CPU, from those of an utterance that holds some speech."""
-        spoken, rate = speech.nonzero()[:, 0], self.rate
+    def make(self, planned: Sequence[tuple[Copy, Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        """Each copy's samples and speech decisions, from those of its utterance, which must hold some speech."""
+        made = [self._cropped(*one) for one in planned]
+        passages = {
+            row: Passage(made[row][0], random_channel(copy.channel, self.rate, self.seed), copy.seed)
+            for row, (copy, *_) in enumerate(planned)
+            if copy.channel != UNCHANGED
+        }
+        heard = dict(zip(passages, simulate(list(passages.values()), self.rate, self.talkers), strict=True))
+        return [(heard.get(row, samples), speech) for row, (samples, speech) in enumerate(made)]
+
+    def _cropped(self, copy: Copy, samples: Tensor, speech: Tensor) -> tuple[Tensor, Tensor]:
+        spoken, rate = np.flatnonzero(speech.numpy()), self.rate
         kept = min(len(spoken), round(copy.seconds * DECISIONS_PER_SECOND))
         first = round(copy.position * (len(spoken) - kept))
         start, end = int(spoken[first]), int(spoken[first + kept - 1]) + 1
-        cropped = samples[start * rate // DECISIONS_PER_SECOND : end * rate // DECISIONS_PER_SECOND].cpu().float()
-        cropped = cropped if samples.is_floating_point() else cropped * 2**-15
-        if copy.channel != UNCHANGED:
-            cropped = simulate(cropped, rate, random_channel(copy.channel, rate, self.seed), self.talkers, copy.seed)
-        return cropped, speech[start:end]
+        cropped = samples[start * rate // DECISIONS_PER_SECOND : end * rate // DECISIONS_PER_SECOND]
+        return cropped if samples.is_floating_point() else cropped * 2**-15, speech[start:end]
 
 
+@functools.lru_cache(maxsize=_CHANNEL_LIMITS[1])
 def random_channel(number: int, rate: int, seed: int) -> Channel:
     """The channel with this number. Every fourth is a telephone line, which has less of the other effects."""
     random = np.random.default_rng([seed % 2**32, 1, number])
@@ -117,7 +125,6 @@ def random_channel(number: int, rate: int, seed: int) -> Channel:
     edges = edges.clip(min=-70)
     noise_spectrum = curve(12, random.uniform(1, 6)) - random.uniform(0, 6) * np.log2(1 + hertz / 150)
     noise_spectrum += edges * (random.random() < 0.6)  # Noise from the recorder does not pass through the filter.
-    codecs = _TELEPHONE_CODECS if telephone else _OTHER_CODECS
     return Channel(
         decay=math.exp(random.uniform(math.log(0.25), math.log(2.2))),
         reverb=reverb,
@@ -130,7 +137,7 @@ def random_channel(number: int, rate: int, seed: int) -> Channel:
         hum_hz=sometimes(0.2, 40, 250, 0),
         room=int(random.integers(2**31)),
         telephone=telephone,
-        codec=codecs[random.integers(len(codecs))] if telephone or random.random() < 0.08 else None,
+        coding_noise=sometimes(1 if telephone else 0.08, *_CODING_NOISE_DB, OFF),
     )
 
 

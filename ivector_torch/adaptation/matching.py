@@ -6,6 +6,7 @@ The filter and the noise spectrum are measured directly. All of this runs on the
 """
 
 import hashlib
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +14,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ivector_torch.adaptation.channel import BANDS, OFF, Channel, band_position, simulate
+from ivector_torch.adaptation.channel import BANDS, OFF, Channel, Passage, band_position, simulate
 from ivector_torch.adaptation.profile import Profile, profile
 from ivector_torch.core.linalg import diagonalize, fitting
 from ivector_torch.core.parallel import map_blocks
+from ivector_torch.core.spans import spans
 
 SAMPLE = 600  # recordings of each domain that are enough
 SECONDS = 6.0  # of each
@@ -31,6 +33,7 @@ _LEAST_SHARE = 0.15  # of the recordings that must have an effect, beyond the fa
 _LEAST_FILTER_DB = 5.0  # other voices alone move the mean spectrum by 1 to 3 dB
 _FILTER_MARGIN = 5.0  # variation of the spectrum up to this many times the source's is put down to the voices
 _STOP_BAND_DB = 20.0
+_AT_ONCE = 100  # simulations
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class ChannelMatch:
 
     def apply(self, samples: Tensor, seed: int) -> Tensor:
         """Source audio at `rate`, through the channel that `seed` picks."""
-        return simulate(samples, self.rate, self.channels[seed % len(self.channels)], self.talkers, seed)
+        return simulate([Passage(samples, self.channels[seed % len(self.channels)], seed)], self.rate, self.talkers)[0]
 
     def fingerprint(self) -> str:
         values = torch.cat([torch.cat([torch.tensor(c[:5]), c.response, c.noise_spectrum]) for c in self.channels])
@@ -79,13 +82,15 @@ def match_channel(
         ]
 
     def simulated_profile(settings: Tensor) -> Profile:
-        chosen = channels(settings)
+        passages = [
+            Passage(source[i % len(source)][: len(new[i % len(new)])], channel, seed + i)  # textures depend on length
+            for i, channel in enumerate(channels(settings))
+        ]
 
-        def one(i: int) -> Profile:
-            samples = source[i % len(source)][: len(new[i % len(new)])]  # textures depend on the length
-            return profile(simulate(samples, rate, chosen[i], talkers, seed + i), rate)
+        def of_some(some: slice) -> list[Profile]:
+            return [profile(samples, rate) for samples in simulate(passages[some], rate, talkers)]
 
-        return Profile.stack(map_blocks(one, range(len(chosen)), cpu))
+        return Profile.stack(itertools.chain(*map_blocks(of_some, spans(len(passages), _AT_ONCE), cpu)))
 
     settings, strengths = _draw(800, _FIRST_CHANCES, generator)
     of_pool, of_new = _regress(simulated_profile(settings).texture, strengths, target.texture)

@@ -30,6 +30,7 @@ def starting() -> Iterator[None]:
 def _tune_libraries() -> None:
     # Idle OpenMP threads otherwise spin for milliseconds on cores that are busy with blocks of work.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's products run inside those blocks
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages for its large tensors
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # so that torch can reuse what the lists took
     if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":

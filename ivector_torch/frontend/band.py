@@ -3,13 +3,21 @@
 The levels here were chosen on the development sets, and on their audiobooks through telephone codecs and resamplers.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softsign
 
+from ivector_torch.core.frames import similar_lengths
 from ivector_torch.core.linalg import fitting
-from ivector_torch.frontend.detector import DECISIONS_PER_SECOND
+from ivector_torch.core.memory import block_size, send
+from ivector_torch.core.parallel import map_blocks
+from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, on_host
+from ivector_torch.frontend.padded import stacked
+from ivector_torch.kernels.products import matmul
+from ivector_torch.kernels.spectra import powers
 
 NARROW_HZ = 5000.0  # Speech whose band ends at or below this is narrow-band. Telephone speech measures 3750 to 4750.
 _STEP_HZ = 250
@@ -24,33 +32,57 @@ _TOLERANCE = 0.75  # A band may be this much narrower than what a model saw.
 _WEAK_RATIO = 0.5
 
 
-@fitting
 def measure_band(samples: Tensor, rate: int, speech: Tensor | None = None) -> float:
-    """The frequency in hertz at which the speech in `samples` ends, or half the rate if it fills the band.
+    """`measure_bands` for one recording."""
+    return float(measure_bands([samples], rate, None if speech is None else [speech], samples.new_empty(0).float()))
+
+
+@fitting
+def measure_bands(waveforms: Sequence[Tensor], rate: int, speech: Sequence[Tensor] | None, like: Tensor) -> Tensor:
+    """The frequency in hertz at which the speech of each waveform ends, or half the rate if it fills the band.
 
     Wide-band speech has frames, mostly fricatives, with much of their power in the treble. Quantisation noise never
-    has, and steady noise is subtracted. `speech` holds the detector's decision for every 10 ms.
+    has, and steady noise is subtracted. `speech` holds the detector's decision for every 10 ms. The spectra are
+    computed on the device of `like`, and the result is on the CPU.
     """
-    size = round(rate / _FRAMES_PER_SECOND)
-    count = len(samples) // size
-    if count < _LEAST_FRAMES:
-        return rate / 2
-    positions = torch.arange(count, device=samples.device)
-    if speech is not None and len(speech):
-        spoken = speech.to(samples.device)[(positions * size * DECISIONS_PER_SECOND // rate).clamp_max(len(speech) - 1)]
-        positions = positions[spoken] if int(spoken.sum()) >= _LEAST_FRAMES else positions
-    frames = (
-        samples[: count * size].reshape(count, size).index_select(0, positions[:: len(positions) // _MOST_FRAMES + 1])
-    )
-    frames, (low, high) = frames.float(), frames.aminmax()
-    frames *= torch.hann_window(size, device=samples.device) / max(-float(low), float(high), 1e-30)
-    parts = torch.view_as_real(torch.fft.rfft(frames)).flatten(1)[:, : size // 2 * 2]
-    # [frames, steps]: the power above each multiple of _STEP_HZ. On so few values NumPy is several times faster.
-    is_above = torch.arange(parts.shape[1], device=samples.device)[:, None] >= torch.arange(
-        0, parts.shape[1], 8, device=samples.device
-    )
-    above = (parts.square() @ is_above.float()).cpu().numpy()
+    size, decisions = round(rate / _FRAMES_PER_SECOND), None if speech is None else on_host(speech)
+    counts = [len(waveform) // size for waveform in waveforms]
 
+    def of_group(group: list[int]) -> list[float]:
+        if (longest := counts[group[0]] + 1) <= _LEAST_FRAMES:
+            return [rate / 2] * len(group)
+        chosen = [_telling_frames(counts[i], size, rate, decisions[i] if decisions else None) for i in group]
+        rows = send(torch.from_numpy(np.concatenate([row * longest + own for row, own in enumerate(chosen)])), like.device)
+        frames = stacked([waveforms[i] for i in group], like, 0, longest * size).view(-1, size)
+        above = np.split(_power_above(frames.index_select(0, rows).float()), np.cumsum([len(own) for own in chosen]))[:-1]
+        return [_edge(own, rate) if len(own) >= _LEAST_FRAMES else rate / 2 for own in above]
+
+    groups, bands = similar_lengths(counts, block_size(8 * size, like.device)), torch.empty(len(waveforms))
+    for group, found in zip(groups, map_blocks(of_group, groups, like.device), strict=True):
+        bands[group] = torch.tensor(found)
+    return bands
+
+
+def _telling_frames(count: int, size: int, rate: int, speech: Tensor | None) -> np.ndarray:
+    """The positions of the frames with speech, or of a sample of them."""
+    positions = np.arange(count)
+    if speech is not None and len(speech):
+        spoken = speech.numpy()[np.minimum(positions * size * DECISIONS_PER_SECOND // rate, len(speech) - 1)]
+        positions = positions[spoken] if spoken.sum() >= _LEAST_FRAMES else positions
+    return positions[:: len(positions) // _MOST_FRAMES + 1]
+
+
+def _power_above(frames: Tensor) -> np.ndarray:
+    """[frames, steps]: the power above each multiple of _STEP_HZ. On so few values NumPy is several times faster."""
+    size, peaks = frames.shape[1], frames.abs().amax(1, keepdim=True).clamp_min(1e-30)  # so that no square overflows
+    power = powers(torch.fft.rfft(frames.div_(peaks).mul_(torch.hann_window(size, device=frames.device))))
+    bins = torch.arange(size // 2, device=frames.device)
+    above = matmul(power[:, : size // 2], (bins[:, None] >= bins[::4]).float())
+    return (above.double() * peaks.double().square()).cpu().numpy()
+
+
+def _edge(above: np.ndarray, rate: int) -> float:
+    above = (above / max(above[:, 0].max(), 1e-300)).astype(np.float32)
     # Loud noise is only turned down, since a band that is full of noise is not an empty one.
     varying = np.maximum(above - 2.5 * _quantile(above, 0.2), 0.03 * above)
     total = above[:, 1:2]

@@ -20,6 +20,13 @@ def decision_count(samples: int, rate: int) -> int:
     return math.ceil(samples * DECISIONS_PER_SECOND / rate)
 
 
+def on_host(decisions: Sequence[Tensor]) -> list[Tensor]:
+    """The recordings' decisions on the CPU, after one wait for the device."""
+    if all(own.is_cpu for own in decisions):
+        return list(decisions)
+    return list(torch.cat(list(decisions)).cpu().split([len(own) for own in decisions]))
+
+
 class SpeechDetector(Model):
     """It works in two steps, so that a long recording can be scored piece by piece and still be decided as a whole."""
 

@@ -28,7 +28,7 @@ _FEWEST_MEL_BANDS = 4  # torchaudio's limit
 
 
 def filter_bank(bands: int, low: float, high: float, rate: int, size: int, linear: bool = False) -> Tensor:
-    """Evenly spaced triangles, [2 bins, bands]: each bin's row twice, for its squared real and imaginary parts."""
+    """Evenly spaced triangles, [bins, bands]."""
     if not low < high <= rate / 2:
         raise InputError(
             f"the front end's low_hz ({low:g}) and high_hz ({high:g}) must rise, and end by {rate / 2:g} Hz"
@@ -43,7 +43,7 @@ def filter_bank(bands: int, low: float, high: float, rate: int, size: int, linea
         bank = torch.nn.functional.pad(doubled, (0, 1)).T[::2]
     if not bank.any(0).all():
         raise InputError(f"frontend.mel_bands={bands} leaves empty bands at {rate} Hz: use fewer")
-    return bank.repeat_interleave(2, 0)
+    return bank
 
 
 def dct_matrix(bands: int, cepstra: int) -> Tensor:

@@ -1,12 +1,14 @@
 """The whole front end: waveforms in, normalised speech frames out."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from ivector_torch.core.errors import InputError
@@ -19,7 +21,7 @@ from ivector_torch.frontend import normalize
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, EnergyDetector, SpeechDetector
 from ivector_torch.frontend.mfcc import Analysis, Layout, band_powers, design_analysis, to_cepstra
 from ivector_torch.frontend.options import FrontendOptions
-from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, take_frames, widen
+from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, stacked, take_frames, widen
 from ivector_torch.frontend.speech import detect_speech, drop_quietest, subtract_noise
 
 SILENCE_POWER = 1e-10  # relative to the squared peak: below what 16 bits can hold
@@ -69,34 +71,82 @@ class BaseFrontend(Model):
         """From stored features [frames, statics], with a speech decision for each frame where there are any."""
         raise InputError("this model computes its own features from audio, so it cannot read feats.scp")
 
-    @shrinking
-    @kernel
+    @property
+    def framing(self) -> Hashable:
+        """Front ends that have it in common can share their work, in `padded_with`."""
+        return id(self)
+
+    def padded_with(
+        self, others: Sequence[Self], waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None
+    ) -> list[PaddedFrames]:
+        """What `padded` gives for this front end, and then for each of the others."""
+        return [frontend.padded(waveforms, speech) for frontend in (self, *others)]
+
     def forward(self, waveforms: Sequence[Tensor] | Tensor, speech: Sequence[Tensor] | None = None) -> Frames:
         """Features of mono waveforms at `sample_rate`. One without sound gives no frames.
 
         `speech` holds a `SpeechDetector`'s decisions for each waveform. Without it the front end decides by itself.
         """
-        waveforms = list(waveforms)
-        if any(waveform.dim() != 1 for waveform in waveforms):
-            raise InputError("the front end takes a list of [samples] waveforms, or one [batch, samples] tensor")
-
-        def padded(group: list[int]) -> PaddedFrames:
-            return self.padded([waveforms[i] for i in group], None if speech is None else [speech[i] for i in group])
-
-        return self._in_groups([len(waveform) for waveform in waveforms], 2, padded)
+        return frames_of([self], list(waveforms), speech)[0]
 
     def _in_groups(self, sizes: list[int], item_bytes: int, padded: Callable[[list[int]], PaddedFrames]) -> Frames:
-        device = self.placement.device
-        if not sizes:
-            return Frames(self.placement.new_empty(0, self.dimension), torch.zeros(0, dtype=torch.long), self.placement)
-        groups = similar_lengths(sizes, block_size(item_bytes, device))
-        batches = list(map_blocks(padded, groups, device))
-        lengths = torch.cat([batch.lengths for batch in batches]).tolist()  # the only wait for the device
-        rows = (row for batch in batches for row in zip(batch.values, batch.times, strict=True))
-        found = dict(zip((i for group in groups for i in group), zip(rows, lengths, strict=True), strict=True))
-        in_order = [found[i] for i in range(len(sizes))]
-        values, times = (torch.cat([row[part][:length] for row, length in in_order]) for part in (0, 1))
-        return Frames(values, torch.tensor([length for _, length in in_order]), times)
+        return _in_groups([self], sizes, item_bytes, lambda group: [padded(group)])[0]
+
+
+@shrinking
+@kernel
+def frames_of(
+    frontends: Sequence[BaseFrontend], waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None = None
+) -> list[Frames]:
+    """What each front end gives for the waveforms. Those that cut the same frames transform them once."""
+    if any(waveform.dim() != 1 for waveform in waveforms):
+        raise InputError("the front end takes a list of [samples] waveforms, or one [batch, samples] tensor")
+    by_framing = defaultdict(list)
+    for frontend in frontends:
+        by_framing[frontend.framing].append(frontend)
+
+    def padded(group: list[int]) -> list[PaddedFrames]:
+        own = [waveforms[i] for i in group], None if speech is None else [speech[i] for i in group]
+        return [frames for first, *others in by_framing.values() for frames in first.padded_with(others, *own)]
+
+    ordered = [frontend for sharing in by_framing.values() for frontend in sharing]
+    found = _in_groups(ordered, [len(waveform) for waveform in waveforms], 2, padded) if ordered else []
+    return [found[ordered.index(frontend)] for frontend in frontends]
+
+
+def _in_groups(
+    frontends: Sequence[BaseFrontend],
+    sizes: list[int],
+    item_bytes: int,
+    padded: Callable[[list[int]], list[PaddedFrames]],
+) -> list[Frames]:
+    """`padded` gives each front end's frames for some positions of similar size. They are packed in order again."""
+    device = frontends[0].placement.device
+    if not sizes:
+        nothing = torch.zeros(0, dtype=torch.long)
+        return [Frames(one.placement.new_empty(0, one.dimension), nothing, one.placement) for one in frontends]
+    groups = similar_lengths(sizes, block_size(item_bytes, device))
+    columns = list(zip(*map_blocks(padded, groups, device), strict=True))
+    # This is the only wait for the device.
+    lengths = torch.stack([torch.cat([batch.lengths for batch in column]) for column in columns]).tolist()
+    positions = [position for group in groups for position in group]
+    order = sorted(range(len(sizes)), key=positions.__getitem__)
+
+    def packed(batches: Sequence[Tensor], own: list[int]) -> Tensor:
+        rows: list[Tensor] = []
+        for batch in batches:
+            real = own[len(rows) : len(rows) + len(batch)]
+            rows += batch.flatten(0, 1).split([size for one in real for size in (one, batch.shape[1] - one)])[::2]
+        return torch.cat([rows[row] for row in order])
+
+    return [
+        Frames(
+            packed([batch.values for batch in column], own),
+            torch.tensor(own)[order],
+            packed([batch.times for batch in column], own),
+        )
+        for column, own in zip(columns, lengths, strict=True)
+    ]
 
 
 def speech_at(times: Tensor, speech: Sequence[Tensor]) -> Tensor:
@@ -140,28 +190,49 @@ class Frontend(BaseFrontend):
         detector = EnergyDetector(options.speech_margin_db, round(options.hangover * options.hop_ms / 10))
         return detector.to(self.placement.device) if options.detect_speech else None
 
+    @property
+    def framing(self) -> Hashable:
+        return self.sample_rate, self.options.frame_ms, self.options.hop_ms, self.options.preemphasis
+
     def padded(self, waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None = None) -> PaddedFrames:
-        options, analysis = self.options, self.analysis
-        sizes = [len(waveform) for waveform in waveforms]
+        return self.padded_with([], waveforms, speech)[0]
+
+    def padded_with(
+        self, others: Sequence[Self], waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None
+    ) -> list[PaddedFrames]:
+        frontends, analysis, sizes = [self, *others], self.analysis, [len(waveform) for waveform in waveforms]
         layout = Layout.of(sizes, analysis)
-        bands, power = band_powers(self._laid_out(waveforms, layout), layout, analysis)
-        lengths = send(torch.tensor([analysis.frames_in(size) for size in sizes]), bands.device)
+        rows = stacked(waveforms, self.placement, 1, (layout.frames + layout.overhang) * analysis.hop)
+        samples = rows.view(-1, analysis.hop)
+        samples = pad(samples, (0, 0, 0, layout.starts + layout.overhang - len(samples)))
+        all_bands, power = band_powers(samples, layout, [frontend.analysis for frontend in frontends])
+        lengths = send(torch.tensor([analysis.frames_in(size) for size in sizes]), power.device)
 
         # Digital silence, and frames that reach into it, go first: they would move the noise floor and the deltas.
         real = real_frames(lengths, power.shape[1])
         audible = real & ~widen(real & (power <= SILENCE_POWER), math.ceil(analysis.frame / analysis.hop))
         order, lengths = kept_first(audible), audible.sum(1)
-        bands, levels = take_frames(bands, order), power.gather(1, order).log() * (10 / math.log(10))
+        levels = power.gather(1, order).log() * (10 / math.log(10))
+        times = (order * analysis.hop + analysis.frame / 2) / self.sample_rate
+        spoken = None if speech is None else real_frames(lengths, power.shape[1]) & speech_at(times, speech)
+        return [
+            frontend._features(PaddedFrames(take_frames(bands, order), lengths, times), levels, spoken)
+            for frontend, bands in zip(frontends, all_bands, strict=True)
+        ]
+
+    def _features(self, powers: PaddedFrames, levels: Tensor, spoken: Tensor | None) -> PaddedFrames:
+        """From the audible frames' band powers, their levels [B, T] in decibels, and a detector's decisions."""
+        options, (bands, lengths, times) = self.options, powers
         if options.denoise:
             bands = subtract_noise(bands, lengths, options.denoise)
-        cepstra = to_cepstra(bands, analysis)
+        cepstra = to_cepstra(bands, self.analysis)
 
-        keep = real_frames(lengths, power.shape[1])
-        times = (order * analysis.hop + analysis.frame / 2) / self.sample_rate
-        if speech is not None:
-            keep &= speech_at(times, speech)
+        if spoken is not None:
+            keep = spoken
         elif options.detect_speech:
             keep = detect_speech(levels, lengths, options.speech_margin_db, options.hangover)
+        else:
+            keep = real_frames(lengths, levels.shape[1])
         if options.drop_quietest:
             keep = drop_quietest(levels, keep, options.drop_quietest)
         values = add_deltas(cepstra, lengths, options.deltas, options.delta_window)
@@ -180,15 +251,3 @@ class Frontend(BaseFrontend):
         for step in options.normalize:
             values = steps[step](values, lengths)  # type: ignore[operator]
         return PaddedFrames(values, lengths, times)
-
-    def _laid_out(self, waveforms: Sequence[Tensor], layout: Layout) -> Tensor:
-        """The samples [hops, hop] on the device. 16-bit audio travels as it is, at half the bytes."""
-        device = self.placement.device
-        dtype = torch.int16 if all(waveform.dtype == torch.int16 for waveform in waveforms) else self.placement.dtype
-        home = device if any(waveform.device == device for waveform in waveforms) else waveforms[0].device
-        shape, pinned = (layout.starts + layout.overhang, self.analysis.hop), home != device and device.type == "cuda"
-        samples = torch.zeros(shape, dtype=dtype, device=home, pin_memory=pinned)
-        rows = layout.by_row(samples).flatten(1)
-        for row, waveform in enumerate(waveforms):
-            rows[row, 1 : 1 + len(waveform)] = send(waveform, home)
-        return send(samples, device)

@@ -188,7 +188,7 @@ class KaldiFrontend(BaseFrontend):
         hann = torch.hann_window(frame, periodic=False, dtype=torch.float64)
         window = {"povey": hann**0.85, "hamming": 0.08 + 0.92 * hann, "hanning": hann, "rectangular": hann**0}
         high = options.high_freq if options.high_freq > 0 else rate / 2 + options.high_freq
-        mel = filter_bank(options.num_mel_bins, options.low_freq, high, rate, size)
+        mel = filter_bank(options.num_mel_bins, options.low_freq, high, rate, size).repeat_interleave(2, 0)
         dct = dct_matrix(options.num_mel_bins, options.num_ceps)
         if lifter:
             dct = dct * (1 + lifter / 2 * torch.sin(math.pi * torch.arange(options.num_ceps) / lifter))

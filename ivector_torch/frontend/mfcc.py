@@ -13,6 +13,7 @@ from ivector_torch.core.spans import round_up
 from ivector_torch.frontend.filters import dct_matrix, filter_bank
 from ivector_torch.frontend.options import FrontendOptions
 from ivector_torch.kernels.products import matmul, reused_size
+from ivector_torch.kernels.spectra import powers
 
 MEL_FLOOR = 1e-7  # for a waveform with peak 1: about the quantisation noise of 16-bit audio
 _FRAME_STEP = 128
@@ -24,7 +25,7 @@ class Analysis(NamedTuple):
     hop: int
     preemphasis: float
     window: Tensor  # [FFT size], zero after the frame
-    filters: list[tuple[slice, Tensor]]  # the bins that each group of bands covers, and its [2 bins, bands] weights
+    filters: list[tuple[slice, Tensor]]  # the bins that each group of bands covers, and its [bins, bands] weights
     dct: Tensor  # [bands, cepstra]
 
     def frames_in(self, samples: int) -> int:
@@ -75,31 +76,35 @@ class Layout(NamedTuple):
         return values[: self.rows * (self.frames + self.overhang)].unflatten(0, (self.rows, -1))
 
 
-def band_powers(samples: Tensor, layout: Layout, analysis: Analysis) -> tuple[Tensor, Tensor]:
-    """The power per band [B, T, bands] and in all [B, T] of samples [hops, hop], each row scaled to a peak of 1."""
-    frame, hop, size, dtype = analysis.frame, analysis.hop, len(analysis.window), analysis.window.dtype
-    rows = layout.by_row(samples).flatten(1)
+def band_powers(samples: Tensor, layout: Layout, analyses: Sequence[Analysis]) -> tuple[list[Tensor], Tensor]:
+    """For each analysis the power per band [B, T, bands], and the power in all [B, T], of samples [hops, hop].
+
+    Each row is scaled to a peak of 1. The analyses differ only in their filters, so one transform serves them all.
+    """
+    (frame, hop, preemphasis, window, *_), dtype = analyses[0], analyses[0].window.dtype
+    rows, size = layout.by_row(samples).flatten(1), len(window)
     peaks = torch.maximum(rows.amax(1).to(dtype), -rows.amin(1).to(dtype)).clamp_min(1e-20)
     scales = peaks.new_zeros(len(samples), 1)
     layout.by_row(scales).copy_(peaks.reciprocal()[:, None, None])
-    step = round_up(block_size(5 * size, samples.device), _FRAME_STEP)
-    bands, spreads = [], []
+    step = round_up(block_size(10 * size, samples.device), _FRAME_STEP)
+    blocks = []
     for start in range(0, layout.starts, step):
         count = min(step, layout.starts - start)
         hops = slice(start, start + count + layout.overhang)
         scaled = samples[hops].to(dtype, copy=True).mul_(scales[hops]).flatten()
         raw = scaled.detach()[1:].unfold(0, frame, hop)[:count]
-        spreads.append(torch.linalg.vector_norm(raw - raw.mean(1, keepdim=True), dim=1))
-        emphasised = torch.sub(scaled[1:], scaled[:-1], alpha=analysis.preemphasis)
-        bands.append(_filter(emphasised.unfold(0, size, hop)[:count], analysis))
-    power, spread = (layout.by_row(torch.cat(blocks))[:, : layout.frames] for blocks in (bands, spreads))
-    return power + MEL_FLOOR, spread.square() / frame
+        spread = torch.linalg.vector_norm(raw - raw.mean(1, keepdim=True), dim=1)
+        emphasised = torch.sub(scaled[1:], scaled[:-1], alpha=preemphasis)
+        blocks.append([spread, *_filter(emphasised.unfold(0, size, hop)[:count], analyses)])
+    spread, *bands = (layout.by_row(torch.cat(column))[:, : layout.frames] for column in zip(*blocks, strict=True))
+    return [own + MEL_FLOOR for own in bands], spread.square() / frame
 
 
-def _filter(frames: Tensor, analysis: Analysis) -> Tensor:
+def _filter(frames: Tensor, analyses: Sequence[Analysis]) -> list[Tensor]:
     """One block's band powers. Its large temporaries end here, so the next block reuses memory that is in cache."""
-    parts = torch.view_as_real(torch.fft.rfft(frames * analysis.window)).flatten(1)
-    return torch.cat([matmul(parts[:, used].square(), filters) for used, filters in analysis.filters], 1)
+    highest = max(analysis.filters[-1][0].stop for analysis in analyses)
+    power = powers(torch.fft.rfft(frames * analyses[0].window)[:, :highest])
+    return [torch.cat([matmul(power[:, used], filters) for used, filters in one.filters], 1) for one in analyses]
 
 
 def to_cepstra(bands: Tensor, analysis: Analysis) -> Tensor:

@@ -3,14 +3,32 @@
 Lengths stay on the device here, so nothing waits for it.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d
+
+from ivector_torch.core.memory import send
 
 
 def real_frames(lengths: Tensor, frames: int) -> Tensor:
     """[B, T], true where a frame is not padding."""
     return torch.arange(frames, device=lengths.device) < lengths[:, None]
+
+
+def stacked(waveforms: Sequence[Tensor], like: Tensor, before: int, width: int) -> Tensor:
+    """Waveforms as the rows of [B, width] on the device of `like`, each after `before` zeros and followed by zeros.
+
+    16-bit audio stays as it is, and so travels at half the bytes. Anything else gets the precision of `like`.
+    """
+    dtype = torch.int16 if all(waveform.dtype == torch.int16 for waveform in waveforms) else like.dtype
+    home = like.device if any(waveform.device == like.device for waveform in waveforms) else waveforms[0].device
+    gaps = [width - len(waveform) for waveform in waveforms]
+    zeros = torch.zeros(max(before, *gaps), dtype=dtype, device=home)
+    own = [one if (one.device, one.dtype) == (home, dtype) else send(one, home).to(dtype) for one in waveforms]
+    parts = [zeros[:before], *(part for one, gap in zip(own, gaps, strict=True) for part in (one, zeros[:gap]))]
+    return send(torch.cat(parts)[: len(own) * width].view(len(own), width), like.device)
 
 
 def widen(mask: Tensor, reach: int) -> Tensor:
@@ -47,9 +65,9 @@ def add_deltas(values: Tensor, lengths: Tensor, orders: int, window: int) -> Ten
     scale = 1 / (2 * sum(lag * lag for lag in range(1, window + 1)))
     for _ in range(orders):
         reach, size = reach - window, current.shape[1] - 2 * window
-        slope = torch.zeros_like(current[:, :size])
-        for lag in range(1, window + 1):
-            slope.add_(current.narrow(1, window + lag, size) - current.narrow(1, window - lag, size), alpha=lag * scale)
-        current = slope
+        slope = current.narrow(1, window + 1, size) - current.narrow(1, window - 1, size)
+        for lag in range(2, window + 1):
+            slope.add_(current.narrow(1, window + lag, size) - current.narrow(1, window - lag, size), alpha=lag)
+        current = slope.mul_(scale)
         parts.append(slope.narrow(1, reach, frames))
     return torch.cat(parts, 2)

@@ -1,7 +1,5 @@
 """Silero's voice activity detector as plain torch operations, with the weights of the silero-vad package."""
 
-import math
-from collections.abc import Sequence
 from importlib.metadata import distribution
 
 import torch
@@ -9,9 +7,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d, pad
 
-from ivector_torch.core.frames import similar_lengths
 from ivector_torch.core.linalg import fitting
-from ivector_torch.core.memory import block_size, send
+from ivector_torch.core.memory import block_size
+from ivector_torch.frontend.padded import real_frames
+from ivector_torch.kernels.products import matmul
+from ivector_torch.kernels.spectra import magnitudes
 
 RATE = 16000
 CHUNK = 512  # The network gives one probability for every 512 samples, which is 32 ms.
@@ -49,55 +49,51 @@ class Silero(nn.Module):
         self.requires_grad_(False)
 
     @fitting
-    def forward(self, waveforms: Sequence[Tensor]) -> list[Tensor]:
-        """The probability of speech in each chunk, on the CPU, for waveforms [samples] at `RATE` and of any level."""
-        device = self.window.device
-        counts = [math.ceil(len(waveform) / CHUNK) for waveform in waveforms]
-        found = [torch.zeros(0)] * len(waveforms)
-        for group in similar_lengths(counts, 8 * self._block_chunks):
-            if longest := counts[group[0]]:
-                batch = self.window.new_zeros(len(group), (_LEAD_CHUNKS + longest) * CHUNK)
-                for row, index in zip(batch[:, _LEAD_CHUNKS * CHUNK :], group, strict=True):
-                    row[: len(waveforms[index])] = send(waveforms[index], device)
-                    _standardize_level(row[: len(waveforms[index])])
-                for row, index in zip(self.probabilities(batch)[:, _LEAD_CHUNKS:].cpu(), group, strict=True):
-                    found[index] = row[: counts[index]]
-        return found
+    def forward(self, batch: Tensor, lengths: Tensor) -> Tensor:
+        """The probability of speech in each chunk of samples [B, chunks × CHUNK] at `RATE` with peaks of about 1.
+
+        Each row is zero after its `lengths` [B] samples.
+        """
+        return self.probabilities(pad(_at_standard_level(batch, lengths), (_LEAD_CHUNKS * CHUNK, 0)))[:, _LEAD_CHUNKS:]
 
     def probabilities(self, batch: Tensor) -> Tensor:
         """The network itself, from samples [B, chunks × CHUNK] to probabilities [B, chunks]."""
         chunks = pad(batch, (_CONTEXT, 0)).unfold(1, _CONTEXT + CHUNK, CHUNK)
-        state, logits = None, []
-        for block in chunks.split(max(1, self._block_chunks // len(batch)), 1):
-            hidden, state = self.lstm(self._encode(block.flatten(0, 1)).unflatten(0, block.shape[:2]), state)
-            logits.append(hidden.relu() @ self.final_conv.weight.flatten() + self.final_conv.bias)
-        return torch.cat(logits, 1).sigmoid()
+        blocks = chunks.split(max(1, self._block_chunks // len(batch)), 1)
+        hidden, _ = self.lstm(torch.cat([self._encode(block) for block in blocks], 1))
+        return (hidden.relu_() @ self.final_conv.weight.flatten() + self.final_conv.bias).sigmoid()
 
     @property
     def _block_chunks(self) -> int:
-        return block_size(8 * CHUNK, self.window.device)
+        return block_size(16 * CHUNK, self.window.device)
 
     def _encode(self, chunks: Tensor) -> Tensor:
-        """Chunks with their context [N, samples] to the LSTM's inputs [N, 128]."""
-        frames = pad(chunks, (0, _CONTEXT), "reflect").unfold(1, _FFT_SIZE, _FFT_HOP)
-        spectra = torch.fft.rfft(frames * self.window)
-        values = (spectra.real.square() + spectra.imag.square()).sqrt()
+        """Chunks with their context [B, N, samples] to the LSTM's inputs [B, N, 128]."""
+        reflected = torch.cat([chunks, chunks[..., -_CONTEXT - 1 : -1].flip(2)], 2).flatten(0, 1)
+        values = magnitudes(torch.fft.rfft(reflected.unfold(1, _FFT_SIZE, _FFT_HOP) * self.window))
         for convolution in (self.conv1, self.conv2, self.conv3, self.conv4):
             values = _convolve(convolution, values).relu_()
-        return values[:, 0]
+        return values[:, 0].unflatten(0, chunks.shape[:2])
 
 
 def _convolve(convolution: nn.Conv1d, values: Tensor) -> Tensor:
-    """The convolution of [N, frames, channels] as one matrix product, which is much faster for so few frames."""
-    taps = pad(values, (0, 0, 1, 1)).flatten(1).unfold(1, 3 * values.shape[2], convolution.stride[0] * values.shape[2])
-    return nn.functional.linear(taps.contiguous(), convolution.weight.mT.flatten(1), convolution.bias)
+    """The convolution of [N, frames, channels], as a product for each of the few frames, without its padding."""
+    frames, taps, outputs = values.shape[1], convolution.weight.permute(2, 1, 0).contiguous(), []
+    for centre in range(0, frames, convolution.stride[0]):
+        first, end = max(0, centre - 1), min(frames, centre + 2)
+        outputs.append(matmul(values[:, first:end].flatten(1), taps[first + 1 - centre : end + 1 - centre].flatten(0, 1)))
+    return torch.stack(outputs, 1).add_(convolution.bias)
 
 
-def _standardize_level(samples: Tensor) -> None:
-    """Remove the offset of [samples] and scale them to the standard level, in place."""
-    if len(samples):
-        samples -= samples.mean()
-        samples /= samples.abs().max().clamp_min(1e-30)  # The squares below then neither overflow nor vanish.
-        powers = pad(samples, (0, -len(samples) % CHUNK)).view(-1, CHUNK).square().mean(1)
-        loudest = avg_pool1d(powers[None], min(_LEVEL_CHUNKS, len(powers)), 1).max()
-        samples *= _LOUDEST_RMS / loudest.sqrt().clamp_min(1e-10)
+def _at_standard_level(batch: Tensor, lengths: Tensor) -> Tensor:
+    """The rows [B, chunks × CHUNK] without their offsets, and scaled to the standard level."""
+    counts, chunks = (lengths + CHUNK - 1) // CHUNK, batch.unflatten(1, (-1, CHUNK))
+    means = batch.sum(1, keepdim=True) / lengths.clamp_min(1)[:, None]
+    centred = chunks - means[..., None]
+    centred *= real_frames(lengths // CHUNK, chunks.shape[1])[..., None].to(centred)
+    # Only the last chunk of a row is partly real.
+    rows, last = torch.arange(len(batch), device=batch.device), (counts - 1).clamp_min(0)
+    centred[rows, last] = (chunks[rows, last] - means) * real_frames(lengths - last * CHUNK, CHUNK)
+    sums = avg_pool1d(pad(centred.norm(dim=2).square(), (0, _LEVEL_CHUNKS - 1)), _LEVEL_CHUNKS, 1) * _LEVEL_CHUNKS
+    loudest = sums.amax(1) / (CHUNK * counts.clamp(1, _LEVEL_CHUNKS))
+    return centred.mul_((_LOUDEST_RMS / loudest.sqrt().clamp_min(1e-10))[:, None, None]).flatten(1)

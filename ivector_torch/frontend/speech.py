@@ -4,9 +4,10 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool1d, pad
+from torch.nn.functional import max_pool1d
 
-from ivector_torch.frontend.padded import real_frames, repeat_edges, widen
+from ivector_torch.core.spans import round_up
+from ivector_torch.frontend.padded import real_frames, repeat_edges, take_frames, widen
 
 FLOOR_STEP = 25  # frames between updates of the noise floor
 FLOOR_REACH = 10  # steps on each side: the floor is the minimum over about 5 s
@@ -18,16 +19,21 @@ _LEAST_GAIN = 0.1  # of noise subtraction
 def noise_floor(values: Tensor, lengths: Tensor) -> Tensor:
     """The running minimum of [B, T, bands]."""
     frames = values.shape[1]
-    values = values.masked_fill(~real_frames(lengths, frames)[..., None], math.inf)
-    steps = pad(values, (0, 0, 0, -frames % FLOOR_STEP), value=math.inf).unflatten(1, (-1, FLOOR_STEP)).amin(2)
+    positions = torch.arange(round_up(frames, FLOOR_STEP), device=values.device)
+    filled = take_frames(values, positions.minimum(lengths[:, None] - 1).clamp_min(0))  # the last frame repeats
+    steps = filled.unflatten(1, (-1, FLOOR_STEP)).amin(2)
     floor = -max_pool1d(-steps.mT, 2 * FLOOR_REACH + 1, 1, FLOOR_REACH).mT
-    return floor.repeat_interleave(FLOOR_STEP, 1)[:, :frames]
+    return take_frames(floor, (positions[:frames] // FLOOR_STEP).expand(len(values), -1))
 
 
 def subtract_noise(bands: Tensor, lengths: Tensor, strength: float) -> Tensor:
     """Spectral subtraction on powers [B, T, bands], as a gain that follows their moving average."""
-    smooth = repeat_edges(bands, lengths, _SMOOTHING // 2).unfold(1, _SMOOTHING, 1).sum(3)
-    return bands * (1 - strength * noise_floor(smooth, lengths).minimum(smooth) / smooth).clamp_min(_LEAST_GAIN)
+    frames, extended = bands.shape[1], repeat_edges(bands, lengths, _SMOOTHING // 2)
+    smooth = extended[:, :frames] + extended[:, 1 : 1 + frames]
+    for lag in range(2, _SMOOTHING):
+        smooth += extended[:, lag : lag + frames]
+    share = (noise_floor(smooth, lengths) / smooth).clamp_max(1)
+    return bands * torch.rsub(share, 1, alpha=strength).clamp_min(_LEAST_GAIN)
 
 
 def detect_speech(levels: Tensor, lengths: Tensor, margin_db: float, hangover: int) -> Tensor:

@@ -25,27 +25,31 @@ ANY_VIEW = View({})  # the role of a single front end, or of a user's own embedd
 # Without mean normalisation a view also keeps the long-term spectrum, which is the voice and the microphone together.
 # The views that have it keep the system working when the microphone changes.
 _PLAIN: dict[str, Any] = {"normalize": (), "denoise": 1.0}
+# On the development trials, these frames with one order of deltas did as well as frames of 16 to 25 ms every 10 ms with
+# two orders. They cost less than half, and views that share them also share their Fourier transform.
+_FRAMES: dict[str, Any] = {"frame_ms": 32, "hop_ms": 20, "deltas": 1, "delta_window": 1}
 _WIDE = View({}, has_clean_backend=True, scores_narrow_band=False)
-_FINE_DETAIL = _WIDE._replace(changes=_PLAIN | {"mel_bands": 64, "cepstra": 40, "deltas": 1}, is_robust=False)
-_UPPER_FORMANTS = _WIDE._replace(changes={"scale": "linear", "mel_bands": 36, "cepstra": 28, "frame_ms": 16})
+_FINE_DETAIL = _WIDE._replace(changes=_FRAMES | _PLAIN | {"mel_bands": 64, "cepstra": 40}, is_robust=False)
+_UPPER_FORMANTS = _WIDE._replace(changes=_FRAMES | {"scale": "linear", "mel_bands": 36, "cepstra": 28})
 _PITCH = View(
-    _PLAIN | {"high_hz": 1500, "mel_bands": 40, "cepstra": 30, "deltas": 1, "frame_ms": 50},
+    _FRAMES | _PLAIN | {"high_hz": 1500, "mel_bands": 40, "cepstra": 30, "frame_ms": 50},
     is_small=True,
     has_clean_backend=True,
     is_robust=False,
 )
 _TREBLE = _WIDE._replace(
-    changes=_PLAIN | {"scale": "linear", "low_hz": 2000, "cepstra": 20, "denoise": 2.0}, is_small=True, is_robust=False
+    changes=_FRAMES | _PLAIN | {"scale": "linear", "low_hz": 2000, "cepstra": 20, "denoise": 2.0},
+    is_small=True,
+    is_robust=False,
 )
-_CLASSIC = _WIDE._replace(changes={"frame_ms": 20, "delta_window": 3}, scores_narrow_band=True)
+_CLASSIC = _WIDE._replace(changes=_FRAMES | {"delta_window": 2}, scores_narrow_band=True)
 _TELEPHONE_PLAIN = View(
-    _PLAIN
-    | {"scale": "linear", "low_hz": 100, "high_hz": 3800, "mel_bands": 40, "cepstra": 30, "deltas": 1, "frame_ms": 20},
+    _FRAMES | _PLAIN | {"scale": "linear", "low_hz": 100, "high_hz": 3800, "mel_bands": 40, "cepstra": 30},
     is_small=True,
     is_robust=False,
 )
 _TELEPHONE_CLASSIC = View(
-    {"low_hz": 250, "high_hz": 3400, "mel_bands": 24, "cepstra": 20, "frame_ms": 20, "delta_window": 3},
+    _FRAMES | {"low_hz": 250, "high_hz": 3400, "mel_bands": 24, "cepstra": 20, "delta_window": 2},
     is_small=True,
     scores_wide_band=False,
 )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames, similar_lengths
@@ -56,7 +57,7 @@ class DiagonalGMM(Aligner):
         """[1, x, x²] about the centre: [..., D] to [..., 2D + 1]. Log-likelihoods and statistics are linear in it."""
         if frames.shape[-1] != self.means.shape[1]:
             raise InputError(f"the features have {frames.shape[-1]} dimensions, but the UBM has {self.means.shape[1]}")
-        centred = frames.to(self.means.dtype) - self.centre
+        centred = send(frames, self.means.device).to(self.means.dtype) - self.centre
         return torch.cat([torch.ones_like(centred[..., :1]), centred, centred * centred], -1)
 
     def log2_joint(self, expanded: Tensor) -> Tensor:
@@ -94,8 +95,9 @@ class DiagonalGMM(Aligner):
                 pieces = spans(max(1, *(len(utterances[i]) for i in group)), capacity)  # of long utterances
                 parts = (self.moments([utterances[i][piece] for i in group], second_order) for piece in pieces)
                 linear, squares = functools.reduce(Moments.plus, parts)
-                rows = group[0] if len(group) == 1 else send(torch.tensor(group), device)
-                counts[rows], first[rows] = _about_the_means(linear, offsets)
+                rows = send(torch.tensor(group), device)
+                for whole, own in zip((counts, first), _about_the_means(linear, offsets), strict=True):
+                    whole.index_copy_(0, rows, own)
                 if squares is not None:
                     total += torch.cat([linear.detach().sum(0), squares], 1)
             return total
@@ -127,15 +129,11 @@ class DiagonalGMM(Aligner):
     def moments(self, utterances: Sequence[Tensor], second_order: bool) -> Moments:
         """Of utterances of similar length."""
         first = 1 + self.means.shape[1]
-        padded = utterances[0].new_zeros(
-            len(utterances), reused_size(max(1, *map(len, utterances))), utterances[0].shape[1]
-        )
-        for row, frames in enumerate(utterances):
-            padded[row, : len(frames)] = frames
-        expanded = self.expand(padded)
-        for row, frames in enumerate(utterances):
-            expanded[row, len(frames) :] = 0  # padding adds nothing, whatever its posteriors
-        sums = self.densities(expanded).weigh(expanded if second_order else expanded[..., :first])
+        lengths = torch.tensor([len(frames) for frames in utterances])
+        filler = utterances[0].new_empty(reused_size(max(1, *lengths.tolist())), utterances[0].shape[1])
+        expanded = self.expand(pad_sequence([*utterances, filler], batch_first=True)[:-1])
+        is_real = send(torch.arange(len(filler)) < lengths[:, None], expanded.device)
+        sums = self.densities(expanded).weigh(expanded if second_order else expanded[..., :first], is_real)
         return Moments(sums[..., :first], sums.detach()[..., first:].sum(0) if second_order else None)
 
     @kernel

@@ -30,6 +30,6 @@ class Densities(NamedTuple):
     def log_likelihood(self) -> Tensor:
         return self.total.log() + LN2 * self.log2_largest
 
-    def weigh(self, values: Tensor) -> Tensor:
-        """Σ_t γ_tc values_t: [..., N, K] to [..., C, K]. Dividing the values is cheaper than forming γ."""
-        return matmul(self.relative, values / self.total[..., None])
+    def weigh(self, values: Tensor, weights: Tensor | float = 1.0) -> Tensor:
+        """Σ_t γ_tc weights_t values_t: [..., N, K] to [..., C, K]. Scaling the values is cheaper than forming γ."""
+        return matmul(self.relative, values * (weights / self.total)[..., None])

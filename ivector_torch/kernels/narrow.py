@@ -4,35 +4,28 @@ NumPy's OpenBLAS has AVX-512 kernels for these that are twice as fast as torch.b
 ten times faster than torch. Where those kernels exist, `operand` turns a tensor into an array over the same memory.
 """
 
-import functools
 import itertools
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import threadpoolctl
 import torch
 from torch import Tensor
 
 from ivector_torch.core.spans import spans
+from ivector_torch.kernels.products import numpy_blas, prefers_openblas
 
 Operand = Any  # a tensor or an array. Use only what they share: slices, `swapaxes`, `shape` and arithmetic
 
 _MAX_PRODUCTS = 100**3  # up to here OpenBLAS copies no operand, and stays on the calling thread
 
 
-@functools.cache
 def _numpy_has_small_kernels() -> bool:
-    return any(
-        "numpy" in Path(library["filepath"]).parent.name
-        and library.get("architecture") in ("SkylakeX", "Cooperlake", "SapphireRapids")
-        for library in threadpoolctl.threadpool_info()
-    )
+    return numpy_blas().get("architecture") in ("SkylakeX", "Cooperlake", "SapphireRapids")
 
 
 def operand(tensor: Tensor) -> Operand:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
-    return tensor.detach().numpy() if is_plain and _numpy_has_small_kernels() else tensor
+    return tensor.detach().numpy() if is_plain and (_numpy_has_small_kernels() or prefers_openblas()) else tensor
 
 
 def as_tensor(matrices: Operand) -> Tensor:
@@ -51,7 +44,7 @@ def products(left: Operand, right: Operand, out: Operand) -> None:
 
 def _array_products(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
     (_, height, width), room = out.shape, _MAX_PRODUCTS // max(1, left.shape[2])
-    if height * width <= room:
+    if height * width <= room or not _numpy_has_small_kernels():
         np.matmul(left, right, out=out)
         return
     across = min(width, max(64, room // height // 64 * 64))  # the kernel is four vectors wide

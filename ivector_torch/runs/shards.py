@@ -14,7 +14,7 @@ from ivector_torch.core.parallel import map_blocks, read_ahead, worker_count
 from ivector_torch.runs.cache import Entry as CacheEntry
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset, Entry, by_recording, located
-from ivector_torch.systems.analysis import BATCH_SECONDS, Analyzer, Batch, in_batches
+from ivector_torch.systems.analysis import BATCH_SECONDS, Analyzer, Batch, Spoken, in_batches
 from ivector_torch.systems.recordings import PIECE_SECONDS, Loaded
 
 _DECODED_AHEAD_SECONDS = 600
@@ -39,10 +39,11 @@ class Shard:
             self._shards.run.cache.put(f"shards/{self.key}", notes)
         return self._batch
 
-    def _copies(self, position: int, samples: Tensor, speech: Tensor) -> list[tuple[Tensor, Tensor]]:
-        augmentation = self._shards.dataset.augmentation
+    def _copies(self, originals: dict[int, Spoken]) -> dict[int, list[Spoken]]:
+        augmentation, planned = self._shards.dataset.augmentation, {row: self.entries[row].copies for row in originals}
         assert augmentation
-        return [augmentation.make(copy, samples, speech) for copy in self.entries[position].copies]
+        made = iter(augmentation.make([(copy, *originals[row]) for row, own in planned.items() for copy in own]))
+        return {row: list(islice(made, len(own))) for row, own in planned.items()}
 
     def outcome(self) -> tuple[Tensor, dict[str, str]]:
         """The usable utterances' conditions, and the others' problems by id. The cache may spare the audio."""

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.core.frames import Frames
-from ivector_torch.core.parallel import map_blocks, read_ahead
+from ivector_torch.core.parallel import read_ahead
 from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector, SpeechDetector
-from ivector_torch.frontend.band import measure_band
-from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, decision_count
+from ivector_torch.frontend.band import measure_bands
+from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, decision_count, on_host
+from ivector_torch.frontend.frontend import frames_of
 from ivector_torch.systems.recordings import (
     PIECE_SECONDS,
     Audio,
@@ -28,8 +29,8 @@ from ivector_torch.systems.recordings import (
 
 T = TypeVar("T")
 
-# From a recording's position, samples and speech decisions to the samples and decisions of its copies.
-Copier = Callable[[int, Tensor, Tensor], list[tuple[Tensor, Tensor]]]
+Spoken = tuple[Tensor, Tensor]  # samples, and a speech decision for every 10 ms
+Copier = Callable[[dict[int, Spoken]], dict[int, list[Spoken]]]  # from recordings to their copies, by position
 
 NO_SPEECH = "holds no speech, only other sound"
 MIN_FRAMES = 10
@@ -99,7 +100,7 @@ class Analyzer:
         else:
             rate = self.sample_rate() if good else 0
             waveforms = [_whole(one).at_rate(rate, self.like) for one in good.values()]
-            speech = self.detector(waveforms, rate) if self.detector else None
+            speech = on_host(self.detector(waveforms, rate)) if self.detector else None
             if self.guard or isinstance(self.detector, SileroDetector):
                 is_refused = [not own.any() for own in (self.guard(waveforms, rate) if self.guard else speech or [])]
             if copier:
@@ -107,10 +108,9 @@ class Analyzer:
             piece = self._piece(waveforms, rate, speech)
 
         conditions = self._conditions(piece, speech)
-        counts = [frames.lengths for frames in piece.frames.values()]
-        has_enough = (
-            torch.stack([*counts, (conditions[:, 0] * DECISIONS_PER_SECOND).round().long()]).amin(0) >= MIN_FRAMES
-        )
+        # The least is counted in frames of 10 ms, so a longer hop does not ask for more speech.
+        counts = [piece.frames[one.identity].lengths * max(1, 100 * one.hop_seconds) for one in self.frontends]
+        has_enough = torch.stack([*counts, conditions[:, 0] * DECISIONS_PER_SECOND]).round().amin(0) >= MIN_FRAMES
         usable = has_enough[rows_of_each.cumsum(0) - rows_of_each] & ~torch.tensor(is_refused, dtype=torch.bool)
         for (position, one), is_usable, has_none in zip(good.items(), usable.tolist(), is_refused, strict=True):
             if not is_usable:
@@ -128,12 +128,13 @@ class Analyzer:
         else:
             seconds = torch.tensor([len(waveform) / piece.rate for waveform in piece.waveforms])
         bands = torch.full((len(seconds),), torch.nan)
-        for row, waveform in enumerate(piece.waveforms if self.measures_band else []):
-            bands[row] = measure_band(waveform, piece.rate, None if speech is None else speech[row])
+        if self.measures_band and piece.waveforms:
+            bands = measure_bands(piece.waveforms, piece.rate, speech, self.like)
         return torch.stack([seconds.float(), bands.float()], 1)
 
     def _piece(self, waveforms: list[Tensor], rate: int, speech: Sequence[Tensor] | None) -> Piece:
-        return Piece({frontend.identity: frontend(waveforms, speech) for frontend in self.frontends}, waveforms, rate)
+        identities = [frontend.identity for frontend in self.frontends]
+        return Piece(dict(zip(identities, frames_of(self.frontends, waveforms, speech), strict=True)), waveforms, rate)
 
     def _in_pieces(self, recording: LongRecording) -> Batch:
         """Speech is decided over the whole recording. Each piece is then normalised by itself."""
@@ -172,7 +173,7 @@ class Analyzer:
                 yield piece._replace(frames=frames, share=int(own.sum()) / total)
 
         waveform, own, _ = next(spoken())
-        band = measure_band(waveform, rate, own) if self.measures_band else torch.nan
+        band = float(measure_bands([waveform], rate, [own], self.like)) if self.measures_band else torch.nan
         conditions = torch.tensor([[total / DECISIONS_PER_SECOND, band]], device=self.like.device)
         return Batch(Rereadable(pieces), conditions, {})
 
@@ -210,13 +211,10 @@ def _with_copies(
     positions: list[int], waveforms: list[Tensor], speech: list[Tensor] | None, rate: int, copier: Copier
 ) -> tuple[list[Tensor], list[Tensor] | None, Tensor]:
     """Each waveform followed by its copies, their decisions, and how many rows each recording has."""
-
-    def family(row: int) -> list[tuple[Tensor, Tensor]]:
-        waveform = waveforms[row]
-        own = speech[row].cpu() if speech else torch.ones(decision_count(len(waveform), rate), dtype=torch.bool)
-        return [(waveform, own), *(copier(positions[row], waveform, own) if own.sum() >= MIN_FRAMES else [])]
-
-    families = list(map_blocks(family, range(len(waveforms)), torch.device("cpu")))
+    decisions = speech or [torch.ones(decision_count(len(one), rate), dtype=torch.bool) for one in waveforms]
+    originals = dict(zip(positions, zip(waveforms, decisions, strict=True), strict=True))
+    copies = copier({position: one for position, one in originals.items() if one[1].sum() >= MIN_FRAMES})
+    families = [[original, *copies.get(position, [])] for position, original in originals.items()]
     rows, sizes = [row for own in families for row in own], torch.tensor([len(own) for own in families]).long()
     return [samples for samples, _ in rows], None if speech is None else [own for _, own in rows], sizes
 

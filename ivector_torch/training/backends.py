@@ -11,7 +11,7 @@ from ivector_torch.backend import fit_calibration, fit_norm
 from ivector_torch.backend.fusion_trials import UNCHANGED
 from ivector_torch.backend.held_out import Fold, folds, sessions_of
 from ivector_torch.frontend import SpeechDetector
-from ivector_torch.frontend.band import least_known_band, measure_band
+from ivector_torch.frontend.band import least_known_band, measure_bands
 from ivector_torch.frontend.views import ANY_VIEW, View, roles_of
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, EmbeddedCorpus, embed_dataset
@@ -102,11 +102,7 @@ def _least_known_band(source: Dataset, corpus: EmbeddedCorpus, embedder: Embedde
     if source.measures_bands:
         return least_known_band(corpus.embeddings.bands)
     excerpts = source.excerpts(_BAND_SAMPLE, _BAND_SECONDS, embedder.sample_rate, recipe.seed)
-    return (
-        least_known_band(torch.tensor([measure_band(one, embedder.sample_rate) for one in excerpts]))
-        if excerpts
-        else None
-    )
+    return least_known_band(measure_bands(excerpts, embedder.sample_rate, None, torch.empty(0))) if excerpts else None
 
 
 def _fit_subsystem(
