@@ -8,10 +8,12 @@ simulated channel. The constants were chosen on the development trials of the ei
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize, pad, softplus
+from torch.optim.adam import adam
 
 from ivector_torch.backend.fusion_trials import UNCHANGED, Kind, Recordings, Trials
 from ivector_torch.backend.projection import shrunk
@@ -21,6 +23,7 @@ from ivector_torch.core.memory import block_size
 from ivector_torch.core.model import Model
 from ivector_torch.core.spans import spans
 from ivector_torch.frontend.band import NARROW_HZ
+from ivector_torch.kernels.products import matmul
 
 FAMILIARITY, IS_NARROW = 0, 2  # Their columns among a recording's traits.
 _COORDINATES = 32  # All of them give the cosine between two channels,
@@ -47,6 +50,7 @@ _KIND_WEIGHTS = {
 }
 _ENOUGH_TRIALS = 200  # A kind with fewer targets or non-targets has less than its weight.
 _STEPS, _BATCH, _LEARNING_RATE = 600, 1024, 0.03
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0, "amsgrad": False, "maximize": False}
 _WEIGHT_DECAY, _UNEQUAL_WEIGHTS_COST = 1e-4, 0.003
 _ENOUGH_SPEAKERS = 70  # With fewer speakers in the target trials, both penalties grow.
 _TRUSTED_SPEAKERS = 20  # With fewer, the ratios shrink. This was chosen on synthetic corpora of 8 and 30 speakers.
@@ -148,7 +152,7 @@ class Fusion(Model):
             else:
                 cells = torch.arange(block.start, block.start + len(flat[block]), device=flat.device)
                 rows, columns = cells // len(test), cells % len(test)
-            left, right = enroll[rows], test[columns]
+            left, right = enroll.index_select(0, rows), test.index_select(0, columns)
             ratio, _ = self.network(flat[block], left, right)
             share = self.trust * left[:, FAMILIARITY].minimum(right[:, FAMILIARITY])
             ratios.append(_UNFAMILIAR_RATIO + share * (ratio - _UNFAMILIAR_RATIO))
@@ -176,11 +180,11 @@ def fit_traits(vectors: Tensor, conditions: Tensor, channels: Tensor) -> Channel
     standard, groups = (vectors - origin) / deviation, channels.unique(return_inverse=True)[1]
     means, _ = group_means(standard, groups)
     residuals, centred = standard - means[groups], (means - means.mean(0)).double()
-    within = shrunk((residuals.T @ residuals).double() / len(vectors), len(vectors), 1)
+    within = shrunk(matmul(residuals.T, residuals).double() / len(vectors), len(vectors), 1)
     basis = diagonalize(centred.T @ centred, within)[1][:, : min(_COORDINATES, len(means) - 1)].float()
     basis = basis * basis.gather(0, basis.abs().argmax(0, keepdim=True)).sign()  # The same signs on all hardware.
-    importance = (standard @ basis - standard.mean(0) @ basis).square().mean(0).sqrt()
-    coordinates = standard @ basis / importance
+    importance = (coordinates := standard @ basis).std(0, correction=0)
+    coordinates = coordinates / importance
 
     seconds, bands = conditions.T
     is_narrow = bands <= NARROW_HZ
@@ -217,17 +221,18 @@ def fit_fusion(
 
         speakers = len(recordings.speakers[trials.enroll[trials.is_target]].unique())
         caution = max(1, _ENOUGH_SPEAKERS / speakers) ** 2
-        optimizer = torch.optim.Adam([hidden, output], _LEARNING_RATE, betas=(0.9, 0.99))
-        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, _STEPS)
-        for batch in batches:
-            sides = described[trials.enroll[batch]], described[trials.test[batch]]
-            ratios, log_weights = fusion.network(scores[batch], *sides)
+        weights = [hidden, output]
+        averages, squares = ([torch.zeros_like(one) for one in weights] for _ in range(2))
+        counts = [torch.tensor(0.0) for _ in weights]
+        for step, batch in enumerate(batches):
+            sides = (described.index_select(0, side[batch]) for side in (trials.enroll, trials.test))
+            ratios, log_weights = fusion.network(scores.index_select(0, batch), *sides)
             penalty = _WEIGHT_DECAY * (hidden[:-1].square().sum() + output[:-1].square().sum())
             penalty = penalty + _UNEQUAL_WEIGHTS_COST * log_weights.var(1, correction=0).mean()
-            optimizer.zero_grad()
-            (binary_cross_entropy_with_logits(ratios, trials.is_target[batch].float()) + caution * penalty).backward()
-            optimizer.step()
-            schedule.step()
+            loss = binary_cross_entropy_with_logits(ratios, trials.is_target[batch].float()) + caution * penalty
+            gradients, rate = list(torch.autograd.grad(loss, weights)), _LEARNING_RATE * (1 - step / _STEPS)
+            with torch.no_grad():  # The optimiser's class would import torch's compiler, which takes two seconds.
+                adam(weights, gradients, averages, squares, [], counts, lr=rate, **_ADAM)
         return fusion.replace(
             hidden=hidden.detach(), output=output.detach(), trust=min(1.0, speakers / _TRUSTED_SPEAKERS)
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,11 +66,11 @@ def held_out_trials(recordings: Recordings, vectors: Tensor, seed: int) -> Itera
     if len(repeated) < MIN_SPEAKERS:
         return
     types, count = voice_types(vectors, speakers), min(_FOLDS, len(repeated) // 2)
-    generator = torch.Generator().manual_seed(seed)
+    random = np.random.default_rng(seed)
     for fold in range(count):
         held = torch.isin(speakers, torch.cat([some[fold::count][:_TESTED_SPEAKERS] for some in (repeated, single)]))
-        tested = _at_most(held.nonzero()[:, 0], _TESTED_RECORDINGS, generator)
-        yield ~held, _draw(recordings, types, tested, generator)
+        tested = _at_most(held.numpy(), _TESTED_RECORDINGS, random)
+        yield ~held, _draw(recordings, types, tested, random)
 
 
 def voice_types(vectors: Tensor, speakers: Tensor) -> Tensor:
@@ -82,20 +83,24 @@ def voice_types(vectors: Tensor, speakers: Tensor) -> Tensor:
     return (means @ torch.linalg.eigh(means.T @ means).eigenvectors[:, -1] > 0)[speakers]
 
 
-def _draw(recordings: Recordings, types: Tensor, tested: Tensor, generator: torch.Generator) -> Trials:
-    def same(labels: Tensor) -> Tensor:
-        return labels[tested, None] == labels[tested]
+def _draw(recordings: Recordings, types: Tensor, tested: np.ndarray, random: np.random.Generator) -> Trials:
+    """From masks over all pairs of the tested recordings. NumPy searches those several times faster than torch."""
 
-    def both(holds: Tensor) -> Tensor:
-        return holds[tested, None] & holds[tested]
+    def same(labels: Tensor) -> np.ndarray:
+        own = labels.int().numpy()[tested]
+        return own[:, None] == own
 
-    one_speaker, one_channel = same(recordings.speakers), same(recordings.channels)
-    targets = one_speaker & ~same(recordings.utterances)
+    def both(holds: Tensor) -> np.ndarray:
+        own = holds.numpy()[tested]
+        return own[:, None] & own
+
+    one_speaker, one_channel, once = same(recordings.speakers), same(recordings.channels), ~np.tri(len(tested), dtype=bool)
+    targets = once & one_speaker & ~same(recordings.utterances)
     one_sitting = targets & same(recordings.sessions)
-    if 10 * (targets & ~one_sitting).sum() > targets.sum():
+    if 10 * np.count_nonzero(targets & ~one_sitting) > np.count_nonzero(targets):
         targets &= ~one_sitting
-    impostors = ~one_speaker & same(types)
-    impostors = impostors if impostors.any() else ~one_speaker
+    impostors = once & ~one_speaker & same(types)
+    impostors = impostors if impostors.any() else once & ~one_speaker
     clean, long = both(recordings.channels == UNCHANGED), both(recordings.seconds > _LONG_SECONDS)
     conditions = {
         Kind.CLEAN: clean,
@@ -107,14 +112,16 @@ def _draw(recordings: Recordings, types: Tensor, tested: Tensor, generator: torc
     candidates = {kind: (impostors & holds, targets & holds) for kind, holds in conditions.items()}
     candidates[Kind.OWN_DEVICE] = (impostors & both(recordings.is_close), one_sitting & clean)
     candidates[Kind.LONG_SITTING] = (impostors & long & clean, one_sitting & long & clean)
-    rows = []
+    columns = []
     for kind, answers in candidates.items():
         for is_target, allowed in enumerate(answers):
-            pairs = tested[_at_most(allowed.triu(1).nonzero(), _TRIALS, generator)]
-            rows.append(torch.cat([pairs, torch.tensor([is_target, kind]).expand(len(pairs), 2)], 1))
-    enroll, test, is_targets, kinds = torch.cat(rows).T
+            pairs = tested[np.stack(divmod(_at_most(allowed, _TRIALS, random), len(tested)))]
+            columns.append(np.concatenate([pairs, np.tile([[is_target], [kind]], pairs.shape[1])]))
+    enroll, test, is_targets, kinds = torch.from_numpy(np.concatenate(columns, 1))
     return Trials(enroll, test, is_targets.bool(), kinds)
 
 
-def _at_most(rows: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    return rows[torch.randperm(len(rows), generator=generator)[:count]]
+def _at_most(allowed: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    """Random flat positions at which a mask holds."""
+    positions = np.flatnonzero(allowed)
+    return random.choice(positions, min(count, len(positions)), replace=False)

@@ -7,6 +7,7 @@ from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import diagonalize, identity, kernel, whitener
 from ivector_torch.core.model import Model
+from ivector_torch.kernels.products import matmul
 
 _RADIAL_KNOTS = 200
 
@@ -37,7 +38,7 @@ class Projection(Model):
     def forward(self, vectors: Tensor) -> Tensor:
         if vectors.dim() != 2 or vectors.shape[1] != len(self.mean):
             raise InputError(f"the back end takes embeddings [N, {len(self.mean)}], not {list(vectors.shape)}")
-        projected = self._rescaled((vectors.to(self.mean) - self.mean) @ self.matrix)
+        projected = self._rescaled(matmul(vectors.to(self.mean) - self.mean, self.matrix))
         return projected if self.reduction is None else projected @ self.reduction
 
     def _rescaled(self, projected: Tensor) -> Tensor:
@@ -73,14 +74,15 @@ def varying_columns(deviation: Tensor, mean: Tensor) -> Tensor:
 
 def standardize(vectors: Tensor) -> Projection:
     """Zero mean and unit variance, without the constant columns."""
-    deviation, mean = torch.std_mean(vectors, 0)
+    mean = vectors.mean(0)  # `std_mean` takes several times as long down the columns
+    deviation = ((vectors - mean).square_().sum(0) / (len(vectors) - 1)).sqrt()
     varies = varying_columns(deviation, mean)
     return Projection(mean, torch.diag(1 / deviation.where(varies, 1.0))[:, varies])
 
 
 def whitening(vectors: Tensor, strength: float) -> Tensor:
     """The map that whitens centred vectors."""
-    return whitener(shrunk(vectors.T @ vectors / len(vectors), len(vectors) - 1, strength))
+    return whitener(shrunk(matmul(vectors.T, vectors) / len(vectors), len(vectors) - 1, strength))
 
 
 def lda_wccn(vectors: Tensor, speakers: Tensor, dimension: int, strength: float) -> Tensor:

@@ -44,8 +44,9 @@ class Scorer(Model):
     def pairs(self, models: Tensor, probes: Any, enroll: Tensor, test: Tensor) -> Tensor:
         """The score of models[enroll[i]] against probes[test[i]], for every i."""
         if isinstance(probes, Tensor) and len(models) * len(probes) > _CELLS_PER_PAIR * len(enroll):
-            blocks = spans(len(enroll), block_size(16 * models.shape[1], models.device))
-            return torch.cat([models.new_empty(0), *((models[enroll[b]] * probes[test[b]]).sum(1) for b in blocks)])
+            blocks = spans(len(enroll), block_size(128 * models.shape[1], models.device))
+            sides = ((models.index_select(0, enroll[b]), probes.index_select(0, test[b])) for b in blocks)
+            return torch.cat([models.new_empty(0), *((left * right).sum(1) for left, right in sides)])
         width = max(1, 2**23 // len(models)) if isinstance(probes, Tensor) else 32
         if width >= len(probes):
             return self.matrix(models, probes)[enroll, test]

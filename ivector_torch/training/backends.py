@@ -3,13 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ivector_torch.adaptation import coral
 from ivector_torch.backend import fit_calibration, fit_norm
 from ivector_torch.backend.fusion_trials import UNCHANGED
 from ivector_torch.backend.held_out import Fold, folds, sessions_of
+from ivector_torch.core.parallel import map_blocks
 from ivector_torch.frontend import SpeechDetector
 from ivector_torch.frontend.band import least_known_band, measure_bands
 from ivector_torch.frontend.views import ANY_VIEW, View, roles_of
@@ -64,10 +67,14 @@ def train_backends(
     recipe = with_reliance(recipe, source, embedders, corpus)
 
     def subsystems(part: EmbeddedCorpus, is_fused: bool, observe: Observer | None = None) -> list[Subsystem]:
-        return [
-            _fit_subsystem(embedder, part, index, role if is_fused else ANY_VIEW, recipe, None if index else observe)
-            for index, (embedder, role) in enumerate(zip(embedders, roles, strict=True))
-        ]
+        speakers = part.speakers
+
+        def of_embedder(index: int) -> Subsystem:
+            role, items = roles[index] if is_fused else ANY_VIEW, part.embeddings.items[index]
+            labelled = _Labelled(items, speakers, part.channels)
+            return _fit_subsystem(embedders[index], labelled, role, recipe, None if index else observe)
+
+        return list(map_blocks(of_embedder, range(len(embedders)), source.run.device))
 
     fusion = None
     if has_copies and corpus.speakers is not None and recipe.calibration_folds:
@@ -105,10 +112,16 @@ def _least_known_band(source: Dataset, corpus: EmbeddedCorpus, embedder: Embedde
     return least_known_band(measure_bands(excerpts, embedder.sample_rate, None, torch.empty(0))) if excerpts else None
 
 
+class _Labelled(NamedTuple):
+    items: Any  # what one embedder gave
+    speakers: Tensor | None
+    channels: Tensor
+
+
 def _fit_subsystem(
-    embedder: Embedder, corpus: EmbeddedCorpus, index: int, role: View, recipe: Recipe, observe: Observer | None
+    embedder: Embedder, corpus: _Labelled, role: View, recipe: Recipe, observe: Observer | None
 ) -> Subsystem:
-    items, speakers, options = corpus.embeddings.items[index], corpus.speakers, recipe.backend
+    items, speakers, options = corpus.items, corpus.speakers, recipe.backend
     has_copies, clean_scorer = bool(corpus.channels.any()), None
     fit_scorer = KINDS[recipe.system.kind].fit_scorer
     if role.has_clean_backend and options.kind == "plda" and recipe.norm.method == "none" and speakers is not None:

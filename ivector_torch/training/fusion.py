@@ -1,7 +1,7 @@
 """Training the fusion of a system's scores, on held-out speakers of the source and of its copies."""
 
 from collections.abc import Callable
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from ivector_torch.backend.fusion import fit_fusion
 from ivector_torch.backend.fusion_trials import Recordings, Trials, held_out_trials
 from ivector_torch.backend.held_out import sessions_of
 from ivector_torch.backend.labels import number_speakers
+from ivector_torch.core.parallel import map_blocks
 from ivector_torch.frontend.views import View
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import EmbeddedCorpus
@@ -64,4 +65,8 @@ def _raw_scores(parts: list[Subsystem], corpus: EmbeddedCorpus, trials: Trials) 
     rows, positions = torch.stack([trials.enroll, trials.test]).unique(return_inverse=True)
     tested = corpus.embeddings[rows]
     enroll, test = positions.to(tested.conditions.device)
-    return torch.stack([column.float() for column in scores_among(parts, tested.items, (enroll, test))], 1)
+
+    def of_part(index: int) -> list[Tensor]:
+        return [column.float() for column in scores_among([parts[index]], [tested.items[index]], (enroll, test))]
+
+    return torch.stack(list(chain(*map_blocks(of_part, range(len(parts)), enroll.device))), 1)
