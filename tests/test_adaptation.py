@@ -11,6 +11,7 @@ from ivector_torch import InputError
 from ivector_torch.adaptation import (
     AdaptOptions,
     Channel,
+    Passage,
     adapt_backends,
     adapt_by_evidence,
     adapt_subspace,
@@ -157,14 +158,18 @@ def decibels(part, whole):
 
 def test_a_simulated_channel_has_the_stated_levels():
     speech, talkers = torch.randn(40_000), torch.randn(30_000)
-    assert decibels(simulate(speech, 8000, channel(), talkers, 0) - speech, speech) < -55
-    for effect in ("noise", "babble", "reverb"):
-        assert decibels(simulate(speech, 8000, channel(**{effect: -10}), talkers, 0) - speech, speech) == pytest.approx(
-            -10, abs=0.5
-        )
-    clipped = simulate(speech, 8000, channel(clipped=0.2), talkers, 0).abs()
+
+    def heard(samples=speech, seed=0, **effects):
+        return simulate([Passage(samples, channel(**effects), seed)], 8000, talkers)[0]
+
+    assert decibels(heard() - speech, speech) < -55
+    for effect in ("noise", "babble", "reverb", "coding_noise"):
+        assert decibels(heard(**{effect: -10}) - speech, speech) == pytest.approx(-10, abs=0.5)
+    assert decibels(heard(noise=-10, hum_hz=50) - speech, speech) == pytest.approx(-10, abs=0.5)
+    assert decibels(heard(noise=-10, noise_swing=3) - speech, speech) == pytest.approx(-10, abs=1.5)
+    clipped = heard(clipped=0.2).abs()
     assert float((clipped > 0.99 * clipped.max()).float().mean()) == pytest.approx(0.2, abs=0.03)
-    tail = simulate(torch.eye(8000)[0], 8000, channel(reverb=0, decay=0.6), talkers, 3)
+    tail = heard(torch.eye(8000)[0], 3, reverb=0, decay=0.6)
     assert -50 < decibels(tail[1700:2100], tail[100:500]) < -15  # 0.2 s later: 20 dB, and more in the treble
 
 

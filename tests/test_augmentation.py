@@ -4,7 +4,7 @@ import torch
 
 from ivector_torch import IVectorSystem
 from ivector_torch.adaptation.augmentation import UNCHANGED, Augmentation, Copy, plan_copies, random_channel
-from ivector_torch.adaptation.channel import OFF, simulate
+from ivector_torch.adaptation.channel import OFF, Passage, simulate
 from ivector_torch.evaluation import eer
 from ivector_torch.frontend.band import NARROW_HZ, measure_band
 
@@ -37,31 +37,31 @@ def test_every_channel_serves_many_speakers():
 
 def test_a_copy_holds_the_planned_speech_and_its_decisions():
     samples, speech = torch.arange(24000.0), torch.arange(300) // 50 % 2 == 1
-    cropped, kept = Augmentation(samples, 8000, 0).make(Copy(UNCHANGED, 1.0, 1.0, 0), samples, speech)
+    ((cropped, kept),) = Augmentation(samples, 8000, 0).make([(Copy(UNCHANGED, 1.0, 1.0, 0), samples, speech)])
     assert torch.equal(cropped, samples[12000:]) and torch.equal(kept, speech[150:])
 
 
 @pytest.mark.parametrize("rate", [8000, 16000, 22050])
-def test_every_channel_gives_finite_audio_of_the_same_length_each_time(rate):
+def test_every_channel_gives_the_same_finite_audio_alone_and_in_a_batch(rate, device):
     samples, speech = bursts(rate), torch.ones(300, dtype=torch.bool)
-    augmentation = Augmentation.of([samples], rate, 0)
-    for number in range(1, 25):
-        copy = Copy(number, 1.0, 0.5, number)
-        first, second = (augmentation.make(copy, samples, speech)[0] for _ in range(2))
-        assert len(first) == rate and first.isfinite().all() and first.std() > 0 and torch.equal(first, second)
+    augmentation = Augmentation.of([samples], rate, 0, device)
+    planned = [(Copy(number, 1 + number % 3 / 10, 0.5, number), samples, speech) for number in range(1, 25)]
+    for one, (together, _) in zip(planned, augmentation.make(planned), strict=True):
+        ((alone, _),) = augmentation.make([one])
+        assert abs(len(alone) - one[0].seconds * rate) < 1 and alone.isfinite().all() and alone.std() > 0
+        assert (alone - together).norm() < 1e-3 * alone.norm()
 
 
 def test_telephone_channels_are_narrow():
     samples = bursts(16000)
-    for number in range(4, 40, 4):
-        heard = simulate(samples, 16000, random_channel(number, 16000, 0), samples, 0)
-        assert measure_band(heard, 16000) <= NARROW_HZ
+    passages = [Passage(samples, random_channel(number, 16000, 0), 0) for number in range(4, 40, 4)]
+    assert all(measure_band(heard, 16000) <= NARROW_HZ for heard in simulate(passages, 16000, samples))
 
 
 def test_a_channel_keeps_its_room_from_one_recording_to_the_next():
-    channel = random_channel(1, 8000, 0)._replace(reverb=5.0, babble=OFF, noise=OFF, codec=None)
+    channel = random_channel(1, 8000, 0)._replace(reverb=5.0, babble=OFF, noise=OFF, coding_noise=OFF)
     samples = bursts(8000)
-    first, second = (simulate(samples, 8000, channel, samples, seed) for seed in (1, 2))
+    first, second = simulate([Passage(samples, channel, seed) for seed in (1, 2)], 8000, samples)
     assert (first - second).norm() < 0.01 * first.norm()
 
 

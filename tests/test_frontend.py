@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ivector_torch import InputError
 from ivector_torch.frontend import Frontend, FrontendOptions, normalize, resample
+from ivector_torch.frontend.frontend import frames_of
 from ivector_torch.frontend.speech import detect_speech, drop_quietest, subtract_noise
 from ivector_torch.frontend.views import ALL_VIEWS
 from ivector_torch.io.audio import Clip, read_audio
@@ -89,6 +90,15 @@ def test_every_default_view_is_the_same_alone_and_in_a_batch(speech, rate, devic
     for options in (view.of(FrontendOptions(sample_rate=rate)) for view in ALL_VIEWS):
         module = Frontend(options).to(device)
         close(module([0.1 * speech[2]]).values, module(speech).unpack()[2], 1e-3)
+
+
+def test_views_that_share_a_transform_give_what_each_gives_alone(speech, device):
+    modules = [Frontend(view.of(FrontendOptions(sample_rate=8000))).to(device) for view in ALL_VIEWS]
+    assert len({module.framing for module in modules}) == 2
+    for module, shared in zip(modules, frames_of(modules, speech), strict=True):
+        alone = module(speech)
+        assert torch.equal(shared.lengths, alone.lengths) and torch.equal(shared.times, alone.times)
+        close(shared.values, alone.values)
 
 
 def test_the_quietest_quarter_of_the_speech_is_dropped(device):

@@ -74,7 +74,7 @@ def simulate(passages: Sequence[Passage], rate: int, talkers: Tensor) -> list[Te
     batches = [
         (size, positions[some])
         for size, positions in by_size.items()
-        for some in spans(len(positions), block_size(4 * size, talkers.device))
+        for some in spans(len(positions), block_size(size, talkers.device))
     ]
 
     def heard(batch: tuple[int, list[int]]) -> list[Tensor]:

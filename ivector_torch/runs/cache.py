@@ -17,7 +17,7 @@ from torch import Tensor
 from ivector_torch.core.model import identity_of
 from ivector_torch.io.atomic import appearing
 
-CACHE_VERSION = 2  # raise it whenever the same inputs and options would give other values
+CACHE_VERSION = 3  # raise it whenever the same inputs and options would give other values
 _WRITERS = 4
 _UNWRITTEN_BYTES = 2**30  # of host memory, at which the computation waits for the disk
 

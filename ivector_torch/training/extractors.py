@@ -12,12 +12,14 @@ from ivector_torch.gmm import Aligner, DiagonalGMM, refine_ubm, train_ubm, with_
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, sample_frames
+from ivector_torch.systems.analysis import Rereadable
 from ivector_torch.systems.embedders import IVectorExtractor, StatisticsExtractor, analyzer_of
 from ivector_torch.training.recipe import Recipe
-from ivector_torch.training.sizes import view_recipes
+from ivector_torch.training.sizes import view_recipes, with_samples_for
 from ivector_torch.tv import Subspace, refine_subspace, spectral_subspace, train_subspace
 
 _SAMPLED_UTTERANCES = 400  # at least so many give frames to the UBM, so that it covers many speakers
+_SAMPLE_MARGIN = 1.5  # of audio over the frames that are wanted, for the pauses
 
 
 def train_ubms(
@@ -28,8 +30,10 @@ def train_ubms(
     starts: Sequence[Aligner] = (),
 ) -> list[Aligner]:
     """One per front end: from scratch, or by more EM from `starts`."""
+    recipe = with_samples_for(frontends[0], recipe)
     wanted = (len(starts[0].means) if starts else recipe.ubm.components or 1) * recipe.ubm.frames_per_gaussian
-    sample = source.sample(2 * wanted * frontends[0].hop_seconds, _SAMPLED_UTTERANCES, recipe.seed)
+    least = _SAMPLED_UTTERANCES // (2 if source.augmentation else 1)  # copies bring variety of their own
+    sample = source.sample(_SAMPLE_MARGIN * wanted * frontends[0].hop_seconds, least, recipe.seed)
     analyzer = analyzer_of(frontends, detector)
     frames = functools.cache(lambda: sample_frames(sample, analyzer, wanted, recipe.seed))  # unless all is cached
     key = digest([entry.key for entry in sample.entries], analyzer.identity, source.channel_key)
@@ -90,15 +94,17 @@ def train_subspaces(
         begin, once = (dataclasses.replace(options, iterations=n) for n in (0, 1))
 
         def first() -> Subspace:
+            # Among the many rows that copies bring, every second one shows the leading directions as well as all do.
+            some = Rereadable(lambda: (batch[1::2] for batch in statistics)) if source.augmentation else statistics
             if start is None:
-                return train_subspace(ubm, statistics, begin, recipe.seed, run.world)
+                return train_subspace(ubm, some, begin, recipe.seed, run.world)
             moved = Subspace(start.matrix, ubm.variances.clone(), ubm.variances.clone(), ubm.fingerprint())
-            return spectral_subspace(moved, statistics, run.world)
+            return spectral_subspace(moved, some, run.world)
 
         return run.iterate(
             f"subspace, {_view_name(source, index, len(views))}",
             digest(cached.shards.key, view.summary_identity, options, recipe.seed, start),
-            recipe.tv.iterations,
+            options.iteration_count,
             first,
             lambda subspace, observe: refine_subspace(subspace, statistics, once, run.world, observe),
         )

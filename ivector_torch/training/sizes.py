@@ -16,6 +16,7 @@ from ivector_torch.training.recipe import Recipe
 
 _NARROW_SHARE = 0.25  # fewer narrow-band recordings than this are strays, which should not cost the rest their band
 _USUAL_COPIES = 3.0
+_USUAL_HOP_SECONDS = 0.01  # The UBM's options count such frames. A longer hop has as much to tell in fewer.
 _SMALL_COMPONENTS, _SMALL_RANK = 0.5, 0.7  # of a small view, as shares of a full one's
 
 
@@ -66,13 +67,23 @@ def frontends_for(recipe: Recipe, source: Dataset) -> tuple[Recipe, list[BaseFro
 
 def with_sizes(recipe: Recipe, source: Dataset, frontends: Sequence[BaseFrontend]) -> Recipe:
     halves = 2 if recipe.gender_dependent else 1
-    frames = int(source.seconds / frontends[0].hop_seconds) // halves
+    frames = int(source.seconds / _USUAL_HOP_SECONDS) // halves
     # Fused views gain nothing from as many Gaussians as a single system has, unless they also have channels to cover.
     is_halved = recipe.fusion and not recipe.augmentation and not recipe.ubm.components
     components = recipe.ubm.components_for(frames // 2 if is_halved else frames)
     rank = recipe.tv.rank_for(len(source.entries) // halves, components * min(f.dimension for f in frontends))
-    ubm, tv = dataclasses.replace(recipe.ubm, components=components), dataclasses.replace(recipe.tv, rank=rank)
-    return dataclasses.replace(recipe, ubm=ubm, tv=tv)
+    # With the copies' many rows, a second iteration gained nothing on the development trials.
+    iterations = 1 if recipe.augmentation and recipe.tv.iterations is None else recipe.tv.iteration_count
+    ubm = dataclasses.replace(recipe.ubm, components=components)
+    return dataclasses.replace(recipe, ubm=ubm, tv=dataclasses.replace(recipe.tv, rank=rank, iterations=iterations))
+
+
+def with_samples_for(frontend: BaseFrontend, recipe: Recipe) -> Recipe:
+    """The UBM's samples last as many seconds with a longer hop as they would with the usual one."""
+    share, options = min(1, _USUAL_HOP_SECONDS / frontend.hop_seconds), recipe.ubm
+    full, growing = (math.ceil(share * n) for n in (options.frames_per_gaussian, options.growth_frames_per_gaussian))
+    ubm = dataclasses.replace(options, frames_per_gaussian=full, growth_frames_per_gaussian=growing)
+    return dataclasses.replace(recipe, ubm=ubm)
 
 
 def view_recipes(recipe: Recipe, count: int) -> list[Recipe]:

@@ -24,7 +24,7 @@ Batches = Statistics | Iterable[Statistics]  # read once per iteration, so not a
 class SubspaceOptions:
     # of T. None: from the number of utterances. Setting it gives one view, unless fusion=true
     rank: Count | None = None
-    iterations: Natural = 2  # of EM
+    iterations: Natural | None = None  # of EM. None: 2, or 1 for a source with simulated channels
     # spectral, from the principal components of the statistics, or random
     start: Literal["spectral", "random"] = "spectral"
     update_variances: bool = True  # estimate Σ again together with T
@@ -33,6 +33,10 @@ class SubspaceOptions:
     min_count: Positive = 10.0  # a Gaussian with fewer frames keeps its T and Σ
     # iterative, concat and combined: the source's T weighs as so many frames per Gaussian and rank. 0: as published
     damping: NonNegative = 100.0
+
+    @property
+    def iteration_count(self) -> int:
+        return 2 if self.iterations is None else self.iterations
 
     def rank_for(self, utterances: int, supervector: int) -> int:
         """The chosen rank, or one that leaves about 25 utterances to a dimension."""
@@ -155,7 +159,7 @@ def refine_subspace(
     """
     options = options or SubspaceOptions()
     require_rereadable(statistics)
-    for _ in range(options.iterations):
+    for _ in range(options.iteration_count):
         accumulator = _e_step(subspace, statistics)
         subspace.forget_derived()
         accumulator.reduce(world)

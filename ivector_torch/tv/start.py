@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import fitting, identity, seeded_normal, whitener
+from ivector_torch.core.memory import shrinking
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.gmm import Aligner
 from ivector_torch.gmm.statistics import merged
@@ -33,26 +34,36 @@ def spectral_subspace(start: Subspace, statistics: Batches, world: World = ALONE
     A pass needs no R×R matrix per utterance, so it costs a fraction of an EM iteration.
     """
     require_rereadable(statistics)
-    scale, like = start.variances.rsqrt(), start.matrix
-    basis = like * scale[..., None]
+    basis = start.matrix
     for _ in range(_POWER_ITERATIONS):
-        basis = _orthonormal(basis).mul_(scale[..., None])
-        image, energy = like.new_zeros(start.rank, *scale.shape), like.new_zeros(start.rank, start.rank)
-        shares = like.new_zeros(len(like) + 1)  # Σ_u N_uc² / (N_uc + r), then the number of utterances
-        for batch in merged(statistics, start.batch_size):
-            counts, first = batch.counts.to(like), batch.first.to(like)
-            weights = (counts + _RELEVANCE).rsqrt()[..., None]
-            latent = project(first, weights, basis)
-            add_outer(image, first, latent, weights)
-            energy += latent.T @ latent
-            shares[:-1] += (counts.square() / (counts + _RELEVANCE)).sum(0)
-            shares[-1] += len(batch)
+        image, energy, shares = _power_step(start, basis, statistics)
         world.add(image, energy, shares)
-        image = image.permute(1, 2, 0).contiguous()
-        basis = image * scale[..., None]
-    # Nyström: the covariance is about image energy⁻¹ imageᵀ / utterances, and Gaussian c carries √N_c T_c of it.
-    matrix = _times(image, whitener(_ridged(energy))) * (shares[:-1] + 1).rsqrt()[:, None, None]
-    return start.replace(matrix=matrix + 0.01 * like)  # EM could never fill a direction that the data left empty
+        basis = image.permute(1, 2, 0)
+    # Some of the start is kept, since EM could never fill a direction that the data left empty.
+    return start.replace(matrix=_from_image(basis, energy, shares).add_(start.matrix, alpha=0.01))
+
+
+@shrinking
+def _power_step(start: Subspace, directions: Tensor, statistics: Batches) -> tuple[Tensor, Tensor, Tensor]:
+    """One process's sums: the image [R, C, D] of the directions [C, D, R], their energy [R, R], and the shares [C]."""
+    scale, like = start.variances.rsqrt()[..., None], start.matrix
+    basis = _orthonormal(directions.contiguous() * scale).mul_(scale)
+    image, energy = like.new_zeros(start.rank, *start.variances.shape), like.new_zeros(start.rank, start.rank)
+    shares = like.new_zeros(len(like))  # Σ_u N_uc² / (N_uc + r)
+    for batch in merged(statistics, start.batch_size):
+        counts, first = batch.counts.to(like), batch.first.to(like)
+        weights = (counts + _RELEVANCE).rsqrt()[..., None]
+        latent = project(first, weights, basis)
+        add_outer(image, first, latent, weights)
+        energy += latent.T @ latent
+        shares += (counts.square() / (counts + _RELEVANCE)).sum(0)
+    return image, energy, shares
+
+
+@shrinking
+def _from_image(image: Tensor, energy: Tensor, shares: Tensor) -> Tensor:
+    """Nyström: the covariance is about image energy⁻¹ imageᵀ / utterances, and Gaussian c carries √N_c T_c of it."""
+    return _times(image.contiguous(), whitener(_ridged(energy))) * (shares + 1).rsqrt()[:, None, None]
 
 
 def _ridged(gram: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ def fit_jfa(
     channels = train(sessions, options.channel_rank, seed + 1)
     left = pooled(_without(sessions, channels.offsets(channels(sessions))), speakers)
     diagonal = (ubm.variances / options.relevance).sqrt()
-    for _ in range(em.iterations):
+    for _ in range(em.iteration_count):
         mean, variance = _residual_posterior(left, diagonal, ubm.variances)
         weight = (left.counts[..., None] * (variance + mean.square())).sum(0)
         diagonal = ((left.first * mean).sum(0) / weight).where(weight > em.min_count, diagonal)
