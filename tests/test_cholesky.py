@@ -92,6 +92,7 @@ def test_numpy_only_sees_products_that_openblas_keeps_on_one_thread(sizes, monke
     rows, inner, columns = sizes
     left, right = (np.random.default_rng(0).random(shape) for shape in ((2, rows, inner), (inner, columns)))
     expected, matmul, seen = left @ right, np.matmul, []
+    monkeypatch.setattr(narrow, "prefers_openblas", lambda: False)  # then OpenBLAS may have several threads
     monkeypatch.setattr(np, "matmul", lambda a, b, out: seen.append(out[0].size * inner) or matmul(a, b, out=out))
     narrow.products(left, right, out := np.full_like(expected, np.nan))
     assert np.allclose(out, expected) and max(seen) <= 100**3

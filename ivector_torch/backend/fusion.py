@@ -50,7 +50,14 @@ _KIND_WEIGHTS = {
 }
 _ENOUGH_TRIALS = 200  # A kind with fewer targets or non-targets has less than its weight.
 _STEPS, _BATCH, _LEARNING_RATE = 600, 1024, 0.03
-_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0, "amsgrad": False, "maximize": False}
+_ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.99,
+    "eps": 1e-8,
+    "weight_decay": 0,
+    "amsgrad": False,
+    "maximize": False,
+}
 _WEIGHT_DECAY, _UNEQUAL_WEIGHTS_COST = 1e-4, 0.003
 _ENOUGH_SPEAKERS = 70  # With fewer speakers in the target trials, both penalties grow.
 _TRUSTED_SPEAKERS = 20  # With fewer, the ratios shrink. This was chosen on synthetic corpora of 8 and 30 speakers.
@@ -183,7 +190,8 @@ def fit_traits(vectors: Tensor, conditions: Tensor, channels: Tensor) -> Channel
     within = shrunk(matmul(residuals.T, residuals).double() / len(vectors), len(vectors), 1)
     basis = diagonalize(centred.T @ centred, within)[1][:, : min(_COORDINATES, len(means) - 1)].float()
     basis = basis * basis.gather(0, basis.abs().argmax(0, keepdim=True)).sign()  # The same signs on all hardware.
-    importance = (coordinates := standard @ basis).std(0, correction=0)
+    coordinates = standard @ basis
+    importance = (coordinates - coordinates.mean(0)).square().mean(0).sqrt()
     coordinates = coordinates / importance
 
     seconds, bands = conditions.T

@@ -94,7 +94,11 @@ def _draw(recordings: Recordings, types: Tensor, tested: np.ndarray, random: np.
         own = holds.numpy()[tested]
         return own[:, None] & own
 
-    one_speaker, one_channel, once = same(recordings.speakers), same(recordings.channels), ~np.tri(len(tested), dtype=bool)
+    one_speaker, one_channel, once = (
+        same(recordings.speakers),
+        same(recordings.channels),
+        ~np.tri(len(tested), dtype=bool),
+    )
     targets = once & one_speaker & ~same(recordings.utterances)
     one_sitting = targets & same(recordings.sessions)
     if 10 * np.count_nonzero(targets & ~one_sitting) > np.count_nonzero(targets):

@@ -52,9 +52,13 @@ def measure_bands(waveforms: Sequence[Tensor], rate: int, speech: Sequence[Tenso
         if (longest := counts[group[0]] + 1) <= _LEAST_FRAMES:
             return [rate / 2] * len(group)
         chosen = [_telling_frames(counts[i], size, rate, decisions[i] if decisions else None) for i in group]
-        rows = send(torch.from_numpy(np.concatenate([row * longest + own for row, own in enumerate(chosen)])), like.device)
+        rows = send(
+            torch.from_numpy(np.concatenate([row * longest + own for row, own in enumerate(chosen)])), like.device
+        )
         frames = stacked([waveforms[i] for i in group], like, 0, longest * size).view(-1, size)
-        above = np.split(_power_above(frames.index_select(0, rows).float()), np.cumsum([len(own) for own in chosen]))[:-1]
+        above = np.split(_power_above(frames.index_select(0, rows).float()), np.cumsum([len(own) for own in chosen]))[
+            :-1
+        ]
         return [_edge(own, rate) if len(own) >= _LEAST_FRAMES else rate / 2 for own in above]
 
     groups, bands = similar_lengths(counts, block_size(8 * size, like.device)), torch.empty(len(waveforms))

@@ -111,7 +111,9 @@ def _local_means(values: Tensor, reach: int) -> Tensor:
     """Over the neighbours within `reach` along the last dimension, of which the ends have fewer."""
     size = values.shape[-1]
     sums, positions = pad(values, (reach + 1, reach)).cumsum_(-1), torch.arange(size, device=values.device)
-    return (sums[..., -size:] - sums[..., :size]).div_(positions.clamp_max(reach) + positions.flip(0).clamp_max(reach) + 1)
+    return (sums[..., -size:] - sums[..., :size]).div_(
+        positions.clamp_max(reach) + positions.flip(0).clamp_max(reach) + 1
+    )
 
 
 def _moving_sums(values: np.ndarray, size: int) -> np.ndarray:

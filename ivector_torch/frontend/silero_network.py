@@ -81,8 +81,10 @@ def _convolve(convolution: nn.Conv1d, values: Tensor) -> Tensor:
     frames, taps, outputs = values.shape[1], convolution.weight.permute(2, 1, 0).contiguous(), []
     for centre in range(0, frames, convolution.stride[0]):
         first, end = max(0, centre - 1), min(frames, centre + 2)
-        outputs.append(matmul(values[:, first:end].flatten(1), taps[first + 1 - centre : end + 1 - centre].flatten(0, 1)))
-    return torch.stack(outputs, 1).add_(convolution.bias)
+        outputs.append(
+            matmul(values[:, first:end].flatten(1), taps[first + 1 - centre : end + 1 - centre].flatten(0, 1))
+        )
+    return torch.stack(outputs, 1).add_(convolution.get_parameter("bias"))
 
 
 def _at_standard_level(batch: Tensor, lengths: Tensor) -> Tensor:

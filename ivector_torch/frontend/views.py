@@ -27,7 +27,7 @@ ANY_VIEW = View({})  # the role of a single front end, or of a user's own embedd
 _PLAIN: dict[str, Any] = {"normalize": (), "denoise": 1.0}
 # On the development trials, these frames with one order of deltas did as well as frames of 16 to 25 ms every 10 ms with
 # two orders. They cost less than half, and views that share them also share their Fourier transform.
-_FRAMES: dict[str, Any] = {"frame_ms": 32, "hop_ms": 20, "deltas": 1, "delta_window": 1}
+_FRAMES: dict[str, Any] = {"frame_ms": 20, "hop_ms": 20, "deltas": 1, "delta_window": 1}
 _WIDE = View({}, has_clean_backend=True, scores_narrow_band=False)
 _FINE_DETAIL = _WIDE._replace(changes=_FRAMES | _PLAIN | {"mel_bands": 64, "cepstra": 40}, is_robust=False)
 _UPPER_FORMANTS = _WIDE._replace(changes=_FRAMES | {"scale": "linear", "mel_bands": 36, "cepstra": 28})

@@ -44,7 +44,7 @@ def products(left: Operand, right: Operand, out: Operand) -> None:
 
 def _array_products(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
     (_, height, width), room = out.shape, _MAX_PRODUCTS // max(1, left.shape[2])
-    if height * width <= room or not _numpy_has_small_kernels():
+    if height * width <= room or prefers_openblas():
         np.matmul(left, right, out=out)
         return
     across = min(width, max(64, room // height // 64 * 64))  # the kernel is four vectors wide

@@ -30,4 +30,6 @@ def with_copies(source: Dataset, recipe: Recipe, reader: Model) -> Dataset:
         planned[rows[position]].append(copy)
     for row, copies in planned.items():
         entries[row] = entries[row]._replace(copies=tuple(copies))
-    return dataclasses.replace(source, entries=entries, augmentation=Augmentation.of(talkers, rate, recipe.seed, source.run.device))
+    return dataclasses.replace(
+        source, entries=entries, augmentation=Augmentation.of(talkers, rate, recipe.seed, source.run.device)
+    )

@@ -15,7 +15,7 @@ from ivector_torch.runs.passes import CachedStatistics, sample_frames
 from ivector_torch.systems.analysis import Rereadable
 from ivector_torch.systems.embedders import IVectorExtractor, StatisticsExtractor, analyzer_of
 from ivector_torch.training.recipe import Recipe
-from ivector_torch.training.sizes import view_recipes, with_samples_for
+from ivector_torch.training.sizes import has_rows_to_spare, view_recipes, with_samples_for
 from ivector_torch.tv import Subspace, refine_subspace, spectral_subspace, train_subspace
 
 _SAMPLED_UTTERANCES = 400  # at least so many give frames to the UBM, so that it covers many speakers
@@ -87,6 +87,8 @@ def train_subspaces(
 ) -> list[IVectorExtractor]:
     """One per view: from scratch, or by more EM from `starts`."""
     run, cached = source.run, CachedStatistics(source, views, detector).compute()
+    copies_each = sum(len(entry.copies) for entry in source.entries) / len(source.entries)
+    is_plentiful = has_rows_to_spare(len(source.entries), copies_each, recipe.tv.rank or 1)
 
     def train(index: int, view: StatisticsExtractor) -> Subspace:
         ubm, statistics, start = view.ubm, cached.of(view), starts[index] if starts else None
@@ -94,8 +96,7 @@ def train_subspaces(
         begin, once = (dataclasses.replace(options, iterations=n) for n in (0, 1))
 
         def first() -> Subspace:
-            # Among the many rows that copies bring, every second one shows the leading directions as well as all do.
-            some = Rereadable(lambda: (batch[1::2] for batch in statistics)) if source.augmentation else statistics
+            some = Rereadable(lambda: (batch[1::2] for batch in statistics)) if is_plentiful else statistics
             if start is None:
                 return train_subspace(ubm, some, begin, recipe.seed, run.world)
             moved = Subspace(start.matrix, ubm.variances.clone(), ubm.variances.clone(), ubm.fingerprint())

@@ -16,6 +16,7 @@ from ivector_torch.training.recipe import Recipe
 
 _NARROW_SHARE = 0.25  # fewer narrow-band recordings than this are strays, which should not cost the rest their band
 _USUAL_COPIES = 3.0
+_PLENTIFUL_ROWS = 80  # utterances and copies, for each dimension of T
 _USUAL_HOP_SECONDS = 0.01  # The UBM's options count such frames. A longer hop has as much to tell in fewer.
 _SMALL_COMPONENTS, _SMALL_RANK = 0.5, 0.7  # of a small view, as shares of a full one's
 
@@ -72,10 +73,18 @@ def with_sizes(recipe: Recipe, source: Dataset, frontends: Sequence[BaseFrontend
     is_halved = recipe.fusion and not recipe.augmentation and not recipe.ubm.components
     components = recipe.ubm.components_for(frames // 2 if is_halved else frames)
     rank = recipe.tv.rank_for(len(source.entries) // halves, components * min(f.dimension for f in frontends))
-    # With the copies' many rows, a second iteration gained nothing on the development trials.
-    iterations = 1 if recipe.augmentation and recipe.tv.iterations is None else recipe.tv.iteration_count
+    is_plentiful = has_rows_to_spare(len(source.entries) // halves, recipe.augmentation or 0, rank)
+    iterations = 1 if is_plentiful and recipe.tv.iterations is None else recipe.tv.iteration_count
     ubm = dataclasses.replace(recipe.ubm, components=components)
     return dataclasses.replace(recipe, ubm=ubm, tv=dataclasses.replace(recipe.tv, rank=rank, iterations=iterations))
+
+
+def has_rows_to_spare(utterances: int, copies_each: float, rank: int) -> bool:
+    """Whether T can start from every second row, and needs only one EM iteration.
+
+    At 100 rows for each dimension, that cost nothing on the development trials. It does on a tiny corpus.
+    """
+    return copies_each > 0 and utterances * (1 + copies_each) >= _PLENTIFUL_ROWS * rank
 
 
 def with_samples_for(frontend: BaseFrontend, recipe: Recipe) -> Recipe:

@@ -24,7 +24,7 @@ Batches = Statistics | Iterable[Statistics]  # read once per iteration, so not a
 class SubspaceOptions:
     # of T. None: from the number of utterances. Setting it gives one view, unless fusion=true
     rank: Count | None = None
-    iterations: Natural | None = None  # of EM. None: 2, or 1 for a source with simulated channels
+    iterations: Natural | None = None  # of EM. None: 2, or 1 if simulated channels give many copies
     # spectral, from the principal components of the statistics, or random
     start: Literal["spectral", "random"] = "spectral"
     update_variances: bool = True  # estimate Σ again together with T
