@@ -65,7 +65,7 @@ def test_a_channel_keeps_its_room_from_one_recording_to_the_next():
     assert (first - second).norm() < 0.01 * first.norm()
 
 
-QUICK = {"ubm.components": 16, "tv.rank": 20, "augmentation": 1, "speech_detector": "energy", "calibration_folds": 1}
+QUICK = {"ubm.components": 32, "tv.rank": 30, "augmentation": 1, "speech_detector": "energy", "calibration_folds": 1}
 
 
 @pytest.mark.parametrize("keys", [{"backend": "cosine", "norm": "s"}, {"frontend.detect_speech": False}])

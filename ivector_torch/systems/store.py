@@ -52,6 +52,7 @@ from ivector_torch.systems.embedders import (
     PrecomputedEmbedder,
     StatisticsExtractor,
 )
+from ivector_torch.systems.quantized import Quantized, quantized
 from ivector_torch.systems.subsystem import Subsystem
 from ivector_torch.systems.verifier import Verifier
 from ivector_torch.tv import Subspace
@@ -62,7 +63,7 @@ TYPES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
         *(Verifier, Subsystem, WeightedSum, GenderRouter, FusedScores, Fusion, ChannelTraits),
-        *(EnergyDetector, SileroDetector),
+        *(EnergyDetector, SileroDetector, Quantized),
         *(IVectorExtractor, StatisticsExtractor, FrameExtractor, ModuleEmbedder, PrecomputedEmbedder),
         *(Frontend, FrontendOptions, ModuleFrontend, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
         *(KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions),
@@ -118,15 +119,17 @@ def put_together(
     if (cls := TYPES.get(node["type"])) is None:
         raise UnknownToThisRelease(f"the type {node['type']!r:.60}")
     arguments = {key: put_together(value, tensors, checked, modules) for key, value in node.items() if key != "type"}
-    if not checked:
-        return cls(**arguments)
-    known = cls.__dataclass_fields__ if dataclasses.is_dataclass(cls) else inspect.signature(cls.__init__).parameters
-    if unknown := [name for name in arguments if name not in known]:
-        raise UnknownToThisRelease(f"the setting {cls.__name__}.{unknown[0]:.60}")
-    store_checks.check_arguments(cls, arguments)
+    if checked:
+        known = (
+            cls.__dataclass_fields__ if dataclasses.is_dataclass(cls) else inspect.signature(cls.__init__).parameters
+        )
+        if unknown := [name for name in arguments if name not in known]:
+            raise UnknownToThisRelease(f"the setting {cls.__name__}.{unknown[0]:.60}")
+        store_checks.check_arguments(cls, arguments)
     part = cls(**arguments)
-    store_checks.check_part(part)
-    return part
+    if checked:
+        store_checks.check_part(part)
+    return part.values() if isinstance(part, Quantized) else part
 
 
 class _ModuleMismatch(Exception):
@@ -163,11 +166,14 @@ def require_replaceable(folder: Path) -> None:
         require_writable(path)
 
 
-def save_model(folder: Path, system: Verifier) -> None:
-    """Whenever this stops, `folder` holds the old model or the new one, whole."""
+def save_model(folder: Path, system: Verifier, compact: bool = False) -> None:
+    """Whenever this stops, `folder` holds the old model or the new one, whole. `compact` rounds its large tensors."""
     require_replaceable(folder)
     tree, tensors = take_apart(Verifier(**system.arguments()).replace(info=None))
     del tree["info"]  # it stands outside the checksum
+    if compact:
+        tree = quantized(tree, tensors)
+        tree["calibrated_for"] = put_together(tree, tensors).marked_calibrated(system.calibrated).calibrated_for
     content = save(tensors)
     description = {"format": FORMAT, "format_version": FORMAT_VERSION, "crc32": zlib.crc32(content)}
     description |= {"system_crc32": _checksum(tree), "info": system.info, "system": tree}

@@ -22,6 +22,7 @@ from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
 from ivector_torch.systems.baselines import GMMUBM, JFA, SupervectorSVM
 from ivector_torch.systems.combiners import FusedScores, WeightedSum
 from ivector_torch.systems.embedders import FrameExtractor, IVectorExtractor, PrecomputedEmbedder, StatisticsExtractor
+from ivector_torch.systems.quantized import Quantized
 from ivector_torch.systems.subsystem import Subsystem
 from ivector_torch.systems.verifier import Verifier
 from ivector_torch.tv import Subspace
@@ -37,7 +38,8 @@ _MOST_SPREAD = 10_000
 def checked_tensor(name: str, tensor: Tensor) -> Tensor:
     """The kernels do not run in half precision, so a model that was stored in it opens in single precision."""
     tensor = tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
-    _require(tensor.dtype in (torch.float32, torch.float64, torch.int64), f"{name} is of type {tensor.dtype}")
+    allowed = (torch.int8, torch.int16) if name.endswith(".codes") else (torch.float32, torch.float64, torch.int64)
+    _require(tensor.dtype in allowed, f"{name} is of type {tensor.dtype}")
     if tensor.numel():
         low, high = tensor.aminmax()
         _require(-_LARGEST < float(low) <= float(high) < _LARGEST, f"{name} holds NaN, infinite or huge values")
@@ -128,6 +130,13 @@ def _positive(part: object, *names: str) -> None:
 
 def _mixture_sizes(means: Tensor) -> dict[str, int]:
     return {"C": means.shape[0], "D": means.shape[1], "V": means.numel()}
+
+
+def _quantized(part: Quantized) -> None:
+    codes, steps = part.codes, part.steps
+    _require(steps.shape in ((), (*codes.shape[:-1], 1)) and steps.numel(), "the steps do not fit their codes")
+    _require(steps.is_floating_point() and not codes.is_floating_point(), "the codes or steps are of another type")
+    _require(float(steps.abs().max()) * torch.iinfo(codes.dtype).max < _LARGEST, "the steps are huge")
 
 
 def _diagonal_gmm(gmm: DiagonalGMM) -> None:
@@ -296,6 +305,7 @@ _OPTION_LIMITS: dict[type, dict[str, int]] = {
     KaldiMfccOptions: {"preemphasis_coefficient": 1, "energy_floor": 10**15},
 }
 _CHECKS: dict[type, Callable[[Any], None]] = {
+    Quantized: _quantized,
     DiagonalGMM: _diagonal_gmm,
     ShortlistGMM: _shortlist_gmm,
     PrunedGMM: _pruned_gmm,
