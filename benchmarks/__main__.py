@@ -6,6 +6,8 @@
     python -m benchmarks scale [--utterances 20000 200000]
     python -m benchmarks recordings [--minutes 10 100 360] [--model DIR]
     python -m benchmarks archives [--data DIR] [--model DIR]
+    python -m benchmarks diarization [--data DIR] [--minutes 2 180] [--model DIR]
+    python -m benchmarks diarization --talks DIR ... [--kaldi DIR --dev DIR ...] [--model DIR]
 
 Without a suite, it runs `stages`. Kaldi is used if its programs are on PATH, and SIDEKIT if it can be imported.
 The tables are Markdown. The exit status is 1 if a peer's output disagrees with ours.
@@ -21,7 +23,7 @@ from benchmarks.measure import CORES, describe_machine
 from benchmarks.workload import PEERS, SIZES, STAGES
 from ivector_torch.core.errors import InputError
 
-SUITES = ("stages", "job", "interfaces", "scale", "recordings", "archives")
+SUITES = ("stages", "job", "interfaces", "scale", "recordings", "archives", "diarization")
 
 
 def parse() -> argparse.Namespace:
@@ -39,12 +41,17 @@ def parse() -> argparse.Namespace:
     add("--train", type=Path, help="job: a Kaldi directory of labelled 16 kHz WAV files")
     add("--eval", type=Path, help="job: the same, with a file `trials`")
     add("--utterances", nargs="+", type=int, default=[20_000, 200_000], help="scale: corpus sizes")
-    add("--minutes", nargs="+", type=int, default=[10, 100, 360], help="recordings: their lengths")
+    add("--minutes", nargs="+", type=int, default=[10, 100, 360], help="the lengths of long recordings")
+    add("--talks", nargs="+", type=Path, help="diarization: data directories with a reference.rttm")
+    add("--kaldi", type=Path, help="diarization: a Kaldi system, with the files that benchmarks/job.py trains")
+    add("--dev", nargs="+", type=Path, default=[], help="diarization: other talks, to choose Kaldi's threshold on")
     add("--model", type=Path, help="a model (default: the bundled one; recordings trains one on --data)")
     arguments = parser.parse_args()
     arguments.threads = sorted({min(count, len(CORES)) or len(CORES) for count in arguments.threads})
     if arguments.suite == "job" and not (arguments.train and arguments.eval):
         parser.error("job needs --train and --eval")
+    if arguments.kaldi and not (arguments.talks and arguments.dev):
+        parser.error("--kaldi needs --talks and --dev")
     return arguments
 
 
