@@ -16,7 +16,7 @@ from ivector_torch.io.rttm import read_rttm
 _WINDOW, _PERIOD = 1.5, 0.75  # in seconds, as in the recipe
 _MODEL_FILES = "mfcc.conf", "delta_opts", "final.dubm", "final.ie", "mean.vec", "transform.mat", "plda"
 _TARGET_ENERGIES = 0.1, 0.3, 0.5, 0.9
-_THRESHOLDS = -4, -3, -2, -1.5, -1, -0.75, -0.5, -0.3, -0.2, -0.1, 0, 0.1, 0.3, 0.5, 1, 1.5, 2, 3, 4, 6, 8
+_THRESHOLDS = -16, -12, -10, -8, -7, -6, -5, -4.5, -4, -3.5, -3, -2.5, -2, -1, 0
 
 
 def cpu_seconds_of_children() -> float:
