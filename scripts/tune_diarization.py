@@ -16,16 +16,17 @@ import numpy as np
 
 from ivector_torch import IVectorSystem
 from ivector_torch.diarization.cells import Cells, speech_cells
-from ivector_torch.diarization.clustering import find_speakers
 from ivector_torch.diarization.settings import Settings
-from ivector_torch.diarization.turns import turns_of
+from ivector_torch.diarization.turns import find_turns
 from ivector_torch.evaluation.der import DiarizationErrors, diarization_errors
 from ivector_torch.io.corpus import read_corpus
 from ivector_torch.io.rttm import read_reference
 from ivector_torch.systems.recordings import load
 
 GRID = [
-    "least_distance=0.2,0.22,0.24,0.26,0.28,0.3",
+    "least_distance=0.24,0.27,0.3",
+    "least_ratio=-0.5,0.5,1.5",
+    "ratio_per_distance=15,25,40",
     "noise_seconds=0.8,1.0,1.2",
     "evidence_per_second=60,120,240",
     "stay_over_pause=0.5,0.8,0.95",
@@ -47,20 +48,19 @@ def main() -> None:
         corpus = read_corpus(data, labels=False)
         clips = {utterance.id: utterance.source for utterance in corpus.utterances}
         reference, _ = read_reference(corpus.folder / "reference.rttm", clips)
-        sets.append([(clips[name], turns) for name, turns in reference.items()])
+        sets.append([(load(clips[name]), turns) for name, turns in reference.items()])
 
     @functools.lru_cache(2)
-    def analysed(of_the_cells: Settings) -> list[list[tuple[Cells, float]]]:
-        recordings = ((load(clip) for clip, _ in talks) for talks in sets)
-        return [[(speech_cells(system, one, of_the_cells), one.seconds) for one in own] for own in recordings]
+    def analysed(of_the_cells: Settings) -> list[list[Cells]]:
+        return [[speech_cells(system, recording, of_the_cells) for recording, _ in talks] for talks in sets]
 
     @functools.cache
     def ders(settings: Settings) -> list[float]:
         found = analysed(Settings(**{name: getattr(settings, name) for name in OF_THE_CELLS}))
         errors = (
             [
-                diarization_errors(turns, turns_of(cells, find_speakers(cells, None, settings), seconds, settings))
-                for (_, turns), (cells, seconds) in zip(talks, own, strict=True)
+                diarization_errors(turns, find_turns(system, recording, cells, None, settings))
+                for (recording, turns), cells in zip(talks, own, strict=True)
             ]
             for talks, own in zip(sets, found, strict=True)
         )

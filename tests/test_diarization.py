@@ -19,7 +19,7 @@ from ivector_torch.diarization.clustering import find_speakers
 from ivector_torch.diarization.names import with_names
 from ivector_torch.diarization.settings import Settings
 from ivector_torch.diarization.several import embed_and_check
-from ivector_torch.diarization.turns import turns_of
+from ivector_torch.diarization.turns import find_turns, turns_of
 from ivector_torch.diarization.vbx import forward_backward, resegment
 from ivector_torch.evaluation.der import diarization_errors
 from ivector_torch.io.rttm import read_rttm, write_rttm
@@ -173,6 +173,21 @@ def test_diarize_finds_who_spoke_when(system, talk, piece_seconds, monkeypatch):
     assert edges == sorted(edges) and edges[0] >= 0 and edges[-1] <= len(samples) / RATE
 
 
+@pytest.mark.parametrize(("offset", "speakers"), [(100, 1), (-100, 2)])
+def test_the_systems_score_decides_on_voices_that_are_fairly_close(system, talk, offset, speakers):
+    starts = torch.arange(32, dtype=torch.float64) / 2
+    cells = Cells(starts, starts + 0.5, 0.6 * torch.eye(2, 1000).repeat_interleave(16, 0).to(system.device))
+    recording = reading.load(talk[0], sample_rate=RATE)  # The two voices lie 0.72 − 2 / 8 − 0.006 apart.
+
+    def found(system, count=None, **settings):
+        return len({turn.speaker for turn in find_turns(system, recording, cells, count, Settings(**settings))})
+
+    biased, uncalibrated = system.recalibrated(1, offset), system.marked_calibrated(False)
+    assert found(biased, doubtful_distance=0.47) == speakers
+    assert found(biased, doubtful_distance=0.46) == found(biased, 2, doubtful_distance=0.47) == 2
+    assert (found(uncalibrated, uncalibrated_distance=0.47), found(uncalibrated, uncalibrated_distance=0.46)) == (1, 2)
+
+
 def test_a_cosine_back_end_diarizes_too(system, talk):
     cosine = system.replace(subsystems=[system.subsystems[0].replace(scorer=Cosine(system.scorer.projection))])
     assert der(talk[1], cosine.diarize(talk[0], num_speakers=3, sample_rate=RATE)) < 0.3
@@ -188,6 +203,7 @@ def test_enrolled_voices_get_their_names_and_strangers_none(system, talk, record
     named = with_names(turns, reading.load(talk[0], sample_rate=RATE), speakers)
     expected = {"voice0": "unknown2", "voice1": "Ana María", "voice6": "unknown3", "a cough": "unknown4"}
     assert named == [turn._replace(speaker=expected[turn.speaker]) for turn in turns]
+    assert with_names(turns[-1:], reading.load(talk[0], sample_rate=RATE), speakers)[0].speaker == "unknown2"
 
 
 def test_bad_arguments_are_refused(system, recordings):

@@ -11,11 +11,15 @@ from ivector_torch.backend import PLDA, Projection
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import send
 from ivector_torch.diarization.settings import Settings
+from ivector_torch.frontend.views import roles_of
 from ivector_torch.systems.analysis import Piece
+from ivector_torch.systems.embedders import IVectorExtractor, analyzer_for
 from ivector_torch.systems.recordings import LongRecording, Recording
 from ivector_torch.systems.subsystem import Subsystem
 from ivector_torch.systems.verifier import Verifier
-from ivector_torch.systems.windows import analyse_one, cell_sums, extractors_of, frame_times, ivectors_of, sums_between
+from ivector_torch.systems.windows import analyse_one, cell_sums, frame_times, ivectors_of, sums_between
+
+_ENOUGH_VIEWS = 4
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,20 @@ def pauses_before(starts: Tensor, ends: Tensor) -> Tensor:
 @fitting
 def speech_cells(system: Verifier, recording: Recording | LongRecording, settings: Settings) -> Cells:
     """Silero says where the speech is, also for a system that was trained with another detector."""
-    analyzer = dataclasses.replace(system.analyzer, detector=system.guard or system.detector, measures_band=False)
-    found = [_cells_of(system, piece, settings) for piece in analyse_one(analyzer, recording).pieces]
+    parts = _subsystems_for_cells(system)
+    analyzer = analyzer_for([part.embedder for part in parts], system.guard or system.detector)
+    analyzer = dataclasses.replace(analyzer, measures_band=False)
+    found = [_cells_of(parts, piece, settings) for piece in analyse_one(analyzer, recording).pieces]
     starts, ends, *views = (torch.cat(column) for column in zip(*found, strict=True))
     del found
     return Cells(starts, ends, centred_directions(views, send(ends - starts, system.device).float()))
+
+
+def _subsystems_for_cells(system: Verifier) -> list[Subsystem]:
+    """The default system's four small views tell one recording's voices apart nearly as well as all its views do."""
+    roles = roles_of(len(system.subsystems))
+    small = [part for part, role in zip(system.subsystems, roles, strict=True) if role.is_small]
+    return small if len(small) >= _ENOUGH_VIEWS else list(system.subsystems)
 
 
 def centred_directions(views: list[Tensor], weights: Tensor) -> Tensor:
@@ -76,9 +89,9 @@ def voice_coordinates(subsystem: Subsystem, ivectors: Tensor, emphasis: float) -
     return (projection(ivectors) if isinstance(projection, Projection) else ivectors).float()
 
 
-def _cells_of(system: Verifier, piece: Piece, settings: Settings) -> list[Tensor]:
+def _cells_of(parts: list[Subsystem], piece: Piece, settings: Settings) -> list[Tensor]:
     """The starts, the ends, and each view's vectors."""
-    extractors = extractors_of(system)
+    extractors = [part.embedder for part in parts if isinstance(part.embedder, IVectorExtractor)]
     frames = [piece.frames[one.frontend.identity] for one in extractors]
     starts, ends = _cut(frame_times(frames[0]), extractors[0].frontend.hop_seconds, settings.cell_seconds)
     # Each pause is stretched to a whole window's length, so that no window reaches across it.
@@ -86,7 +99,7 @@ def _cells_of(system: Verifier, piece: Piece, settings: Settings) -> list[Tensor
     middles, half = (starts + ends) / 2 + pauses * settings.window_seconds, settings.window_seconds / 2
     first, last = torch.searchsorted(middles, middles - half), torch.searchsorted(middles, middles + half)
     views = []
-    for subsystem, extractor, own in zip(system.subsystems, extractors, frames, strict=True):
+    for subsystem, extractor, own in zip(parts, extractors, frames, strict=True):
         sums = cell_sums(extractor, own, *torch.searchsorted(frame_times(own), torch.stack([starts, ends])))
         ivectors = ivectors_of(extractor, sums_between(sums, first, last))
         views.append(voice_coordinates(subsystem, ivectors, settings.emphasis))

@@ -20,6 +20,7 @@ from ivector_torch.diarization.cells import Cells
 from ivector_torch.diarization.settings import Settings
 from ivector_torch.diarization.vbx import resegment
 
+_LARGEST_DISTANCE = 4  # The squared distance between two opposite unit vectors.
 _KEPT_IN_BLOCKS = 10  # Up to so many of a given number of speakers stay apart in each block, however close they are.
 
 
@@ -37,24 +38,23 @@ def find_speakers(cells: Cells, count: int | None, settings: Settings) -> Tensor
     """Each cell's speaker [T], from 0. With `count` there are that many, unless there are fewer cells."""
     seconds, least = float(cells.seconds.sum()), count or 1
     block_count = math.ceil(seconds / settings.block_seconds)
-    split_distance = settings.split_distance / cells.vectors.shape[1]
     # A block may lack some of a given number of speakers, but the blocks together must be able to reach it.
     least_in_block = min(least, max(_KEPT_IN_BLOCKS, math.ceil(least / block_count)))
     least_seconds = settings.least_share * seconds / block_count
-    in_block = _Goal(least_in_block, math.inf, settings.least_distance + split_distance, least_seconds)
-    across_blocks = _Goal(least, math.inf, settings.linking_distance + split_distance, 0)
+    in_block = _Goal(least_in_block, math.inf, settings.least_distance, least_seconds)
+    across_blocks = _Goal(least, math.inf, settings.linking_distance, 0)
 
     # Agglomerative clustering compares all pairs. Blocks keep its cost in proportion to the recording's length.
     local_labels, owners = [], torch.zeros(0, dtype=torch.long, device=cells.vectors.device)
-    voices = _Voices(
+    voices = Voices(
         cells.vectors[:0], cells.seconds[:0], cells.seconds[:0]
     )  # Of all blocks so far. `owners` maps their labels to these.
     for span in spans(len(cells), math.ceil(len(cells) / block_count)):
         labels = _refined(cells[span], _agglomerated(cells[span], in_block.least, settings), in_block, settings)
         local_labels.append(labels + len(owners))
-        new = _Voices.of(cells[span], labels, settings)
+        new = Voices.of(cells[span], labels, settings)
         owners = torch.cat([owners, len(voices) + torch.arange(len(new), device=owners.device)])
-        voices, merged = voices.beside(new).merged(across_blocks, settings)
+        voices, merged = voices.beside(new).merged(across_blocks)
         owners = merged[owners]
     return _refined(cells, owners[torch.cat(local_labels)], across_blocks._replace(most=count or math.inf), settings)
 
@@ -62,11 +62,7 @@ def find_speakers(cells: Cells, count: int | None, settings: Settings) -> Tensor
 def _agglomerated(cells: Cells, least: int, settings: Settings) -> Tensor:
     """Refining never splits a cluster, so these must be small enough to hold one voice each."""
     count = 2 * least + math.ceil(float(cells.seconds.sum()) / settings.initial_seconds)
-    # Neighbouring windows overlap, so about three to a window's length are enough to start from.
-    step = max(1, min(round(settings.window_seconds / settings.cell_seconds / 3), len(cells) // count))
-    vectors = cells.vectors[::step]
-    labels = agglomerate(vectors @ vectors.T, count=min(count, len(vectors)))
-    return send(labels.repeat_interleave(step)[: len(cells)], vectors.device)
+    return send(agglomerate(cells.vectors @ cells.vectors.T, count=min(count, len(cells))), cells.vectors.device)
 
 
 def _refined(cells: Cells, labels: Tensor, goal: _Goal, settings: Settings) -> Tensor:
@@ -75,25 +71,28 @@ def _refined(cells: Cells, labels: Tensor, goal: _Goal, settings: Settings) -> T
         left, improved = resegment(cells, labels, settings).unique(return_inverse=True)
         if len(left) >= goal.least:
             labels = improved
-        voices = _Voices.of(cells, labels, settings)
+        voices = Voices.of(cells, labels, settings)
         in_this_round = goal._replace(least=max(goal.least, int(settings.kept_per_round * len(voices))))
-        fewer, merged = voices.merged(in_this_round, settings)
+        fewer, merged = voices.merged(in_this_round)
         if len(fewer) == len(voices):
             return labels
         labels = merged[labels]
 
 
 @dataclass(frozen=True)
-class _Voices:
+class Voices:
+    """Clusters of cells, as sums."""
+
     sums: Tensor  # [S, K], of the vectors times their seconds
     seconds: Tensor  # [S]
-    energies: Tensor  # [S]: the squared length of the mean less that of its noise, times the seconds
+    energies: Tensor  # [S]: the squared length of the mean less what chance adds to it, times the seconds
 
     @staticmethod
-    def of(cells: Cells, labels: Tensor, settings: Settings) -> "_Voices":
+    def of(cells: Cells, labels: Tensor, settings: Settings) -> "Voices":
         weights = one_hot(labels).to(cells.vectors) * cells.seconds[:, None]
         sums, seconds = weights.T @ cells.vectors, weights.sum(0)
-        return _Voices(sums, seconds, sums.square().sum(1) / seconds - settings.noise_seconds)
+        excess = settings.noise_seconds + seconds * settings.split_distance / sums.shape[1] / 2
+        return Voices(sums, seconds, sums.square().sum(1) / seconds - excess)
 
     @property
     def totals(self) -> tuple[Tensor, ...]:
@@ -103,27 +102,31 @@ class _Voices:
     def __len__(self) -> int:
         return len(self.seconds)
 
-    def beside(self, others: "_Voices") -> "_Voices":
-        return _Voices(*map(torch.cat, zip(self.totals, others.totals, strict=True)))
+    def beside(self, others: "Voices") -> "Voices":
+        return Voices(*map(torch.cat, zip(self.totals, others.totals, strict=True)))
 
-    def merged(self, goal: _Goal, settings: Settings) -> tuple["_Voices", Tensor]:
+    def distances(self) -> Tensor:
+        """[S, S]: the squared distances between the voices, less what noise and few dimensions add to them."""
+        means, own = self.sums / self.seconds[:, None], self.energies / self.seconds
+        return (own[:, None] + own - 2 * means @ means.T).fill_diagonal_(math.inf)
+
+    def merged(self, goal: _Goal) -> tuple["Voices", Tensor]:
         """The voices after the closest two have merged again and again, and each old one's new number [S]."""
         voices, owners = self, torch.arange(len(self), device=self.sums.device)
-        while len(voices) > goal.least and (pair := voices._closest(goal, settings)):
+        while len(voices) > goal.least and (pair := voices._closest(goal)):
             (kept, gone), numbers = pair, torch.arange(len(voices), device=owners.device)
             numbers = (numbers - (numbers > gone).long()).where(numbers != gone, kept)
-            voices = _Voices(*(sum_by(values, numbers, len(voices) - 1) for values in voices.totals))
+            voices = Voices(*(sum_by(values, numbers, len(voices) - 1) for values in voices.totals))
             owners = numbers[owners]
         return voices, owners
 
-    def _closest(self, goal: _Goal, settings: Settings) -> list[int] | None:
-        """The two voices to merge next, in rising order. None: all are far enough apart."""
-        means, noise = self.sums / self.seconds[:, None], settings.noise_seconds / self.seconds
-        own = self.energies / self.seconds - 2 * (self.seconds < goal.seconds)  # A brief voice is close to all others.
-        distances = (own[:, None] + own - 2 * means @ means.T).fill_diagonal_(math.inf)
+    def _closest(self, goal: _Goal) -> list[int] | None:
+        """The two voices to merge next, in rising order. None: the goal is reached."""
+        is_brief = self.seconds < goal.seconds
+        distances = self.distances() - _LARGEST_DISTANCE * (is_brief[:, None] | is_brief)
         if distances.min() > goal.distance:
             if len(self) <= goal.most:
                 return None
             # A merge that only the given number forces should cost the least speech, as in Ward's method.
-            distances = distances / (noise[:, None] + noise)
+            distances = distances / (1 / self.seconds[:, None] + 1 / self.seconds)
         return sorted(divmod(int(distances.argmin()), len(self)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Settings:
     """scripts/tune_diarization.py chose these on the development conversations that docs/diarization.md describes."""
 
-    cell_seconds: float = 0.25  # Speech is cut into cells of about this length, and each cell gets one speaker.
+    cell_seconds: float = 0.5  # Speech is cut into cells of about this length, and each cell gets one speaker.
     window_seconds: float = 1.4  # A cell's vector comes from the cells whose middles lie in a window around its own.
     pause_seconds: float = 0.15  # A longer pause ends a window, and is a likely place for another speaker to begin.
     emphasis: float = 0.5  # Each direction of the PLDA is scaled by its between-speaker variance to this power.
@@ -27,6 +27,14 @@ class Settings:
     prior_seconds: float = 2.0  # The prior on a voice weighs as much as this much speech, as VBx's F_B / F_A does.
     stay_in_speech: float = 0.98  # The probability that a cell keeps the last speaker; otherwise one is drawn anew.
     stay_over_pause: float = 0.8
+
+    # Voices closer than this are scored by the whole system, each on a sample. They merge if the log-likelihood ratio
+    # reaches the least one, which grows with their distance beyond `least_distance`.
+    doubtful_distance: float = 0.48
+    sample_seconds: float = 15.0
+    least_ratio: float = 0.5
+    ratio_per_distance: float = 25.0
+    uncalibrated_distance: float = 0.31  # For a system without such ratios, voices merge below this.
 
     bridged_seconds: float = 1.0  # A turn goes on through a pause of up to this length.
     margin_seconds: float = 0.1  # A turn reaches so far into the pauses around it.

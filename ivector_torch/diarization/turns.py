@@ -5,19 +5,24 @@ import numbers
 import torch
 from torch import Tensor
 
+from ivector_torch.backend.clustering import agglomerate
 from ivector_torch.backend.labels import number_speakers
 from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import fitting
+from ivector_torch.core.memory import send
 from ivector_torch.core.turns import Turn
 from ivector_torch.diarization.cells import Cells, pauses_before, speech_cells
-from ivector_torch.diarization.clustering import find_speakers
+from ivector_torch.diarization.clustering import Voices, find_speakers
 from ivector_torch.diarization.names import with_names
 from ivector_torch.diarization.settings import Settings
+from ivector_torch.diarization.voices import embed_voices
 from ivector_torch.systems.recordings import LongRecording, Recording
 from ivector_torch.systems.speakers import Speakers
 from ivector_torch.systems.verifier import Verifier
 from ivector_torch.systems.windows import extractors_of
 
 MOST_SPEAKERS = 100  # That can be asked for.
+_NEVER = -1e6  # A score that no mean with others lifts to zero.
 
 
 def require_diarizable(system: Verifier, speakers: Speakers | None, num_speakers: int | None) -> None:
@@ -45,9 +50,44 @@ def diarize(
 ) -> list[Turn]:
     """In order of time, and without overlap. The arguments have passed `require_diarizable`."""
     settings = Settings()
-    cells = speech_cells(system, recording, settings)
-    turns = turns_of(cells, find_speakers(cells, num_speakers, settings), recording.seconds, settings)
+    turns = find_turns(system, recording, speech_cells(system, recording, settings), num_speakers, settings)
     return turns if speakers is None else with_names(turns, recording, speakers)
+
+
+@fitting
+def find_turns(
+    system: Verifier, recording: Recording | LongRecording, cells: Cells, count: int | None, settings: Settings
+) -> list[Turn]:
+    """From the recording's cells. With `count` there are that many speakers."""
+    labels = number_speakers(find_speakers(cells, count, settings).tolist())
+    if count is None:
+        distances = Voices.of(cells, send(labels, system.device), settings).distances().cpu().double()
+        if system.calibrated:
+            turns = turns_of(cells, labels, recording.seconds, settings)
+            margins = _margins_by_score(system, recording, turns, distances, settings)
+        else:
+            margins = settings.uncalibrated_distance - distances
+        labels = agglomerate(margins)[labels]
+    return turns_of(cells, labels, recording.seconds, settings)
+
+
+def _margins_by_score(
+    system: Verifier, recording: Recording | LongRecording, turns: list[Turn], distances: Tensor, settings: Settings
+) -> Tensor:
+    """[S, S]: positive for two voices that are fairly close, and that the whole system takes for one speaker's.
+
+    A voice moves when its speaker changes their place or their tone, and the system is trained to overlook that.
+    """
+    is_close, ratios = distances < settings.doubtful_distance, torch.zeros_like(distances)
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(turn.speaker for turn in turns))}
+    is_doubtful = is_close.any(1).tolist()
+    if doubtful := [turn for turn in turns if is_doubtful[numbers[turn.speaker]]]:
+        voices, embeddings = embed_voices(system, recording, doubtful, settings.sample_seconds)
+        if len(voices) > 1:
+            rows = torch.tensor([numbers[voice] for voice in voices])
+            ratios[rows[:, None], rows] = system.score(system.enroll(embeddings), embeddings).to(ratios)
+    needed = settings.least_ratio + settings.ratio_per_distance * (distances - settings.least_distance).clamp_min(0)
+    return (ratios - needed).where(is_close, _NEVER)
 
 
 def turns_of(cells: Cells, labels: Tensor, duration: float, settings: Settings) -> list[Turn]:

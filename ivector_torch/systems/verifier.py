@@ -199,7 +199,7 @@ class Verifier(Model):
         """
         listed, analyzer = as_list(audio, channel is not None, lengths), self.analyzer
         batches = dataclasses.replace(analyzer, measures_band=False).batches(listed, sample_rate, channel)
-        return torch.cat([self.vectors(self._embedded(batch)) for batch in batches])
+        return torch.cat([self.vectors(self.embedded(batch)) for batch in batches])
 
     forward = embed
 
@@ -285,7 +285,7 @@ class Verifier(Model):
         listed = self._listed(audio, sample_rate, rows_are_channels=True)
         if not (listed and all(self._is_vectors(one, sample_rate) for one in listed)):
             batches = dataclasses.replace(self.analyzer, guard=self.guard).batches(listed, sample_rate, channel)
-            return Embeddings.concatenate([self._embedded(batch) for batch in batches])
+            return Embeddings.concatenate([self.embedded(batch) for batch in batches])
         rows = [torch.as_tensor(one).flatten().to(self.device) for one in listed]
         if len({len(row) for row in rows}) > 1:
             raise InputError("the model reads vectors of one size")
@@ -305,7 +305,8 @@ class Verifier(Model):
             return list(torch.atleast_2d(torch.as_tensor(audio)))
         return as_list(audio, rows_are_channels)
 
-    def _embedded(self, batch: Batch) -> Embeddings:
+    def embedded(self, batch: Batch) -> Embeddings:
+        """Of the usable recordings in a batch that `analyzer` made."""
         measures = self.measures
         items = [one.finish(summary) for one, summary in zip(measures, summaries(batch, measures), strict=True)]
         return self.gathered(items, batch.conditions)
