@@ -71,7 +71,7 @@ def _identify_one(config: Config, known: Path, reading: ReadingOptions) -> None:
     speakers = Speakers.load(known, system)
     tested, (has_several,) = embed_and_check(system, [test], channel=reading.channel)
     found = speakers.identify_embedded(tested, config.top, config.unknown_prior)
-    cautions = [config.several_speakers_caution(test, test, reading)] if has_several else []
+    cautions = [config.several_speakers_caution(system, test, test, reading)] if has_several else []
     cautions += filter(None, weak_evidence(system, tested, [found.ranking[0].score]))
     if config.format == "text":
         Console().say("\n".join([_as_text(found), *cautions]))
@@ -148,7 +148,7 @@ def _rows(speakers: Speakers, dataset: Dataset, config: Config, reading: Reading
         if has_several:
             own_file = config.test_path / utterance.id  # In a folder of audio, the one file can be diarized alone.
             data = config.test_path if utterance.origin or not own_file.is_file() else own_file
-            notes.append(config.several_speakers_caution("It", data, reading))
+            notes.append(config.several_speakers_caution(speakers.system, "It", data, reading))
         rows[utterance.id] = Row(
             id=utterance.id,
             speaker=found.speaker,

@@ -34,9 +34,11 @@ class QuestionOptions:
     def load(self) -> IVectorSystem:
         return IVectorSystem.load(chosen_model(self.model, self.format == "json"), choose_device(self.device))
 
-    def several_speakers_caution(self, name: str | Path, data: str | Path, reading: ReadingOptions) -> str:
+    def several_speakers_caution(
+        self, system: Verifier, name: str | Path, data: str | Path, reading: ReadingOptions
+    ) -> str:
         """About the recording `name`, with the command line that diarizes `data` as it was read here."""
-        keys = {"data.eval": data, "model": self.model, "speakers": self.speakers}
+        keys = {"data.eval": data, "model": self.model, "speakers": self.speakers if system.calibrated else None}
         keys |= {f"data.{key}": json.dumps(value) for key, value in vars(reading).items() if value is not False}
         typed = shlex.join(f"{key}={value}" for key, value in keys.items() if value not in (None, "null"))
         return (

@@ -51,7 +51,7 @@ def run(config: Config) -> None:
     speaker, tested = embedded[:-1] if known is None else known.embeddings_of(enrolled[0]), embedded[-1:]
     score, reading = system.score_one(speaker, tested), ReadingOptions(channel=config.channel)
     cautions = [
-        *(config.several_speakers_caution(path, path, reading) for path in compress(paths, flags)),
+        *(config.several_speakers_caution(system, path, path, reading) for path in compress(paths, flags)),
         *weak_evidence(system, Embeddings.concatenate([speaker, tested]), [score]),
     ]
     log_odds = score - system.threshold(config.prior) if system.calibrated else None
