@@ -18,6 +18,7 @@ from ivector_torch.training.synthetic import Part
 GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
 PRETENDS = os.environ.get("IVECTOR_TORCH_TEST_PRETEND") == "1"  # runs the CUDA tests without a GPU
 needs_cuda = pytest.mark.skipif(not (GPUS or PRETENDS), reason="no CUDA device")
+REAL_GPU = pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,13 +45,26 @@ def gpus(monkeypatch):
         yield pretended
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])])
-def device(request, monkeypatch):
-    if request.param == "cuda" and PRETENDS:
+@pytest.fixture
+def cuda(request, monkeypatch):
+    if PRETENDS:
         request.getfixturevalue("gpus")
-    elif request.param == "cuda":
+    else:
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+
+@pytest.fixture(params=["cpu", REAL_GPU])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
     return torch.device(request.param)
+
+
+@pytest.fixture(params=["pretended", REAL_GPU])
+def gpu(request):
+    """The name of a GPU: a pretended one that is not the default, and then a real one."""
+    request.getfixturevalue("cuda" if request.param == "cuda" else "gpus")
+    return "cuda" if request.param == "cuda" else "cuda:1"
 
 
 def pytest_configure(config):

@@ -126,7 +126,8 @@ def test_operations_and_waits_grow_with_neither_the_gaussians_nor_the_utterances
     assert not many.rounded
 
 
-@pytest.mark.parametrize("source", ["cpu", "cuda:0"])
 @pytest.mark.parametrize("stage", NAMES)
-def test_data_from_any_device_gives_the_cpus_result(stage, source, gpus):
-    close(STAGES[stage](Inputs(16, 4, "cuda:1", source)), STAGES[stage](Inputs(16, 4, "cpu", "cpu")), 1e-3)
+def test_data_from_any_device_gives_the_cpus_result(stage, gpu):
+    expected = STAGES[stage](Inputs(16, 4, "cpu", "cpu"))
+    for source in ("cpu", "cuda:0"):
+        close(STAGES[stage](Inputs(16, 4, gpu, source)), expected, 1e-3)

@@ -18,9 +18,10 @@ from ivector_torch.core.spans import spans
 from ivector_torch.kernels.cholesky import STRIP_ROWS, Cholesky, strip_rows
 from ivector_torch.kernels.narrow import operand, products
 from ivector_torch.kernels.products import matmul
-from ivector_torch.kernels.symmetric import Solution
+from ivector_torch.kernels.symmetric import DenseBatch, Solution
 
 _PANEL_COLUMNS = 64
+_FEW_UNKNOWNS = 1600  # in a batch. Up to here LAPACK beats the strips' many calls: measured at ranks 50 to 600, on AVX2
 
 
 class StripBatch:
@@ -89,6 +90,8 @@ class StripBatch:
             self.strip(index).diagonal(dim1=1, dim2=2).add_(scales)
 
     def solve(self, right: Tensor, into_second_moments: bool = False) -> Solution:
+        if right.numel() <= _FEW_UNKNOWNS and not into_second_moments:
+            return DenseBatch(self.dense()).solve(right)
         values = torch.empty_like(right)
 
         def finish(factors: Cholesky, block: slice) -> None:
