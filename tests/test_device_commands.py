@@ -35,6 +35,13 @@ def files(few):
     return sorted(few.glob("eval/*/*.wav"))
 
 
+@pytest.fixture
+def talk(files, tmp_path):
+    """Of two speakers."""
+    soundfile.write(tmp_path / "talk.wav", np.concatenate([soundfile.read(path)[0] for path in files[:4]]), 8000)
+    return tmp_path / "talk.wav"
+
+
 @pytest.fixture(autouse=True)
 def without_charts(monkeypatch):
     """They never see a tensor, and would take most of the time."""
@@ -79,7 +86,7 @@ def numbers_in(text):
     return [float(number) for number in re.findall(r"-?\d+\.\d+(?:e-?\d+)?", text)]
 
 
-def test_the_commands_that_use_a_model(trained_default, gpu, few, files, tmp_path, capsys, monkeypatch):
+def test_the_commands_that_use_a_model(trained_default, gpu, few, files, talk, tmp_path, capsys, monkeypatch):
     def results(device):
         (folder := tmp_path / device.partition(":")[0]).mkdir()
         monkeypatch.chdir(folder)
@@ -96,14 +103,16 @@ def test_the_commands_that_use_a_model(trained_default, gpu, few, files, tmp_pat
         run("cluster", data, "num_speakers=3", "out=clusters")
         run("enroll", f"data.enroll={few}/eval", people)
         run("identify", f"test={few}/eval", people, "out=identified")
+        run("diarize", f"data.eval={talk}", people, "num_speakers=2", "out=turns")
         return [
             np.stack([vector for _, vector in kaldiio.load_ark("whole/ivectors.ark")]),
             next(kaldiio.load_ark(str(next(folder.glob("online/*.ark")))))[1],
             [IVectorSystem.load("calibrated/model").verify(*files[1:3])],
             [int(line[-1]) for line in (folder / "clusters/utt2spk").read_text().splitlines()],
+            numbers_in((folder / "turns/diarization.rttm").read_text()),
             numbers_in((folder / "identified/identified.csv").read_text()),
             numbers_in(run("identify", f"test={files[0]}", people, "format=json")),
-            numbers_in(run("verify", f"enroll={files[0]}", f"test={files[2]}", "format=json")),
+            numbers_in(run("verify", f"enroll={files[0]}", f"test={talk}", "format=json")),
         ]
 
     for found, expected in zip(results(gpu), results("cpu"), strict=True):
@@ -132,6 +141,8 @@ def test_the_python_calls_take_audio_from_any_device(trained_default, gpu, files
             system.posterior(audio[0], 8000)[1],
             system.compare([audio[:2], audio[2]], vectors.to(source), 8000),
             stream.vector,
+            system.windows(audio[0], 0.5, sample_rate=8000)[1],
+            [turn[:2] for turn in system.diarize(torch.cat(audio), speakers, 2, 8000)],
             [one.score for one in ranking],
             system.cluster(vectors.to(source), 2),
             wanted.grad,
