@@ -66,6 +66,12 @@ class Counts:
         )
 
 
+def assert_no_growth(few, many):
+    assert 0 < many.operations.total() <= few.operations.total(), f"{few}\n\n{many}"
+    assert many.waits.total() <= few.waits.total(), f"{few}\n\n{many}"
+    assert not many.rounded, str(many)
+
+
 class _Allocation:
     """The tag. It lives as long as its storage does."""
 
@@ -356,7 +362,20 @@ def pretended_gpus(count=2, total_bytes=16 * 2**30):
         mock.patch.object(threading.Thread, "_bootstrap_inner", in_new_thread),
         gpus,
     ):
-        yield gpus
+        _forget_tables()
+        try:
+            yield gpus
+        finally:
+            _forget_tables()
+
+
+def _forget_tables():
+    """The package keeps filters and networks by device. A pretended one must not serve a real GPU of the same name."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("ivector_torch.frontend", "ivector_torch.adaptation")):
+            for value in vars(module).values():
+                if "device" in getattr(value, "__annotations__", ()) and hasattr(value, "cache_clear"):
+                    value.cache_clear()
 
 
 def _nccl():

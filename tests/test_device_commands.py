@@ -8,6 +8,7 @@ import pytest
 import soundfile
 import torch
 from helpers import close, run_with, scores_of, train_with
+from pretended import assert_no_growth
 from test_kaldi_import import handmade  # noqa: F401
 
 from ivector_torch import IVectorSystem, Speakers
@@ -150,3 +151,18 @@ def test_the_python_calls_take_audio_from_any_device(trained_default, gpu, files
 
     for found, expected in zip(results(gpu, "cuda:0"), results("cpu", "cpu"), strict=True):
         close(found, expected, 5e-3)
+
+
+@pytest.mark.parametrize("source", ["cpu", "cuda:0"])
+def test_a_batch_takes_no_more_operations_or_waits_for_more_recordings(source, trained_default, gpus, files):
+    system = IVectorSystem.load(trained_default / "model", "cuda:1")
+    waveform = torch.from_numpy(soundfile.read(files[0], dtype="float32")[0]).repeat_interleave(2)
+
+    def counted(recordings):
+        audio = [one.to(source) for one in (waveform, (32767 * waveform).short())] * (recordings // 2)
+        with gpus.counting() as counts:
+            system.compare(audio, system.posterior(audio, 16000)[0].to(source), 16000)
+        return counts
+
+    counted(2)
+    assert_no_growth(counted(2), counted(6))

@@ -3,13 +3,26 @@
 import pytest
 import torch
 from helpers import close, planted_statistics, random_gmm, speaker_vectors
+from pretended import assert_no_growth
 
 from ivector_torch import Frames
+from ivector_torch.adaptation.augmentation import random_channel
+from ivector_torch.adaptation.channel import Passage, simulate
 from ivector_torch.backend import BackendOptions, fit_backend, fit_calibration
 from ivector_torch.backend.svm import train_svms
 from ivector_torch.frontend import Frontend, FrontendOptions, SileroDetector
+from ivector_torch.frontend.band import measure_bands
+from ivector_torch.frontend.detector import EnergyDetector, on_host
+from ivector_torch.frontend.filters import resample_all
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions
-from ivector_torch.gmm import GMMAccumulator, UBMOptions, collect_statistics, refine_ubm, with_shortlists
+from ivector_torch.gmm import (
+    GMMAccumulator,
+    UBMOptions,
+    collect_statistics,
+    refine_ubm,
+    statistics_from_posteriors,
+    with_shortlists,
+)
 from ivector_torch.gmm.pruned import PrunedGMM
 from ivector_torch.gmm.training import _split
 from ivector_torch.systems.analysis import Piece
@@ -48,6 +61,12 @@ def stored_features(given):
     return kaldi_frontend(given).from_statics(statics, speech).values
 
 
+def simulation(given):
+    channels = [random_channel(1 + n % 4, 8000, 0) for n in range(given.utterances)]
+    passages = [Passage(one[:7000], channel, 0) for one, channel in zip(given.waveforms, channels, strict=True)]
+    return torch.cat([one / one.std() for one in on_host(simulate(passages, 8000, torch.randn(9000).to(given.device)))])
+
+
 def ubm_pass(given):
     accumulator = GMMAccumulator(given.gmm)
     accumulator.add(given.frames.values)
@@ -77,6 +96,10 @@ def back_end(given, **options):
 STAGES = {
     "front end": lambda given: Frontend(FrontendOptions()).to(given.device)(given.waveforms).values,
     "speech detector": lambda given: torch.cat(SileroDetector().to(given.device).speech_scores(given.waveforms, 8000)),
+    "energy detector": lambda given: torch.cat(EnergyDetector().to(given.device)(given.waveforms, 11025)),
+    "resampling": lambda given: torch.cat(resample_all(given.waveforms, 44100, 16000, given.gmm.means)),
+    "band": lambda given: measure_bands(given.waveforms, 8000, None, given.gmm.means),
+    "simulation": simulation,
     "Kaldi's front end": lambda given: kaldi_frontend(given)(given.waveforms).values,
     "stored features": stored_features,
     "UBM pass": ubm_pass,
@@ -86,6 +109,11 @@ STAGES = {
     "posteriors": lambda given: given.gmm(given.frames.values),
     "likelihoods": likelihoods,
     "statistics": lambda given: collect_statistics(given.gmm, given.frames).first,
+    "given posteriors": lambda given: (
+        statistics_from_posteriors(
+            given.gmm, given.frames, torch.rand(len(given.frames.values), len(given.gmm.means)).to(given.source)
+        ).first
+    ),
     "Kaldi's UBM": lambda given: (
         collect_statistics(PrunedGMM(given.gmm, given.roots, given.gmm.means, given.roots, top=6), given.frames).first
     ),
@@ -107,11 +135,7 @@ STAGES = {
 }
 
 
-UNFINISHED = ("front end", "speech detector", "posteriors", "likelihoods", "statistics", "gmm_ubm")
-NAMES = [pytest.param(name, marks=pytest.mark.xfail(name in UNFINISHED, reason="not yet batched")) for name in STAGES]
-
-
-@pytest.mark.parametrize("stage", NAMES)
+@pytest.mark.parametrize("stage", STAGES)
 def test_operations_and_waits_grow_with_neither_the_gaussians_nor_the_utterances(stage, gpus):
     def counted(gaussians, utterances):
         given = Inputs(gaussians, utterances, "cuda:1", "cpu")
@@ -120,13 +144,10 @@ def test_operations_and_waits_grow_with_neither_the_gaussians_nor_the_utterances
         return counts
 
     counted(16, 4)  # this builds what a process keeps
-    few, many = counted(16, 4), counted(48, 12)
-    assert 0 < many.operations.total() <= few.operations.total(), f"{few}\n\n{many}"
-    assert many.waits.total() <= few.waits.total(), f"{few}\n\n{many}"
-    assert not many.rounded
+    assert_no_growth(counted(16, 4), counted(48, 12))
 
 
-@pytest.mark.parametrize("stage", NAMES)
+@pytest.mark.parametrize("stage", STAGES)
 def test_data_from_any_device_gives_the_cpus_result(stage, gpu):
     expected = STAGES[stage](Inputs(16, 4, "cpu", "cpu"))
     for source in ("cpu", "cuda:0"):

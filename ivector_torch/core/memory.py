@@ -137,8 +137,16 @@ def send_all(tensors: Sequence[Tensor], device: torch.device, dtype: torch.dtype
         if tensor.device != device or dtype not in (None, tensor.dtype):
             kinds.setdefault((tensor.device, tensor.dtype), []).append(position)
     for positions in kinds.values():
-        joined = send(torch.cat([tensors[position] for position in positions]), device)
-        parts = joined.to(dtype or joined.dtype).split([len(tensors[position]) for position in positions])
+        own = [tensors[position] for position in positions]
+        joined = send(torch.cat(own, out=_pinned_room(own) if device.type == "cuda" else None), device)
+        parts = joined.to(dtype or joined.dtype).split([len(tensor) for tensor in own])
         for position, part in zip(positions, parts, strict=True):
             sent[position] = part
     return sent
+
+
+def _pinned_room(tensors: Sequence[Tensor]) -> Tensor | None:
+    """Joining host tensors straight into pinned memory spares `send` a copy. Autograd does not allow it."""
+    if not tensors[0].is_cpu or any(tensor.requires_grad for tensor in tensors):
+        return None
+    return torch.empty(sum(map(len, tensors)), *tensors[0].shape[1:], dtype=tensors[0].dtype, pin_memory=True)

@@ -1,15 +1,18 @@
 """Deciding once, for a whole recording, where it holds speech."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
+from ivector_torch.core.frames import similar_lengths
 from ivector_torch.core.linalg import fitting
-from ivector_torch.core.memory import send
+from ivector_torch.core.memory import block_size, send, send_all
 from ivector_torch.core.model import Model
+from ivector_torch.frontend.padded import full_scales, kept_first, real_frames, stacked
 from ivector_torch.frontend.speech import detect_speech
 
 DECISIONS_PER_SECOND = 100
@@ -22,9 +25,7 @@ def decision_count(samples: int, rate: int) -> int:
 
 def on_host(decisions: Sequence[Tensor]) -> list[Tensor]:
     """The recordings' decisions on the CPU, after one wait for the device."""
-    if all(own.is_cpu for own in decisions):
-        return list(decisions)
-    return list(torch.cat(list(decisions)).cpu().split([len(own) for own in decisions]))
+    return send_all(decisions, torch.device("cpu"))
 
 
 class SpeechDetector(Model):
@@ -53,23 +54,43 @@ class EnergyDetector(SpeechDetector):
         super().__init__(margin_db=margin_db, hangover=hangover)
         self.register_buffer("placement", torch.empty(0), persistent=False)  # follows .to()
 
-    @fitting
     def speech_scores(self, waveforms: Sequence[Tensor], rate: int) -> list[Tensor]:
         """Levels in decibels."""
-        levels = []
-        for waveform in waveforms:
-            count, scale = decision_count(len(waveform), rate), 1 if waveform.is_floating_point() else 2**-30
-            step = rate // DECISIONS_PER_SECOND
-            samples = pad(send(waveform, self.placement.device).float(), (0, -len(waveform) % step))
-            energies = torch.linalg.vector_norm(samples.view(-1, step), dim=1).square()
-            powers = pad(energies, (1, 1)).unfold(0, _LEVEL_STEPS, 1).mean(1) * (scale / step)
-            # Where 10 ms are no whole number of samples, there are slightly more steps than decisions.
-            levels.append(10 * powers[torch.linspace(0, len(powers) - 1, count).round().long()].log10())
-        return levels
+        return self._in_groups(waveforms, rate, lambda levels: levels)
 
     def decide(self, scores: Tensor) -> Tensor:
-        audible = scores.isfinite()  # digital silence would set the noise floor
-        speech, levels = torch.zeros_like(audible), scores[audible][None]
-        if levels.numel():
-            speech[audible] = detect_speech(levels, audible.sum()[None], self.margin_db, self.hangover)[0]
-        return speech
+        return self._decide_rows(scores[None])[0] if len(scores) else scores.bool()
+
+    def forward(self, waveforms: Sequence[Tensor], rate: int) -> list[Tensor]:
+        return self._in_groups(waveforms, rate, self._decide_rows)
+
+    @fitting
+    def _in_groups(self, waveforms: Sequence[Tensor], rate: int, finish: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Each waveform's part of what `finish` makes of the levels of a group of them."""
+        found, sizes = list(waveforms), [len(waveform) for waveform in waveforms]
+        for group in similar_lengths(sizes, block_size(16, self.placement.device)):
+            rows = finish(self._levels([waveforms[position] for position in group], rate))
+            for position, row in zip(group, rows, strict=True):
+                found[position] = row[: decision_count(sizes[position], rate)]
+        return found
+
+    def _levels(self, waveforms: Sequence[Tensor], rate: int) -> Tensor:
+        """[B, T], with −∞ for padding."""
+        like, step = self.placement.float(), rate // DECISIONS_PER_SECOND
+        steps = [math.ceil(len(waveform) / step) for waveform in waveforms]
+        counts = [decision_count(len(waveform), rate) for waveform in waveforms]
+        samples = stacked(waveforms, like, 0, max(1, *steps) * step).float()
+        energies = torch.linalg.vector_norm(samples.unflatten(1, (-1, step)), dim=2).square()
+        powers = pad(energies, (1, 1)).unfold(1, _LEVEL_STEPS, 1).mean(2)
+        powers *= full_scales(waveforms, like.device).square() / step
+        if rate % DECISIONS_PER_SECOND:  # 10 ms are no whole number of samples, so there are more steps than decisions.
+            nearest = [torch.linspace(0, max(0, own - 1), count) for own, count in zip(steps, counts, strict=True)]
+            powers = powers.gather(1, send(pad_sequence(nearest, batch_first=True).round().long(), like.device))
+        is_real = real_frames(send(torch.tensor(counts), like.device), powers.shape[1])
+        return (10 * powers.log10()).where(is_real, -math.inf)
+
+    def _decide_rows(self, levels: Tensor) -> Tensor:
+        audible = levels.isfinite()  # digital silence would set the noise floor
+        order = kept_first(audible)
+        speech = detect_speech(levels.gather(1, order), audible.sum(1), self.margin_db, self.hangover)
+        return torch.empty_like(speech).scatter_(1, order, speech)

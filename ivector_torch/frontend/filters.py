@@ -2,13 +2,17 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 
 import torch
 from torch import Tensor
 
 from ivector_torch.core.errors import InputError
+from ivector_torch.core.frames import similar_lengths
 from ivector_torch.core.linalg import kernel
+from ivector_torch.core.memory import block_size
+from ivector_torch.frontend.padded import full_scales, stacked
 from ivector_torch.kernels import is_tuned_for
 from ivector_torch.kernels.polyphase import TILE_PHASES, tiled_resampler
 
@@ -53,14 +57,34 @@ def dct_matrix(bands: int, cepstra: int) -> Tensor:
 
 @kernel
 def resample(waveform: Tensor, rate: int, new_rate: int) -> Tensor:
-    """Windowed-sinc interpolation of [samples], on any device and with gradients."""
-    ratio = Fraction(new_rate, rate).limit_denominator(1000)  # exact for every standard rate
+    """Windowed-sinc interpolation of [samples], on any device and with gradients. A GPU also takes [B, samples]."""
+    ratio = _ratio(rate, new_rate)
     if ratio == 1 or not len(waveform):
         return waveform
     resampler = _resampler(ratio, waveform.device, waveform.dtype)
     if is_tuned_for(waveform) and ratio.numerator < TILE_PHASES:
         return tiled_resampler(resampler)(waveform)[: math.ceil(len(waveform) * ratio)]
     return resampler(waveform)
+
+
+@kernel
+def resample_all(waveforms: Sequence[Tensor], rate: int, new_rate: int, like: Tensor) -> list[Tensor]:
+    """`resample` for 16-bit integers or floats. The results are of the kind of `like`, with full scale at 1."""
+    if like.is_cpu:
+        scaled = (one.to(like) if one.is_floating_point() else one.to(like).mul_(2**-15) for one in waveforms)
+        return [resample(one, rate, new_rate) for one in scaled]
+    found, ratio, sizes = list(waveforms), _ratio(rate, new_rate), [len(waveform) for waveform in waveforms]
+    for group in similar_lengths(sizes, block_size(16, like.device)):
+        own = [waveforms[position] for position in group]
+        # The rows are longer than they need be, since torchaudio rounds the length of its result to single precision.
+        rows = stacked(own, like, 0, sizes[group[0]] + rate // 100).to(like.dtype) * full_scales(own, like.device)
+        for position, row in zip(group, resample(rows, rate, new_rate), strict=True):
+            found[position] = row[: math.ceil(sizes[position] * ratio)]
+    return found
+
+
+def _ratio(rate: int, new_rate: int) -> Fraction:
+    return Fraction(new_rate, rate).limit_denominator(1000)  # exact for every standard rate
 
 
 @functools.lru_cache(maxsize=8)

@@ -18,7 +18,7 @@ from ivector_torch.core.memory import block_size, send, shrinking
 from ivector_torch.core.model import Model
 from ivector_torch.core.parallel import map_blocks
 from ivector_torch.frontend import normalize
-from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, EnergyDetector, SpeechDetector
+from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, EnergyDetector, SpeechDetector, on_host
 from ivector_torch.frontend.mfcc import Analysis, Layout, band_powers, design_analysis, to_cepstra
 from ivector_torch.frontend.options import FrontendOptions
 from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, stacked, take_frames, widen
@@ -151,7 +151,7 @@ def _in_groups(
 
 def speech_at(times: Tensor, speech: Sequence[Tensor]) -> Tensor:
     """A detector's decisions at the frames' times [B, T]."""
-    decisions = send(pad_sequence(list(speech), batch_first=True), times.device)
+    decisions = send(pad_sequence(on_host(speech), batch_first=True), times.device)
     return decisions.gather(1, (times * DECISIONS_PER_SECOND).long().clamp_max(decisions.shape[1] - 1))
 
 

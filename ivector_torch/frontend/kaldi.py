@@ -20,7 +20,7 @@ from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector
 from ivector_torch.frontend.filters import dct_matrix, filter_bank
 from ivector_torch.frontend.frontend import BaseFrontend, PaddedFrames, speech_at
 from ivector_torch.frontend.normalize import subtract_sliding_mean, utterance_mean
-from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, take_frames
+from ivector_torch.frontend.padded import add_deltas, full_scales, kept_first, real_frames, take_frames
 from ivector_torch.kernels.products import matmul
 
 _EPSILON = torch.finfo(torch.float32).eps
@@ -161,9 +161,9 @@ class KaldiFrontend(BaseFrontend):
         )
         all_frames, blocks = signal.unfold(0, frame, hop), []
         # Floats are brought to Kaldi's level in their powers, which are far fewer than their samples.
-        levels = torch.tensor([_FULL_SCALE**2 if waveform.is_floating_point() else 1.0 for waveform in waveforms])
+        levels = (_FULL_SCALE * full_scales(waveforms, firsts.device)).square()
         owners = torch.searchsorted(firsts[1:], torch.arange(len(all_frames)), right=True)
-        gains = send(levels[owners, None], window.device)
+        gains = send(levels[owners], window.device)
         for block in spans(len(all_frames), block_size(16 * size, window.device)):
             raw = all_frames[block] - all_frames[block].mean(1, keepdim=True) * options.remove_dc_offset
             shaped = raw * window

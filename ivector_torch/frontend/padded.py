@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d
 
-from ivector_torch.core.memory import send
+from ivector_torch.core.memory import send, send_all
 
 
 def real_frames(lengths: Tensor, frames: int) -> Tensor:
@@ -23,12 +23,16 @@ def stacked(waveforms: Sequence[Tensor], like: Tensor, before: int, width: int) 
     16-bit audio stays as it is, and so travels at half the bytes. Anything else gets the precision of `like`.
     """
     dtype = torch.int16 if all(waveform.dtype == torch.int16 for waveform in waveforms) else like.dtype
-    home = like.device if any(waveform.device == like.device for waveform in waveforms) else waveforms[0].device
+    home = torch.device("cpu") if all(waveform.is_cpu for waveform in waveforms) else like.device
     gaps = [width - len(waveform) for waveform in waveforms]
-    zeros = torch.zeros(max(before, *gaps), dtype=dtype, device=home)
-    own = [one if (one.device, one.dtype) == (home, dtype) else send(one, home).to(dtype) for one in waveforms]
+    zeros, own = torch.zeros(max(before, *gaps), dtype=dtype, device=home), send_all(waveforms, home, dtype)
     parts = [zeros[:before], *(part for one, gap in zip(own, gaps, strict=True) for part in (one, zeros[:gap]))]
     return send(torch.cat(parts)[: len(own) * width].view(len(own), width), like.device)
+
+
+def full_scales(waveforms: Sequence[Tensor], device: torch.device) -> Tensor:
+    """[B, 1]: the factor that brings each waveform's full scale to 1."""
+    return send(torch.tensor([[1.0 if waveform.is_floating_point() else 2**-15] for waveform in waveforms]), device)
 
 
 def widen(mask: Tensor, reach: int) -> Tensor:

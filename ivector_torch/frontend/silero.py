@@ -17,7 +17,7 @@ from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import block_size, send
 from ivector_torch.core.parallel import map_blocks
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count
-from ivector_torch.frontend.filters import resample
+from ivector_torch.frontend.filters import resample_all
 from ivector_torch.frontend.padded import real_frames, stacked
 from ivector_torch.frontend.silero_network import CHUNK, RATE, Silero
 from ivector_torch.kernels.spectra import magnitudes
@@ -50,10 +50,7 @@ class SileroDetector(SpeechDetector):
     def speech_scores(self, waveforms: Sequence[Tensor], rate: int) -> list[Tensor]:
         """Probabilities, on the CPU."""
         like = self.placement.float()
-        if rate != RATE:
-            waveforms_at_rate = [resample(send(waveform, like.device).float(), rate, RATE) for waveform in waveforms]
-        else:
-            waveforms_at_rate = list(waveforms)
+        waveforms_at_rate = waveforms if rate == RATE else resample_all(waveforms, rate, RATE, like)
         counts = [math.ceil(len(waveform) / CHUNK) for waveform in waveforms_at_rate]
 
         def of_group(group: list[int]) -> Tensor:
@@ -89,7 +86,7 @@ class SileroDetector(SpeechDetector):
 @functools.cache
 def _network(device: torch.device) -> Silero:
     with torch.inference_mode(False):
-        return Silero().to(device)
+        return Silero().to(device).eval()  # while training, cuDNN would keep every step of the LSTM
 
 
 def held_notes(batch: Tensor, lengths: Tensor) -> Tensor:

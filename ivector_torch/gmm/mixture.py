@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames, similar_lengths
-from ivector_torch.core.linalg import kernel
+from ivector_torch.core.linalg import kernel, sum_by
 from ivector_torch.core.memory import allocate, block_size, send, shrinking
 from ivector_torch.core.parallel import MAX_TASKS, add_blocks
 from ivector_torch.core.spans import spans
 from ivector_torch.gmm.statistics import Aligner, Statistics
 from ivector_torch.kernels.densities import LN2, Densities
+from ivector_torch.kernels.groups import Groups
 from ivector_torch.kernels.products import matmul, reused_size
 
 
@@ -115,9 +115,15 @@ class DiagonalGMM(Aligner):
             position = torch.arange(expanded.shape[0], device=expanded.device)
             is_own = (position < ends) & (position >= ends - frames.lengths.to(ends)[:, None])
             moments = torch.einsum("tc,btk->bck", posteriors, is_own[..., None] * expanded)
-        else:
+        elif expanded.is_cpu:
             pairs = zip(*(part.split(frames.lengths.tolist()) for part in (posteriors, expanded)), strict=True)
             moments = torch.stack([weights.T @ values for weights, values in pairs])
+        else:
+            owners = send(torch.repeat_interleave(frames.lengths), expanded.device)
+            groups = Groups(owners, len(frames))
+            (weights,), (values,) = (groups.split(part[groups.items]) for part in (posteriors, expanded))
+            (is_filled,), (tile_owners,) = groups.split(groups.is_filled), groups.split(owners[groups.items])
+            moments = sum_by(weights.mT @ (values * is_filled[..., None]), tile_owners[:, 0], len(frames))
         second = _second_order(moments.sum(0, dtype=torch.float64), offsets)
         return Statistics(*_about_the_means(moments[..., : 1 + offsets.shape[1]], offsets), second)
 
@@ -130,8 +136,10 @@ class DiagonalGMM(Aligner):
         """Of utterances of similar length."""
         first = 1 + self.means.shape[1]
         lengths = torch.tensor([len(frames) for frames in utterances])
-        filler = utterances[0].new_empty(reused_size(max(1, *lengths.tolist())), utterances[0].shape[1])
-        expanded = self.expand(pad_sequence([*utterances, filler], batch_first=True)[:-1])
+        filler = utterances[0].new_zeros(reused_size(max(1, *lengths.tolist())), utterances[0].shape[1])
+        # One `cat`, since `pad_sequence` would copy the utterances one by one.
+        padded = torch.cat([part for frames in utterances for part in (frames, filler[len(frames) :])])
+        expanded = self.expand(padded.unflatten(0, (len(utterances), -1)))
         is_real = send(torch.arange(len(filler)) < lengths[:, None], expanded.device)
         sums = self.densities(expanded).weigh(expanded if second_order else expanded[..., :first], is_real)
         return Moments(sums[..., :first], sums.detach()[..., first:].sum(0) if second_order else None)

@@ -74,7 +74,9 @@ class Shards:
         needed = {
             key: group for key, group in self._plan if not (self.run.cache.has(f"shards/{key}") and is_cached(key))
         }
-        ahead = max(1, min(128, int(_DECODED_AHEAD_SECONDS / max(self._longest, 1))))
+        # A GPU finishes a shard at once, so the decoders must be whole shards ahead to stay busy.
+        depth = 1 if self.run.device.type == "cpu" else 4
+        ahead = max(1, min(128 * depth, int(_DECODED_AHEAD_SECONDS * depth / max(self._longest, 1))))
         decoded = read_ahead(
             self.dataset.decode, (entry.utterance for group in needed.values() for entry in group), ahead
         )

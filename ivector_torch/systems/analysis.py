@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.core.frames import Frames
+from ivector_torch.core.memory import send, send_all, shrinking
 from ivector_torch.core.parallel import read_ahead
 from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector, SpeechDetector
 from ivector_torch.frontend.band import measure_bands
@@ -24,7 +25,9 @@ from ivector_torch.systems.recordings import (
     LongRecording,
     Recording,
     StaticFeatures,
+    all_at_rate,
     load,
+    on_the_host,
 )
 
 T = TypeVar("T")
@@ -85,6 +88,7 @@ class Analyzer:
             *([] if self.measures_band else ["without the band"]),
         ]
 
+    @shrinking
     def __call__(self, loaded: Sequence[Loaded], copier: Copier | None = None) -> Batch:
         """A long recording must come alone, as `in_batches` arranges."""
         if len(loaded) == 1 and isinstance(loaded[0], LongRecording) and copier is None:
@@ -99,13 +103,15 @@ class Analyzer:
             piece, speech = Piece({f.identity: f.from_statics(values, decisions) for f in self.frontends}, [], 0), None
         else:
             rate = self.sample_rate() if good else 0
-            waveforms = [_whole(one).at_rate(rate, self.like) for one in good.values()]
+            waveforms = all_at_rate([_whole(one) for one in good.values()], rate, self.like)
+            if not copier:  # one copy to the device serves every reader. A copier first crops the samples
+                waveforms = send_all(waveforms, self.like.device)
             speech = on_host(self.detector(waveforms, rate)) if self.detector else None
             if self.guard or isinstance(self.detector, SileroDetector):
                 is_refused = [not own.any() for own in (self.guard(waveforms, rate) if self.guard else speech or [])]
             if copier:
                 waveforms, speech, rows_of_each = _with_copies(list(good), waveforms, speech, rate, copier)
-            piece = self._piece(waveforms, rate, speech)
+            piece = self._piece(send_all(waveforms, self.like.device), rate, speech)
 
         conditions = self._conditions(piece, speech)
         # The least is counted in frames of 10 ms, so a longer hop does not ask for more speech.
@@ -118,7 +124,7 @@ class Analyzer:
         if not (usable := usable.repeat_interleave(rows_of_each)).all():  # a copy shares its original's fate
             waveforms = [one for one, enough in zip(piece.waveforms, usable.tolist(), strict=False) if enough]
             piece = Piece({key: frames[usable] for key, frames in piece.frames.items()}, waveforms, piece.rate)
-        return Batch([piece], conditions[usable].to(self.like.device), dict(sorted(problems.items())))
+        return Batch([piece], send(conditions[usable], self.like.device), dict(sorted(problems.items())))
 
     def _conditions(self, piece: Piece, speech: Sequence[Tensor] | None) -> Tensor:
         if speech is not None:
@@ -179,6 +185,7 @@ class Analyzer:
 
     def batches(self, recordings: Sequence[Audio], sample_rate: int | None, channel: int | None) -> Iterator[Batch]:
         """Files are decoded while the last batch is in use. An unusable recording is an error."""
+        recordings = on_the_host(recordings)
 
         def read(position: int) -> Recording | LongRecording | str:
             return load(recordings[position], f"audio {position}", sample_rate, channel)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ivector_torch.backend.scorer import Items
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
-from ivector_torch.core.linalg import kernel
+from ivector_torch.core.linalg import kernel, sum_by
+from ivector_torch.core.memory import send
 from ivector_torch.core.model import Model
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.frontend.custom import call_module
@@ -162,9 +163,10 @@ class UBMLikelihood(FrameExtractor):
 
     @kernel
     def summarize(self, piece: Piece, for_training: bool = False) -> Any:
-        utterances = piece.frames[self.frontend.identity].unpack()
-        means = [self.ubm.log_likelihood(frames).mean().detach().view(1, 1) for frames in utterances]
-        return piece.share * torch.cat([self.ubm.means.new_empty(0, 1), *means]).nan_to_num()
+        frames, device = piece.frames[self.frontend.identity], self.ubm.means.device
+        each = self.ubm.log_likelihood(frames.values).detach()
+        totals = sum_by(each.double(), torch.repeat_interleave(frames.lengths), len(frames))
+        return piece.share * (totals / send(frames.lengths, device)).to(each.dtype).nan_to_num()[:, None]
 
 
 def analyzer_of(frontends: Sequence[BaseFrontend], detector: SpeechDetector | None) -> Analyzer:

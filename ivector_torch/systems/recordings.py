@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ivector_torch.core.errors import InputError, UnusableAudio
-from ivector_torch.core.memory import send
-from ivector_torch.frontend import resample
+from ivector_torch.core.memory import send_all
+from ivector_torch.frontend.filters import resample_all
 from ivector_torch.frontend.offset import remove_offset
 from ivector_torch.io.audio import RATES, Clip, read_audio, read_blocks, read_encoded, read_header, to_mono
 from ivector_torch.io.sources import StoredFeatures
@@ -34,12 +34,17 @@ class Recording(NamedTuple):
         return len(self.samples) / self.rate
 
     def at_rate(self, rate: int, like: Tensor) -> Tensor:
-        """The samples as a front end takes them: at its rate, and without an offset."""
-        samples = remove_offset(self.samples, self.rate)
-        if rate == self.rate:
-            return samples
-        scale = 1 if samples.is_floating_point() else 2**-15
-        return resample(send(samples, like.device).to(like) * scale, self.rate, rate)
+        return all_at_rate([self], rate, like)[0]
+
+
+def all_at_rate(recordings: Sequence[Recording], rate: int, like: Tensor) -> list[Tensor]:
+    """The samples as a front end takes them: at its rate, and without an offset."""
+    waveforms = [remove_offset(one.samples, one.rate) for one in recordings]
+    for other in sorted({one.rate for one in recordings} - {rate}):
+        rows = [row for row, one in enumerate(recordings) if one.rate == other]
+        for row, samples in zip(rows, resample_all([waveforms[row] for row in rows], other, rate, like), strict=True):
+            waveforms[row] = samples
+    return waveforms
 
 
 class LongRecording(NamedTuple):
@@ -136,6 +141,14 @@ def load_features(stored: StoredFeatures) -> StaticFeatures | str:
         raise InputError(f"{name}: has {len(values)} frames, but vad.scp gives {list(speech.shape)} decisions")
     decisions = None if speech is None else torch.from_numpy(speech > 0)
     return StaticFeatures(name, torch.from_numpy(values).float(), decisions)
+
+
+def on_the_host(recordings: Sequence[Audio]) -> list[Audio]:
+    """Samples are checked one recording at a time. Those on a GPU come over in one copy, so that no check waits."""
+    away = {row: one for row, one in enumerate(recordings) if isinstance(one, Tensor) and one.is_cuda}
+    copies = send_all([one.flatten() for one in away.values()], torch.device("cpu"))
+    here = {row: copy.view(one.shape) for (row, one), copy in zip(away.items(), copies, strict=True)}
+    return [here.get(row, one) for row, one in enumerate(recordings)]
 
 
 def is_single(audio: object) -> bool:

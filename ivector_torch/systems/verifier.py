@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -9,10 +10,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ivector_torch.backend import Scorer
 from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.errors import InputError
+from ivector_torch.core.memory import send_all
 from ivector_torch.core.model import Model
 from ivector_torch.frontend import BaseFrontend, SileroDetector, SpeechDetector, band
 from ivector_torch.gmm import Aligner
@@ -219,9 +222,10 @@ class Verifier(Model):
             pairs = list(zip(extractors, summaries(batch, extractors), strict=True))
             means.append(torch.cat([extractor.subspace(statistics) for extractor, statistics in pairs], 1))
             blocks = [extractor.subspace.covariances(statistics) for extractor, statistics in pairs]
-            covariances += [torch.block_diag(*own)[None] for own in zip(*blocks, strict=True)]
-        size = means[0].shape[1]
-        return torch.cat(means), torch.cat([means[0].new_empty(0, size, size), *covariances])
+            size, ends = means[0].shape[1], itertools.accumulate(block.shape[1] for block in blocks)
+            rows = [pad(block, (end - block.shape[1], size - end)) for block, end in zip(blocks, ends, strict=True)]
+            covariances.append(torch.cat(rows, 1))
+        return torch.cat(means), torch.cat(covariances)
 
     def compare(
         self,
@@ -286,7 +290,7 @@ class Verifier(Model):
         if not (listed and all(self._is_vectors(one, sample_rate) for one in listed)):
             batches = dataclasses.replace(self.analyzer, guard=self.guard).batches(listed, sample_rate, channel)
             return Embeddings.concatenate([self.embedded(batch) for batch in batches])
-        rows = [torch.as_tensor(one).flatten().to(self.device) for one in listed]
+        rows = send_all([torch.as_tensor(one).flatten() for one in listed], self.device)
         if len({len(row) for row in rows}) > 1:
             raise InputError("the model reads vectors of one size")
         return Embeddings.of_vectors(torch.stack(rows), self.embedders)
