@@ -11,7 +11,7 @@ from ivector_torch.core import memory
 from ivector_torch.runs import cache
 from ivector_torch.runs.cache import Cache, Entry
 from ivector_torch.runs.run import RunOptions, start_run
-from ivector_torch.tv import Subspace, SubspaceAccumulator
+from ivector_torch.tv import Subspace, SubspaceAccumulator, SubspaceOptions, train_subspace
 
 ON_GPU = RunOptions(device="cuda")
 
@@ -57,6 +57,18 @@ def test_the_m_step_gets_the_caches_memory_and_then_takes_smaller_blocks(gpus, t
         gpus.free_bytes = gpus.used + 4 * matrix.nbytes + 100_000
         close(accumulator.maximize().matrix, expected)
         assert memory._halvings > 0
+
+
+@pytest.mark.parametrize("start", ["spectral", "random"])
+def test_training_fits_wherever_it_would_without_the_cache(start, gpus, tmp_path):
+    gmm, matrix = random_gmm(16, 4), torch.randn(16, 4, 6)
+    statistics, options = planted_statistics(gmm, matrix, 50)[0], SubspaceOptions(rank=6, start=start)
+    expected = train_subspace(gmm.cuda(), statistics, options).matrix.cpu()
+    with start_run(ON_GPU, tmp_path, False) as run:
+        run.cache.put("a", Entry({"values": torch.ones(gpus.peak, dtype=torch.uint8, device="cuda")}))
+        gpus.free_bytes = gpus.used + 4 * matrix.nbytes
+        close(train_subspace(gmm, statistics, options).matrix, expected)
+        assert memory._halvings == 0 and run.cache.get("a").tensors["values"].is_cpu
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from pretended import assert_no_growth
 from test_kaldi_import import handmade  # noqa: F401
 
 from ivector_torch import IVectorSystem, Speakers
+from ivector_torch.adaptation import ChannelMatch
+from ivector_torch.adaptation.augmentation import random_channel
 from ivector_torch.systems import recordings as loading
 from ivector_torch.training import synthetic
 from ivector_torch.training.synthetic import Part
@@ -44,9 +46,16 @@ def talk(files, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def without_charts(monkeypatch):
-    """They never see a tensor, and would take most of the time."""
+def less_work_on_the_host(monkeypatch):
+    """The charts, the fusion's steps and the channel's estimate never see a device, and would take most of the time."""
+
+    def match_channel(source, new, rate, *_):
+        talkers = torch.cat([samples.float() for samples in source])
+        return ChannelMatch([random_channel(1, rate, 0)], {"noise": 1.0}, 9.0, 0.0, (0, rate / 2), talkers, rate)
+
     monkeypatch.setattr("ivector_torch.commands.outputs.render_report", lambda *_: "")
+    monkeypatch.setattr("ivector_torch.backend.fusion._STEPS", 10)
+    monkeypatch.setattr("ivector_torch.training.channel.match_channel", match_channel)
 
 
 def assert_trains(gpu, few, out, *keys):
@@ -59,14 +68,16 @@ def assert_trains(gpu, few, out, *keys):
 
 
 def test_the_default_trains_and_adapts(gpu, few, tmp_path):
-    assert_trains(gpu, few, tmp_path, "+adapt=auto", "ubm.components=4", "calibration_folds=1")
+    assert_trains(gpu, few, tmp_path, "+adapt=auto", "ubm.components=2", "augmentation=2", "calibration_folds=1")
+    system = IVectorSystem.load(tmp_path / "gpu/model")
+    assert system.is_fused and "It is simulated on the source" in " ".join(system.info["notes"])
 
 
 @pytest.mark.parametrize(
     "keys",
     [
         "+adapt=[combined,coral,center] backend=factor_plda norm=as norm.top=5 ubm.shortlist=3",
-        "+adapt=[channel,map,kaldi] norm=zt",
+        "+adapt=[map,kaldi] norm=zt",
         "+adapt=[concat,whiten,coral_plus,cluster] gender_dependent=true",
         "+recipe=li2014 backend=svm",
         "system=gmm_ubm norm=zt",
