@@ -70,7 +70,7 @@ def resample(waveform: Tensor, rate: int, new_rate: int) -> Tensor:
 @kernel
 def resample_all(waveforms: Sequence[Tensor], rate: int, new_rate: int, like: Tensor) -> list[Tensor]:
     """`resample` for 16-bit integers or floats. The results are of the kind of `like`, with full scale at 1."""
-    if like.is_cpu:
+    if like.is_cpu or not waveforms:
         scaled = (one.to(like) if one.is_floating_point() else one.to(like).mul_(2**-15) for one in waveforms)
         return [resample(one, rate, new_rate) for one in scaled]
     found, ratio, sizes = list(waveforms), _ratio(rate, new_rate), [len(waveform) for waveform in waveforms]
