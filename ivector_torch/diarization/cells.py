@@ -20,6 +20,7 @@ from ivector_torch.systems.verifier import Verifier
 from ivector_torch.systems.windows import analyse_one, cell_sums, frame_times, ivectors_of, sums_between
 
 _ENOUGH_VIEWS = 4
+_LEAST_BETWEEN_VARIANCE = 0.5  # Our PLDAs are smoothed to this, and an imported one is not.
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def voice_coordinates(subsystem: Subsystem, ivectors: Tensor, emphasis: float) -
     scorer = subsystem.scorers[-1]
     if isinstance(scorer, PLDA):
         coordinates, between_variances = scorer.diagonal_coordinates(ivectors)
-        return (coordinates * between_variances**emphasis).float()
+        return (coordinates * between_variances.clamp_min(_LEAST_BETWEEN_VARIANCE) ** emphasis).float()
     projection = getattr(scorer, "projection", None)
     return (projection(ivectors) if isinstance(projection, Projection) else ivectors).float()
 

@@ -1,6 +1,6 @@
 """The one configuration of diarization."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class Settings:
     least_ratio: float = 0.5
     ratio_per_distance: float = 25.0
     uncalibrated_distance: float = 0.31  # For a system without such ratios, voices merge below this.
+    single_view_share: float = 0.8  # Voices lie closer in a system with one view, so its distances are this share.
 
     bridged_seconds: float = 1.0  # A turn goes on through a pause of up to this length.
     margin_seconds: float = 0.1  # A turn reaches so far into the pauses around it.
+
+    def for_single_view(self) -> "Settings":
+        names = "least_distance", "linking_distance", "doubtful_distance", "uncalibrated_distance"
+        return replace(self, **{name: self.single_view_share * getattr(self, name) for name in names})

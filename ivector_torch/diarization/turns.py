@@ -59,6 +59,7 @@ def find_turns(
     system: Verifier, recording: Recording | LongRecording, cells: Cells, count: int | None, settings: Settings
 ) -> list[Turn]:
     """From the recording's cells. With `count` there are that many speakers."""
+    settings = settings.for_single_view() if len(system.subsystems) == 1 else settings
     labels = number_speakers(find_speakers(cells, count, settings).tolist())
     if count is None:
         distances = Voices.of(cells, send(labels, system.device), settings).distances().cpu().double()
