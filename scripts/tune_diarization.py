@@ -24,13 +24,13 @@ from ivector_torch.io.rttm import read_reference
 from ivector_torch.systems.recordings import load
 
 GRID = [
-    "least_distance=0.24,0.27,0.3",
-    "least_ratio=-0.5,0.5,1.5",
+    "least_distance=0.21,0.24,0.27",
+    "least_ratio=-1.5,-0.5,0.5",
     "ratio_per_distance=15,25,40",
     "noise_seconds=0.8,1.0,1.2",
-    "evidence_per_second=60,120,240",
+    "evidence_per_second=30,60,120",
     "stay_over_pause=0.5,0.8,0.95",
-    "bridged_seconds=0.7,1.0,1.3",
+    "bridged_seconds=1.0,1.3,1.6",
 ]
 OF_THE_CELLS = "cell_seconds", "window_seconds", "pause_seconds", "emphasis"
 LEAST_GAIN = 0.002  # A smaller fall of the DER is chance, with some tens of conversations.

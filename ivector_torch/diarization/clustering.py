@@ -45,10 +45,9 @@ def find_speakers(cells: Cells, count: int | None, settings: Settings) -> Tensor
     across_blocks = _Goal(least, math.inf, settings.linking_distance, 0)
 
     # Agglomerative clustering compares all pairs. Blocks keep its cost in proportion to the recording's length.
+    # `voices` are those of all the blocks so far, and `owners` says to which of them each local label belongs.
     local_labels, owners = [], torch.zeros(0, dtype=torch.long, device=cells.vectors.device)
-    voices = Voices(
-        cells.vectors[:0], cells.seconds[:0], cells.seconds[:0]
-    )  # Of all blocks so far. `owners` maps their labels to these.
+    voices = Voices(cells.vectors[:0], cells.seconds[:0], cells.seconds[:0])
     for span in spans(len(cells), math.ceil(len(cells) / block_count)):
         labels = _refined(cells[span], _agglomerated(cells[span], in_block.least, settings), in_block, settings)
         local_labels.append(labels + len(owners))

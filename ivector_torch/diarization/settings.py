@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Settings:
-    """scripts/tune_diarization.py chose these on the development conversations that docs/diarization.md describes."""
+    """Chosen on the development conversations of docs/diarization.md. scripts/tune_diarization.py searches again."""
 
     cell_seconds: float = 0.5  # Speech is cut into cells of about this length, and each cell gets one speaker.
     window_seconds: float = 1.4  # A cell's vector comes from the cells whose middles lie in a window around its own.
@@ -17,13 +17,13 @@ class Settings:
     kept_per_round: float = 0.7  # Between two runs of VBx, merges leave at least this share of the clusters.
     # The mean of n seconds of one voice lies at a squared distance of about noise_seconds / n from the true voice.
     noise_seconds: float = 1.0
-    least_distance: float = 0.27  # Clusters merge if their squared distance, less that noise, is below this,
+    least_distance: float = 0.24  # Clusters merge if their squared distance, less that noise, is below this,
     split_distance: float = 6.0  # plus this over the dimension: in few dimensions, halves of one voice lie far apart.
     linking_distance: float = 0.16  # The same across blocks, where no search for a split has widened the distances.
     least_share: float = 0.03  # Of a block's speech. A smaller cluster is mostly a repeated word, and not a voice.
 
     iterations: int = 2  # Of VBx, in each run.
-    evidence_per_second: float = 120.0  # This scales the log-likelihoods, as VBx's F_A does.
+    evidence_per_second: float = 60.0  # This scales the log-likelihoods, as VBx's F_A does.
     prior_seconds: float = 2.0  # The prior on a voice weighs as much as this much speech, as VBx's F_B / F_A does.
     stay_in_speech: float = 0.98  # The probability that a cell keeps the last speaker; otherwise one is drawn anew.
     stay_over_pause: float = 0.8
@@ -32,12 +32,12 @@ class Settings:
     # reaches the least one, which grows with their distance beyond `least_distance`.
     doubtful_distance: float = 0.48
     sample_seconds: float = 15.0
-    least_ratio: float = 0.5
+    least_ratio: float = -0.5
     ratio_per_distance: float = 25.0
     uncalibrated_distance: float = 0.31  # For a system without such ratios, voices merge below this.
     single_view_share: float = 0.8  # Voices lie closer in a system with one view, so its distances are this share.
 
-    bridged_seconds: float = 1.0  # A turn goes on through a pause of up to this length.
+    bridged_seconds: float = 1.3  # A turn goes on through a pause of up to this length.
     margin_seconds: float = 0.1  # A turn reaches so far into the pauses around it.
 
     def for_single_view(self) -> "Settings":

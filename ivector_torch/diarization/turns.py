@@ -21,7 +21,7 @@ from ivector_torch.systems.speakers import Speakers
 from ivector_torch.systems.verifier import Verifier
 from ivector_torch.systems.windows import extractors_of
 
-MOST_SPEAKERS = 100  # That can be asked for.
+MOST_SPEAKERS = 100  # The largest `num_speakers`.
 _NEVER = -1e6  # A score that no mean with others lifts to zero.
 
 
