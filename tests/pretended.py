@@ -360,6 +360,7 @@ def pretended_gpus(count=2, total_bytes=16 * 2**30):
         mock.patch.object(torch.accelerator, "current_accelerator", lambda **_: None),  # the optimisers ask
         mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda tensor: False),
         mock.patch.object(threading.Thread, "_bootstrap_inner", in_new_thread),
+        _allowing_tf32(),
         gpus,
     ):
         _forget_tables()
@@ -367,6 +368,18 @@ def pretended_gpus(count=2, total_bytes=16 * 2**30):
             yield gpus
         finally:
             _forget_tables()
+
+
+@contextlib.contextmanager
+def _allowing_tf32():
+    """As NVIDIA's containers do. It changes no value here, but `Counts.rounded` then shows where it would."""
+    products = torch.backends.cuda.matmul
+    before = products.allow_tf32, products.fp32_precision
+    products.allow_tf32 = True
+    try:
+        yield
+    finally:
+        products.allow_tf32, products.fp32_precision = before
 
 
 def _forget_tables():

@@ -1,6 +1,7 @@
 """The commands and the Python API on a GPU give what they give on the CPU."""
 
 import re
+from contextlib import nullcontext
 
 import kaldiio
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import soundfile
 import torch
 from helpers import close, run_with, scores_of, train_with
-from pretended import assert_no_growth
+from pretended import Counts, assert_no_growth
 from test_kaldi_import import handmade  # noqa: F401
 
 from ivector_torch import IVectorSystem, Speakers
@@ -131,7 +132,7 @@ def test_the_commands_that_use_a_model(trained_default, gpu, few, files, talk, t
         close(found, expected, 5e-3)
 
 
-def test_the_python_calls_take_audio_from_any_device(trained_default, gpu, files, tmp_path, monkeypatch):
+def test_the_python_calls_take_audio_from_any_device(trained_default, gpu, files, tmp_path, monkeypatch, request):
     monkeypatch.setattr(loading, "PIECE_SECONDS", 3)
     waveforms = [torch.from_numpy(soundfile.read(path, dtype="float32")[0]) for path in files[:4]]
 
@@ -160,8 +161,11 @@ def test_the_python_calls_take_audio_from_any_device(trained_default, gpu, files
             wanted.grad,
         ]
 
-    for found, expected in zip(results(gpu, "cuda:0"), results("cpu", "cpu"), strict=True):
+    with request.getfixturevalue("gpus").counting() if gpu != "cuda" else nullcontext(Counts()) as counts:
+        on_gpu = results(gpu, "cuda:0")
+    for found, expected in zip(on_gpu, results("cpu", "cpu"), strict=True):
         close(found, expected, 5e-3)
+    assert not counts.rounded
 
 
 @pytest.mark.parametrize("source", ["cpu", "cuda:0"])
