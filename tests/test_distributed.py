@@ -1,6 +1,7 @@
 """Real processes under torchrun, on this machine's loopback interface."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -131,6 +132,13 @@ def test_two_processes_on_one_gpu_are_refused_with_the_remedy(count, name, remed
             pass
         with joined_world("cpu"):
             assert one_of_two.init_process_group.call_args.args == ("gloo",)
+
+
+def test_the_manuals_example_needs_no_second_gpu(one_of_two):
+    (line,) = re.findall(r"^```sh\n(torchrun.*)", (ROOT / "docs/clusters.md").read_text(), re.MULTILINE)
+    keys = dict(word.split("=") for word in line.split() if "=" in word)
+    with pretended_gpus(1), joined_world(keys.get("device", "auto")) as world:
+        assert world.size == 2
 
 
 def test_torchruns_one_thread_still_leaves_a_share_of_the_cores_to_decode(one_of_two, monkeypatch):

@@ -3,13 +3,14 @@
 import errno
 import fcntl
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, run_with
 
-from ivector_torch.core.errors import InputError
+from ivector_torch import InputError, IVectorSystem
 from ivector_torch.io import atomic
 
 HOLDER = """
@@ -63,3 +64,15 @@ def test_another_fault_is_not_taken_for_a_missing_flock(tmp_path, monkeypatch):
     without_flock(monkeypatch, errno.EIO)
     with pytest.raises(OSError, match="Input/output"), atomic.locked(tmp_path / ".lock", "busy"):
         pass
+
+
+def test_a_run_goes_on_where_a_killed_one_left_its_leases(trained, corpus, tmp_path, monkeypatch):
+    without_flock(monkeypatch, errno.ENOSYS)
+    shutil.copytree(trained / "model", tmp_path / "model")
+    with atomic.locked(tmp_path / ".lock", "busy"):
+        lease = (tmp_path / ".lock.lease").read_bytes()
+    for folder in (tmp_path, tmp_path / "model"):
+        (folder / ".lock.lease").write_bytes(lease)
+    keys = f"model={trained}/model", f"data.eval={corpus}/eval", f"out={tmp_path}", "overwrite=true"
+    run_with("calibrate", *keys)
+    assert IVectorSystem.load(tmp_path / "model").calibrated and not list(tmp_path.rglob("*.lease"))

@@ -124,10 +124,8 @@ class KaldiFrontend(BaseFrontend):
         device = self.placement.device
         values = pad(send(pad_sequence(list(statics), batch_first=True), device).to(self.placement), (0, 0, 0, 1))
         lengths = send(torch.tensor([len(one) for one in statics]), device)
-        is_given, given = (
-            torch.tensor([own is not None for own in speech]),
-            torch.zeros(values.shape[:2], dtype=torch.bool),
-        )
+        is_given = torch.tensor([own is not None for own in speech])
+        given = torch.zeros(values.shape[:2], dtype=torch.bool)
         for row, decisions in enumerate(speech):
             if decisions is not None:
                 given[row, : len(decisions)] = decisions
@@ -156,9 +154,8 @@ class KaldiFrontend(BaseFrontend):
         options = self._mfcc_options
         window, size, mel, dct = self.derived("tables", self._tables)
         frame, hop = len(window), int(options.sample_frequency * 0.001 * options.frame_shift)
-        signal, firsts, counts = _laid_out(
-            send_all(waveforms, window.device, window.dtype), frame, hop, options.snip_edges
-        )
+        samples = send_all(waveforms, window.device, window.dtype)
+        signal, firsts, counts = _laid_out(samples, frame, hop, options.snip_edges)
         all_frames, blocks = signal.unfold(0, frame, hop), []
         # Floats are brought to Kaldi's level in their powers, which are far fewer than their samples.
         levels = (_FULL_SCALE * full_scales(waveforms, firsts.device)).square()

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
+from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import send
 from ivector_torch.gmm import Statistics
 from ivector_torch.io.audio import RATES
@@ -171,6 +172,7 @@ class Stream:
             yield self._add(batch)
         self._chunks[0] = self._chunks[0].clone()  # A view would keep all of a long chunk alive.
 
+    @fitting
     def _add(self, windows: list[_Window]) -> _Sums:
         """Settle the full windows, and return the sums at the end of each of the others."""
         own = self._sums_within(windows)
