@@ -1,0 +1,97 @@
+"""Train the bundled model again, from your own copies of its three corpora.
+
+    python scripts/build_bundled_model.py LibriSpeech speechocean762 speech_commands_v0.02 OUT [KEY=VALUE ...]
+
+LibriSpeech must hold its dev and test sets and train-clean-100. bundled_speakers.yaml lists the speakers, and how many
+utterances of each are used. The keys are those of `train`. To bundle the result, put OUT in the place of
+ivector_torch/bundled. Its training audio was cropped and encoded at a low rate, so yours gives a similar model, not the
+same one.
+"""
+
+import argparse
+import itertools
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import yaml
+
+from ivector_torch import InputError, IVectorSystem
+from ivector_torch.core.errors import first_few
+from ivector_torch.systems import store
+
+SPEAKERS = Path(__file__).with_name("bundled_speakers.yaml")
+OPTIONS = {"fusion": True, "ubm.components": 256, "tv.rank": 140, "tv.iterations": 2, "augmentation": 5}
+MOST_BYTES = 12_000_000
+WORDS_EACH = 3  # Speech Commands has single words, which are joined into utterances.
+CREDIT = [
+    "LibriSpeech, © 2014 Vassil Panayotov; Panayotov, Chen, Povey and Khudanpur, ICASSP 2015. CC BY 4.0.",
+    "speechocean762; Zhang, Zhang, Wang, Yan, Song, Huang, Li, Povey and Wang, Interspeech 2021. CC BY 4.0.",
+    "Speech Commands v0.02; Warden, 2018. CC BY 4.0.",
+]
+
+
+def files_by_speaker(corpus: str, root: Path) -> dict[str, list[Path]]:
+    pattern, speaker_of = {
+        "librispeech": ("*/*/*/*.flac", lambda path: path.parents[1].name),
+        "speechocean762": ("WAVE/SPEAKER*/*.WAV", lambda path: path.parent.name.removeprefix("SPEAKER")),
+        "commands": ("*/*_nohash_*.wav", lambda path: path.name.partition("_")[0]),
+    }[corpus]
+    found = defaultdict(list)
+    for path in sorted(root.glob(pattern)):
+        found[speaker_of(path)].append(path)
+    return found
+
+
+def utterances(corpus: str, root: Path, counts: dict[str, int]) -> Iterator[tuple[Path, list[Path]]]:
+    """Each one's place as speaker/session/name, and its files. They are spread evenly over all that a speaker has."""
+    found, size = files_by_speaker(corpus, root), WORDS_EACH if corpus == "commands" else 1
+    if missing := [speaker for speaker in counts if len(found[speaker]) < size]:
+        raise InputError(f"{root}: has too little of {len(missing)} speakers of {corpus}: {first_few(missing)}")
+    for speaker, count in counts.items():
+        own, count = found[speaker], min(count, len(found[speaker]) // size)
+        chosen = [own[index * len(own) // (count * size)] for index in range(count * size)]
+        for number in range(count):
+            files = chosen[number * size : (number + 1) * size]
+            session = files[0].parent.name if corpus == "librispeech" else "sitting"
+            yield Path(f"{corpus}-{speaker}", session, f"{number}.wav"), files
+
+
+def build(roots: dict[str, Path], speakers: Path, out: Path, options: dict[str, object]) -> None:
+    counts = yaml.safe_load(speakers.read_text("utf-8"))
+    store.require_replaceable(out)
+    listed = list(itertools.chain(*(utterances(corpus, root, counts[corpus]) for corpus, root in roots.items())))
+    with tempfile.TemporaryDirectory() as folder:
+        for place, files in listed:
+            (path := folder / place).parent.mkdir(parents=True, exist_ok=True)
+            parts = [soundfile.read(file, dtype="int16") for file in files]
+            soundfile.write(path, np.concatenate([samples for samples, _ in parts]), parts[0][1])
+        system = IVectorSystem.fit(folder, options=OPTIONS | options, verbose=True)
+    system.info["credit"] = CREDIT
+    store.save_model(out, system, compact=True)
+    if (size := sum(file.stat().st_size for file in out.iterdir())) > MOST_BYTES:
+        raise InputError(f"{out}: has {size:,} bytes, and a bundled model may have {MOST_BYTES:,}")
+    print(f"{out}: {size:,} bytes")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    corpora = ("librispeech", "speechocean762", "commands")
+    for name in (*corpora, "out"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--speakers", type=Path, default=SPEAKERS, help="another list like bundled_speakers.yaml")
+    arguments = parser.parse_args()
+    options = {key: yaml.safe_load(value) for key, _, value in (text.partition("=") for text in arguments.keys)}
+    try:
+        build({name: getattr(arguments, name) for name in corpora}, arguments.speakers, arguments.out, options)
+    except (InputError, OSError, soundfile.LibsndfileError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
