@@ -1,10 +1,11 @@
 """Time ivector_torch, beside the peers that are installed, on the same inputs and cores.
 
     python -m benchmarks stages [--data DIR] [--sizes small medium large] [--seconds 3 10 300] [--threads 1 0]
-    python -m benchmarks job --train SRC --eval EVAL
+    python -m benchmarks job --train SRC --eval EVAL [--adapt NEW]
     python -m benchmarks interfaces [--data DIR]
     python -m benchmarks scale [--utterances 20000 200000]
     python -m benchmarks recordings [--minutes 10 100 360] [--model DIR]
+    python -m benchmarks embedding [--data DIR] [--model DIR]
     python -m benchmarks archives [--data DIR] [--model DIR]
     python -m benchmarks diarization [--data DIR] [--minutes 2 180] [--model DIR]
     python -m benchmarks diarization --talks DIR ... [--kaldi DIR --dev DIR ...] [--model DIR]
@@ -23,7 +24,7 @@ from benchmarks.measure import CORES, describe_machine
 from benchmarks.workload import PEERS, SIZES, STAGES
 from ivector_torch.core.errors import InputError
 
-SUITES = ("stages", "job", "interfaces", "scale", "recordings", "archives", "diarization")
+SUITES = ("stages", "job", "interfaces", "scale", "recordings", "embedding", "archives", "diarization")
 
 
 def parse() -> argparse.Namespace:
@@ -40,6 +41,7 @@ def parse() -> argparse.Namespace:
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     add("--train", type=Path, help="job: a Kaldi directory of labelled 16 kHz WAV files")
     add("--eval", type=Path, help="job: the same, with a file `trials`")
+    add("--adapt", type=Path, help="job: unlabelled audio of another domain, to time +adapt=auto on")
     add("--utterances", nargs="+", type=int, default=[20_000, 200_000], help="scale: corpus sizes")
     add("--minutes", nargs="+", type=int, default=[10, 100, 360], help="the lengths of long recordings")
     add("--talks", nargs="+", type=Path, help="diarization: data directories with a reference.rttm")

@@ -12,7 +12,11 @@ from benchmarks.stages import installed
 from ivector_torch.runs.console import format_table
 
 GAUSSIANS, RANK = 512, 200
-OURS = {"+recipe=fast": ["+recipe=fast"], "the default": []}
+OURS = {
+    "+recipe=fast": ["+recipe=fast"],
+    "the same at Kaldi's sizes": ["+recipe=fast", f"ubm.components={GAUSSIANS}", f"tv.rank={RANK}"],
+    "the default": [],
+}
 
 
 def run(arguments: Namespace, scratch: Path) -> bool:
@@ -39,7 +43,22 @@ def run(arguments: Namespace, scratch: Path) -> bool:
             eer = json.loads((folder / "metrics.json").read_text())["eer"]
             rows.append([name, duration(seconds), ratio, f"{100 * eer:.2f}"])
         print(f"\n{format_table(rows)}", flush=True)
+        if arguments.adapt:
+            with on_cores(threads):
+                _adapt(arguments, *found["the default"])
     return True
+
+
+def _adapt(arguments: Namespace, training_seconds: float, run: Path) -> None:
+    rows = [["+adapt=auto", "time", "over the default's job"]]
+    for name, source in {
+        "from the model alone": {},
+        "with the source": {"data_train": arguments.train.absolute()},
+    }.items():
+        paths = {"model": run / "model", "data_adapt": arguments.adapt.absolute(), "out": f"{run}-adapted{len(rows)}"}
+        job = run_command("train", "+adapt=auto", f"device={arguments.device}", **paths, **source)
+        rows.append([name, duration(job.seconds), f"{job.seconds / training_seconds:.2f}"])
+    print(f"\n{format_table(rows)}", flush=True)
 
 
 class KaldiRecipe:
