@@ -180,7 +180,12 @@ def test_the_systems_score_decides_on_voices_that_are_fairly_close(system, talk,
     recording = reading.load(talk[0], sample_rate=RATE)  # The two voices lie 0.72 − 2 / 8 − 0.006 apart.
 
     def found(system, count=None, **settings):
-        return len({turn.speaker for turn in find_turns(system, recording, cells, count, Settings(single_view_share=1, **settings))})
+        return len(
+            {
+                turn.speaker
+                for turn in find_turns(system, recording, cells, count, Settings(single_view_share=1, **settings))
+            }
+        )
 
     biased, uncalibrated = system.recalibrated(1, offset), system.marked_calibrated(False)
     assert found(biased, doubtful_distance=0.47) == speakers

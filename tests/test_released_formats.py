@@ -9,7 +9,7 @@ import pytest
 from make_stored_fixture import AUDIO, STORED, load_fixture, scores_of_parts, write_fixture
 
 from ivector_torch import Speakers
-from ivector_torch.systems import store
+from ivector_torch.systems import bundled, store
 
 
 @pytest.mark.parametrize("folder", sorted(STORED.glob("version*")), ids=lambda folder: folder.name)
@@ -22,6 +22,7 @@ def test_a_stored_model_and_its_enrolments_score_as_when_they_were_written(folde
 def test_every_version_is_there_and_the_newest_holds_every_type():
     assert all((STORED / f"version{version}").is_dir() for version in range(1, store.FORMAT_VERSION + 1))
     description = "".join(path.read_text() for path in STORED.glob(f"version{store.FORMAT_VERSION}*/*/model.json"))
+    description += (bundled.FOLDER / "model.json").read_text()
     assert [name for name in store.TYPES if f'"type": "{name}"' not in description] == []
 
 
