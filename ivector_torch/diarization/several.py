@@ -30,7 +30,7 @@ from ivector_torch.systems.windows import cell_sums, extractors_of, ivectors_of
 _SHORTEST_EXCERPT, _LONGEST_EXCERPT = 1.0, 1.5  # in seconds of speech
 _MOST_EXCERPTS, _LEAST_PER_VOICE = 16, 2
 _SPLIT_BIAS = 2.0  # Choosing the best split of n excerpts adds about this over n to the squared distance.
-_RATIO_WEIGHT, _LEAST_DISTANCE, _LEAST_DISTANCE_UNCALIBRATED = 0.04, 0.22, 0.29
+_RATIO_WEIGHT, _LEAST_DISTANCE, _LEAST_DISTANCE_UNCALIBRATED = 0.04, 0.25, 0.32
 _LEAST_SHARE = 0.25  # A long recording is flagged if the pieces that hold this share of its speech are.
 
 
