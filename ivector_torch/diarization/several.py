@@ -3,7 +3,7 @@
 A few excerpts of its speech are split into two groups along their principal axis. It is flagged if the groups lie
 further apart than one voice's excerpts do, and the system's own score does not say that they are one speaker.
 
-The constants were chosen on the unlabelled parts of four corpora, for a false alarm rate below 1%.
+The constants were chosen on the unlabelled parts of four corpora, for a false alarm rate of about 1%.
 """
 
 import dataclasses
@@ -31,6 +31,7 @@ _SHORTEST_EXCERPT, _LONGEST_EXCERPT = 1.0, 1.5  # in seconds of speech
 _MOST_EXCERPTS, _LEAST_PER_VOICE = 16, 2
 _SPLIT_BIAS = 2.0  # Choosing the best split of n excerpts adds about this over n to the squared distance.
 _RATIO_WEIGHT, _LEAST_DISTANCE, _LEAST_DISTANCE_UNCALIBRATED = 0.04, 0.25, 0.32
+_CLEAR_RATIO = 2.0  # From this log-likelihood ratio, the groups are one speaker however far apart they lie.
 _LEAST_SHARE = 0.25  # A long recording is flagged if the pieces that hold this share of its speech are.
 
 
@@ -94,7 +95,7 @@ class SeveralSpeakers(Embedder):
         routing = conditions.new_zeros(len(seconds), len(system.measures) - len(extractors))  # Either gender will do.
         voices, pairs = Embeddings(pooled, conditions, routing), torch.arange(len(sizes), device=system.device)
         ratios = system.score(system.enroll(voices[0::2]), voices[1::2], (pairs, pairs))
-        return are_large & (distances - _RATIO_WEIGHT * ratios > _LEAST_DISTANCE)
+        return are_large & (ratios < _CLEAR_RATIO) & (distances - _RATIO_WEIGHT * ratios > _LEAST_DISTANCE)
 
 
 class _Excerpts(NamedTuple):
