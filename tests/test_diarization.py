@@ -141,7 +141,7 @@ def test_resegmenting_is_one_step_of_vbx():
     assert resegment(cells, labels, settings).tolist() == expected.tolist() != labels.tolist()
 
 
-@pytest.mark.parametrize(("speakers", "turns"), [(1, 30), (4, 30), (1, 300), (14, 300)])
+@pytest.mark.parametrize(("speakers", "turns"), [(1, 2), (1, 30), (4, 30), (1, 300), (14, 300)])
 def test_the_number_of_speakers_does_not_grow_with_the_length(speakers, turns, device):
     cells, labels = planted_cells(speakers, turns, device)
     reference, found = (
@@ -154,6 +154,11 @@ def test_the_number_of_speakers_does_not_grow_with_the_length(speakers, turns, d
 def test_a_given_number_of_speakers_is_kept(count, turns):
     cells, _ = planted_cells(3, turns)
     assert find_speakers(cells, count, Settings()).unique().tolist() == list(range(min(count, len(cells))))
+
+
+def test_too_high_a_number_splits_off_little_speech():
+    cells, labels = planted_cells(1, 20)
+    assert find_speakers(cells, 3, Settings()).bincount().max() > 0.7 * len(labels)
 
 
 def test_turns_bridge_short_pauses_and_stay_inside_the_recording():
@@ -175,9 +180,9 @@ def test_diarize_finds_who_spoke_when(system, talk, piece_seconds, monkeypatch):
 
 @pytest.mark.parametrize(("offset", "speakers"), [(100, 1), (-100, 2)])
 def test_the_systems_score_decides_on_voices_that_are_fairly_close(system, talk, offset, speakers):
-    starts = torch.arange(32, dtype=torch.float64) / 2
-    cells = Cells(starts, starts + 0.5, 0.6 * torch.eye(2, 1000).repeat_interleave(16, 0).to(system.device))
-    recording = reading.load(talk[0], sample_rate=RATE)  # The two voices lie 0.72 − 2 / 8 − 0.006 apart.
+    starts = torch.arange(40, dtype=torch.float64) / 2
+    cells = Cells(starts, starts + 0.5, 0.6 * torch.eye(2, 1000).repeat_interleave(20, 0).to(system.device))
+    recording = reading.load(talk[0], sample_rate=RATE)  # The two voices lie 0.72 − 2 / 10 − 0.006 apart.
 
     def found(system, count=None, **settings):
         return len(
@@ -188,9 +193,13 @@ def test_the_systems_score_decides_on_voices_that_are_fairly_close(system, talk,
         )
 
     biased, uncalibrated = system.recalibrated(1, offset), system.marked_calibrated(False)
-    assert found(biased, doubtful_distance=0.47) == speakers
-    assert found(biased, doubtful_distance=0.46) == found(biased, 2, doubtful_distance=0.47) == 2
-    assert (found(uncalibrated, uncalibrated_distance=0.47), found(uncalibrated, uncalibrated_distance=0.46)) == (1, 2)
+    assert found(biased, doubtful_distance=0.52) == speakers
+    assert found(biased, doubtful_distance=0.51) == found(biased, 2, doubtful_distance=0.52) == 2
+    assert (found(uncalibrated, uncalibrated_distance=0.52), found(uncalibrated, uncalibrated_distance=0.51)) == (1, 2)
+
+
+def test_one_short_utterance_is_one_speaker(default, recordings):
+    assert [{turn.speaker for turn in default.diarize(path)} for path in recordings[::8]] == [{"speaker1"}] * 5
 
 
 def test_a_cosine_back_end_diarizes_too(system, talk):

@@ -31,6 +31,7 @@ class _Goal(NamedTuple):
     most: float
     distance: float  # Closer voices merge,
     seconds: float  # and so does a voice with less speech than this.
+    is_counted: bool  # Whether the number of speakers is given.
 
 
 @fitting
@@ -40,9 +41,9 @@ def find_speakers(cells: Cells, count: int | None, settings: Settings) -> Tensor
     block_count = math.ceil(seconds / settings.block_seconds)
     # A block may lack some of a given number of speakers, but the blocks together must be able to reach it.
     least_in_block = min(least, max(_KEPT_IN_BLOCKS, math.ceil(least / block_count)))
-    least_seconds = settings.least_share * seconds / block_count
-    in_block = _Goal(least_in_block, math.inf, settings.least_distance, least_seconds)
-    across_blocks = _Goal(least, math.inf, settings.linking_distance, 0)
+    least_seconds = 0 if count else settings.least_share * seconds / block_count
+    in_block = _Goal(least_in_block, math.inf, settings.least_distance, least_seconds, bool(count))
+    across_blocks = _Goal(least, math.inf, settings.linking_distance, 0, bool(count))
 
     # Agglomerative clustering compares all pairs. Blocks keep its cost in proportion to the recording's length.
     # `voices` are those of all the blocks so far, and `owners` says to which of them each local label belongs.
@@ -90,7 +91,9 @@ class Voices:
     def of(cells: Cells, labels: Tensor, settings: Settings) -> "Voices":
         weights = one_hot(labels).to(cells.vectors) * cells.seconds[:, None]
         sums, seconds = weights.T @ cells.vectors, weights.sum(0)
-        excess = settings.noise_seconds + seconds * settings.split_distance / sums.shape[1] / 2
+        shortness = (1 / seconds.sum() - 1 / settings.ample_seconds).clamp_min(0)
+        by_chance = settings.split_distance / sums.shape[1] + settings.short_distance * shortness
+        excess = settings.noise_seconds + seconds * by_chance / 2
         return Voices(sums, seconds, sums.square().sum(1) / seconds - excess)
 
     @property
@@ -105,7 +108,7 @@ class Voices:
         return Voices(*map(torch.cat, zip(self.totals, others.totals, strict=True)))
 
     def distances(self) -> Tensor:
-        """[S, S]: the squared distances between the voices, less what noise and few dimensions add to them."""
+        """[S, S]: the squared distances between the voices, less what chance adds to them."""
         means, own = self.sums / self.seconds[:, None], self.energies / self.seconds
         return (own[:, None] + own - 2 * means @ means.T).fill_diagonal_(math.inf)
 
@@ -123,9 +126,10 @@ class Voices:
         """The two voices to merge next, in rising order. None: the goal is reached."""
         is_brief = self.seconds < goal.seconds
         distances = self.distances() - _LARGEST_DISTANCE * (is_brief[:, None] | is_brief)
-        if distances.min() > goal.distance:
-            if len(self) <= goal.most:
-                return None
-            # A merge that only the given number forces should cost the least speech, as in Ward's method.
-            distances = distances / (1 / self.seconds[:, None] + 1 / self.seconds)
+        if distances.min() > goal.distance and len(self) <= goal.most:
+            return None
+        if goal.is_counted:
+            # The number may stop the merges early or force more, so they go by the speech at stake, as in Ward's
+            # method: the halves of a large voice merge first, and two large voices that differ merge last.
+            distances = (distances - goal.distance) / (1 / self.seconds[:, None] + 1 / self.seconds)
         return sorted(divmod(int(distances.argmin()), len(self)))

@@ -19,6 +19,9 @@ class Settings:
     noise_seconds: float = 1.0
     least_distance: float = 0.24  # Clusters merge if their squared distance, less that noise, is below this,
     split_distance: float = 6.0  # plus this over the dimension: in few dimensions, halves of one voice lie far apart.
+    # With less speech than is ample they do too, so this times (1 / seconds − 1 / ample_seconds) is also added.
+    short_distance: float = 5.0
+    ample_seconds: float = 20.0
     linking_distance: float = 0.16  # The same across blocks, where no search for a split has widened the distances.
     least_share: float = 0.03  # Of a block's speech. A smaller cluster is mostly a repeated word, and not a voice.
 
