@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 
@@ -94,3 +95,17 @@ def test_the_stage_benchmark_runs_and_the_tools_agree(corpus):
     keys = "--sizes", "tiny", "--seconds", 3, "--stages", "e_step", "extraction", "--peers", "kaldi", "textbook"
     printed = python("-m", "benchmarks", *keys, "--data", corpus / "source")
     assert "e_step, per utterance" in printed and "x |" in printed and "DISAGREES" not in printed
+
+
+def test_the_scripts_that_tune_diarization(corpus, trained, recordings, tmp_path, monkeypatch, capsys):
+    def script(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "scripts" / name), run_name="__main__")
+
+    truth, talks = tmp_path / "truth", tmp_path / "talks"
+    truth.write_text("".join(f"{path.parent.name}/{path.name} {path.parent.name} 0 all\n" for path in recordings))
+    script("one_microphone_talks.py", corpus / "eval", truth, talks, "--seconds", 10, "--count", 2)
+    assert sorted(path.name for path in talks.iterdir()) == ["reference.rttm", "talk00.wav", "talk01.wav"]
+    script("tune_diarization.py", trained / "model", talks, "--vary", "least_distance=-9")  # This splits every voice.
+    *tried, chosen = capsys.readouterr().out.splitlines()
+    assert len(tried) == 2 and chosen.startswith("Settings(") and "least_distance=-9" not in chosen
