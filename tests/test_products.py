@@ -14,7 +14,7 @@ def test_products_of_any_layout(library, monkeypatch):
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(products, "prefers_openblas", lambda: library == "openblas")
     monkeypatch.setattr(products, "_PREFER_ONEDNN", library == "onednn")
-    monkeypatch.setattr(products, "_ONEDNN_MIN_PRODUCTS", 1)
+    monkeypatch.setattr(products, "_LEAST_PRODUCTS", 1)
     wide = torch.randn(3, 40, 60)
     lefts = (
         wide[0, :20, :30],

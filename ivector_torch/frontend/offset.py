@@ -7,7 +7,6 @@ import functools
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -27,43 +26,56 @@ def remove_offset(samples: Tensor, rate: int) -> Tensor:
     step, dtype = rate // 1000 * _STEP_MS, torch.promote_types(samples.dtype, torch.float32)
     if len(samples) < _WINDOW_STEPS * step:
         return samples
-    # The quietest step of each window shows the offset best: loud sounds have slow parts of their own. It is found on
-    # the host, where NumPy takes a fifth of torch's time for so few values.
-    steps, hop = samples.unfold(0, step, step), _WINDOW_STEPS // 2
-    sparse = steps.detach()[:, :: step // 10].to("cpu", dtype).numpy()
-    with np.errstate(all="ignore"):
-        powers = sliding_window_view(np.square(np.diff(sparse)).mean(1), _WINDOW_STEPS)[::hop]
-    rows = torch.from_numpy(powers.argmin(1) + hop * np.arange(len(powers)))
-    quietest = steps.index_select(0, rows.to(steps.device)).to(dtype)
-    means = quietest.mean(1)
-    constant, level = means.median(), float(powers.mean() / 2) ** 0.5
-    deviation = float((quietest - means[:, None]).detach().norm(dim=1).median()) / (step - 1) ** 0.5
-    chance = _STANDARD_ERRORS * deviation / step**0.5  # what noise alone does to a mean
-    scale = 1 if samples.is_floating_point() else 2**-15
-    if (means - constant).abs().median() > max(_NEGLIGIBLE_DRIFT * level, chance):
-        return _without_trend(samples, step, dtype).mul_(scale)
-    if constant.abs() > max(_NEGLIGIBLE_CONSTANT * level, chance / len(means) ** 0.5):
-        return samples.to(dtype, copy=True).sub_(constant).mul_(scale)
-    return samples
+    steps, scale = samples.unfold(0, step, step), 1 if samples.is_floating_point() else 2**-15
+    on_host = steps.detach().to("cpu", dtype if samples.is_floating_point() else None).numpy()
+    drifts, showing_constant = _offset_in(on_host)
+    if drifts:
+        return _without_trend(samples, step, dtype, scale)
+    if showing_constant is None:
+        return samples
+    return samples.to(dtype, copy=True).sub_(steps[showing_constant].to(dtype).mean()).mul_(scale)
 
 
-def _without_trend(samples: Tensor, step: int, dtype: torch.dtype) -> Tensor:
+@np.errstate(all="ignore")
+def _offset_in(steps: np.ndarray) -> tuple[bool, int | None]:
+    """Whether the steps [N, samples] drift, and if not, the one whose mean is their offset, if they have any.
+
+    The quietest step of each window shows the offset best: loud sounds have slow parts of their own. NumPy takes a
+    fifth of torch's time for so few values.
+    """
+    step, dtype = steps.shape[1], np.promote_types(steps.dtype, np.float32)
+    sparse = np.ascontiguousarray(steps[:, :: step // 10].T, dtype)
+    powers = np.square(sparse[1:] - sparse[:-1]).sum(0) / (len(sparse) - 1)
+    starts = np.arange(0, len(steps) - _WINDOW_STEPS + 1, _WINDOW_STEPS // 2)
+    windows = powers[starts[:, None] + np.arange(_WINDOW_STEPS)]
+    rows = starts + windows.argmin(1)
+    quietest, middle = steps[rows].astype(dtype), (len(rows) - 1) // 2
+    means = quietest.sum(1) / step
+    median, level = means.argsort()[middle], (windows.sum() / windows.size / 2) ** 0.5
+    variance = np.sort(np.square(quietest - means[:, None]).sum(1))[middle] / (step - 1)
+    chance = _STANDARD_ERRORS * (variance / step) ** 0.5  # what noise alone does to a mean
+    drifts = np.sort(np.abs(means - means[median]))[middle] > max(_NEGLIGIBLE_DRIFT * level, chance)
+    is_constant = abs(means[median]) > max(_NEGLIGIBLE_CONSTANT * level, chance / len(means) ** 0.5)
+    return bool(drifts), int(rows[median]) if is_constant else None
+
+
+def _without_trend(samples: Tensor, step: int, dtype: torch.dtype, scale: float) -> Tensor:
     """The trend is the slow part of the samples, from a parabola that is fitted around every step."""
-    (ramps, fits), count = _filters(step, dtype, samples.device), len(samples) // step
-    steps = pad(samples.to(dtype), (0, (count + 1) * step - len(samples))).view(-1, step)
+    (ramps, fits, progress), count = _filters(step, dtype, samples.device), len(samples) // step
+    steps = pad(samples, (0, (count + 1) * step - len(samples))).to(dtype).mul_(scale).view(-1, step)
     # Overlapping triangles, because plain block means would turn a pitch near 100 Hz into a slow wave.
     rising, falling = (steps[:-1] @ ramps).unbind(1)
     means = (rising[:-1] + falling[1:]) / (step // _STEP_MS)  # at the boundaries between the steps
     windows = means.unfold(0, 2 * _REACH + 1, 1)
     points = torch.cat([fits[: _REACH + 1] @ windows[0], windows @ fits[_REACH + 1], fits[_REACH + 2 :] @ windows[-1]])
-    slopes, progress = pad(points.diff(), (0, 1)), torch.arange(step, dtype=dtype, device=samples.device) / step
-    return (steps - points[:, None]).addcmul_(slopes[:, None], progress, value=-1).flatten()[: len(samples)]
+    lines = torch.stack([points, pad(points.diff(), (0, 1))], 1)  # each step's start and slope
+    return steps.addmm_(lines, progress, alpha=-1).flatten()[: len(samples)]
 
 
 @functools.cache
 @torch.inference_mode(False)
-def _filters(step: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The two halves of a triangle [step, 2], and rows that evaluate a window's weighted parabola at each point.
+def _filters(step: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+    """The two halves of a triangle [step, 2], rows that evaluate a weighted parabola at each point, and [1, t] in a step.
 
     The middle row serves inside the recording, and the others at its ends, which lie one point outside the window.
     """
@@ -71,4 +83,5 @@ def _filters(step: int, dtype: torch.dtype, device: torch.device) -> tuple[Tenso
     powers = torch.linalg.vander(torch.arange(-_REACH - 1, _REACH + 2, dtype=torch.float64), N=3)
     weights = torch.hann_window(2 * _REACH + 3, periodic=False, dtype=torch.float64)[1:-1].sqrt()
     fits = powers @ torch.linalg.pinv(weights[:, None] * powers[1:-1]) * weights
-    return torch.stack([rising, rising.flip(0)], 1).to(device, dtype), fits.to(device, dtype)
+    progress = torch.stack([torch.ones(step), torch.arange(step) / step])
+    return tuple(one.to(device, dtype) for one in (torch.stack([rising, rising.flip(0)], 1), fits, progress))

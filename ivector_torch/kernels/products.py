@@ -14,7 +14,7 @@ from ivector_torch.core.spans import round_up
 # torch.mm calls MKL, which is slow on AMD processors. With AVX-512 oneDNN is twice as fast there, and with AVX2
 # NumPy's OpenBLAS is a third faster.
 _PREFER_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_ONEDNN_MIN_PRODUCTS = 3_000_000  # below this its call overhead outweighs the gain
+_LEAST_PRODUCTS = 3_000_000  # below this, the overhead of calling either outweighs the gain
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -24,6 +24,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         or torch.compiler.is_compiling()
         or (torch.is_grad_enabled() and (left.requires_grad or right.requires_grad))
         or left.dtype != right.dtype
+        or right.numel() * left.shape[-2] < _LEAST_PRODUCTS
     ):
         return left @ right
     if _PREFER_ONEDNN and left.dtype == torch.float32 and torch.backends.mkldnn.enabled:
@@ -35,9 +36,9 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
-    if left.shape[-2] * left.shape[-1] * right.shape[-1] < _ONEDNN_MIN_PRODUCTS:
-        return left @ right
     if right.dim() == 3:
+        if right[0].numel() * left.shape[-2] < _LEAST_PRODUCTS:
+            return left @ right
         products = [matmul(left[index] if left.dim() == 3 else left, other) for index, other in enumerate(right)]
         return products[0][None] if len(products) == 1 else torch.stack(products)
     if not (right.is_contiguous() or right.T.is_contiguous()):

@@ -118,6 +118,8 @@ def adapt_extractors(state: Adaptation) -> Adaptation:
         ]
         return dataclasses.replace(state, system=system.replace(subsystems=parts).marked_calibrated(system.calibrated))
     recolour_as = state.new_embeddings(embedders) if options.coral else None
+    if state.match and system.is_fused:  # the calibration for the new domain follows, so a rough one serves here
+        recipe = dataclasses.replace(recipe, calibration_folds=min(recipe.calibration_folds, 1))
     system = train_backends(state.source, embedders, system.detector, recipe, state.trained_on_source, recolour_as)
     return dataclasses.replace(state, system=system, recoloured=options.coral)
 
