@@ -75,7 +75,7 @@ def _without_trend(samples: Tensor, step: int, dtype: torch.dtype, scale: float)
 @functools.cache
 @torch.inference_mode(False)
 def _filters(step: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
-    """The two halves of a triangle [step, 2], rows that evaluate a weighted parabola at each point, and [1, t] in a step.
+    """A triangle's two halves [step, 2], rows that evaluate a weighted parabola at each point, and [1, t] of a step.
 
     The middle row serves inside the recording, and the others at its ends, which lie one point outside the window.
     """

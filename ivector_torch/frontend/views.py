@@ -25,8 +25,8 @@ ANY_VIEW = View({})  # the role of a single front end, or of a user's own embedd
 # Without mean normalisation a view also keeps the long-term spectrum, which is the voice and the microphone together.
 # The views that have it keep the system working when the microphone changes.
 _PLAIN: dict[str, Any] = {"normalize": (), "denoise": 1.0}
-# On the development trials, these frames with one order of deltas did as well as frames of 16 to 25 ms every 10 ms with
-# two orders. They cost less than half, and views that share them also share their Fourier transform.
+# On the development trials, these frames did as well as frames of 16 to 25 ms every 10 ms with up to two orders of
+# deltas, and longer ones did worse. Views that cut the same frames share their Fourier transform.
 _FRAMES: dict[str, Any] = {"frame_ms": 20, "hop_ms": 20, "deltas": 1, "delta_window": 1}
 _WIDE = View({}, has_clean_backend=True, scores_narrow_band=False)
 _FINE_DETAIL = _WIDE._replace(changes=_FRAMES | _PLAIN | {"mel_bands": 64, "cepstra": 40}, is_robust=False)
