@@ -5,7 +5,9 @@ Training is imported only when it is asked for, so that loading a model and scor
 
 import copy
 import os
+import warnings
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,8 +16,10 @@ from torch import Tensor, nn
 
 from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.core.turns import Turn
+from ivector_torch.diarization.several import embed_and_check
 from ivector_torch.diarization.turns import diarize, require_diarizable
 from ivector_torch.systems import bundled, clustering, store
+from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.recordings import Audio, LongRecording, Recording, Recordings, as_list, load
 from ivector_torch.systems.speakers import Speakers as EnrolledSpeakers
 from ivector_torch.systems.stream import Stream
@@ -62,6 +66,18 @@ class IVectorSystem(Verifier):
         if not overwrite and (Path(folder) / store.DESCRIPTION).exists():
             raise InputError(f"{folder}: already holds a model; pass overwrite=True to replace it")
         store.save_model(Path(folder), self)
+
+    def embeddings_of_single_speakers(
+        self, recordings: Sequence[Audio], sample_rate: int | None = None, channel: int | None = None
+    ) -> Embeddings:
+        """It warns of each recording that seems to hold several."""
+        if any(self._is_vectors(one, sample_rate) for one in recordings):
+            return self.embeddings(recordings, sample_rate, channel)
+        embeddings, flags = embed_and_check(self, recordings, sample_rate, channel)
+        for position, one in compress(enumerate(recordings), flags):
+            name = one if isinstance(one, str | os.PathLike) else f"audio {position}"
+            warnings.warn(f"{name} seems to hold more than one speaker. `diarize` says who speaks when", stacklevel=4)
+        return embeddings
 
     def stream(self, sample_rate: int = 16000, half_life: float | None = None) -> Stream:
         """For audio that arrives in chunks. Speech counts half after `half_life` seconds of later speech."""

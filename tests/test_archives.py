@@ -53,11 +53,11 @@ def test_identify_gives_each_recording_a_row_and_stops_for_none(known, recording
     soundfile.write("noise.wav", np.random.default_rng(0).normal(0, 0.1, 16000), 8000)
     soundfile.write("call.wav", np.stack([soundfile.read(recordings[i])[0][:9000] for i in (0, 4)], 1), 8000)
     (tmp_path / "broken.wav").write_bytes(b"RIFF")
-    causes = {"noise": "no speech", "call": "channels differ", "broken": "broken.wav"}
+    causes = {"noise": "no speech", "call": "channels differ", "broken": "broken.wav", "lost": "no such audio file"}
     paths = {name: tmp_path / f"{name}.wav" for name in causes} | good
     (tmp_path / "wav.scp").write_text("".join(f"{name} {path}\n" for name, path in paths.items()), "utf-8")
 
-    assert "3 unusable" in run("identify", "speakers=known", "test=.", "out=out")
+    assert "4 unusable" in run("identify", "speakers=known", "test=.", "out=out")
     assert (tmp_path / "out/identified.csv").read_bytes().startswith(b"\xef\xbb\xbfid,speaker,probability,speech_")
     rows = rows_of("out/identified.csv")
     assert list(rows) == [*causes, "'@a", "'1e5", "é", "stranger"]
@@ -88,6 +88,10 @@ def test_two_speakers_in_one_recording_are_said_with_a_command_that_works(known,
     for enroll, test, expected in ((one, one, False), (one, two, True), (two, one, True)):
         answer = json.loads(run("verify", f"enroll={enroll}", f"test={test}", "format=json"))
         assert answer["several_speakers"] is expected == any("diarize" in caution for caution in answer["cautions"])
+    for ask in (known.identify, lambda path: known.system.decide(one, path)):
+        with pytest.warns(UserWarning, match=r"\(2\).wav seems to hold more than one speaker.*diarize") as caught:
+            ask(two.strip('"'))
+        assert len(caught) == 1
     assert "more than one speaker" in run("identify", "speakers=known", f"test={two}")
     run("identify", "speakers=known", "test=calls", "channel=0", "out=out")
     flagged, single = rows_of("out/identified.csv").values()

@@ -364,6 +364,8 @@ def others_in_a_stereo_file():
         "hiss and a click": (5 * hiss + 900 * (np.arange(count) == 1000), True),
         "hum": (30 * np.sin(np.arange(count) / RATE * 2 * np.pi * 50) + hiss, True),
         "an inverted copy": (-0.5 * VOICE, True),
+        "a second microphone": (0.5 * np.roll(VOICE, 9) + 0.2 * np.roll(VOICE, 130), True),
+        "a talker with crosstalk": (0.7 * np.roll(talker, 2000) + 0.3 * VOICE, False),
         "loud noise": (1000 * hiss, False),
         "a talker": (0.9 * talker, False),
         "a talker 55 dB down": (talker / 560 + hiss / 2, False),

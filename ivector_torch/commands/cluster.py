@@ -37,7 +37,7 @@ def run(config: Config) -> None:
     data, model = required(config.data.eval, "data.eval", "the recordings to group"), chosen_model(config.model)
     with open_job(config) as job:
         system, out, console = job.load(model), job.out, job.run.console
-        corpus, stored = read_corpus(data, config.data, labels=False), store.checksum(model)
+        corpus, stored = read_corpus(data, config.data, labels=False, must_exist=False), store.checksum(model)
         require_clusterable(system, len(corpus.utterances), config.num_speakers)
         dataset = Dataset.of("data.eval", corpus, job.run, forgives=True)
         inputs = fingerprint("cluster", stored, dataset.key, config.num_speakers)

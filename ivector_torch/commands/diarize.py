@@ -57,7 +57,7 @@ def run(config: Config) -> None:
         system, stored = job.load(model), store.checksum(model)
         speakers = Speakers.load(known, system) if known else None
         require_diarizable(system, speakers, config.num_speakers)
-        corpus = read_corpus(data, config.data, labels=False)
+        corpus = read_corpus(data, config.data, labels=False, must_exist=False)
         if corpus.kind != "audio":
             raise InputError(f"{data}: holds {corpus.kind}, and diarization needs audio")
         require_distinct_fields(utterance.id for utterance in corpus.utterances)

@@ -105,7 +105,7 @@ def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None
         system, out, console = job.load(model), job.out, job.run.console
         if not len(speakers := Speakers.load(known, system)):
             raise InputError(f"{known}: holds no speakers")
-        corpus, stored = read_corpus(config.test_path, reading, labels=False), store.checksum(model)
+        corpus, stored = read_corpus(config.test_path, reading, labels=False, must_exist=False), store.checksum(model)
         dataset = Dataset.of("test", corpus, job.run, forgives=True)
         inputs = fingerprint("identify", stored, file_checksum(known), dataset.key, config.unknown_prior)
         job.claim(Claim("identify", inputs, [IDENTIFIED], [model, known, config.test_path], stored))

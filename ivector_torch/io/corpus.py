@@ -50,11 +50,15 @@ class Corpus:
 
 
 def read_corpus(
-    path: Path, options: ReadingOptions | None = None, labels: bool = True, genders: bool = False
+    path: Path,
+    options: ReadingOptions | None = None,
+    labels: bool = True,
+    genders: bool = False,
+    must_exist: bool = True,
 ) -> Corpus:
-    """Without `labels`, no file of speakers is opened."""
+    """Without `labels`, no file of speakers is opened. Without `must_exist`, a list may name audio that is missing."""
     options = options or ReadingOptions()
-    corpus = Corpus(path, _utterances(path, options, labels))
+    corpus = Corpus(path, _utterances(path, options, labels, must_exist))
     folder, utterances = corpus.folder, corpus.utterances
     if labels and (folder / "utt2spk").exists() and (path.is_dir() or corpus.kind == "embeddings"):
         table = read_keyed(folder / "utt2spk", "utterance speaker")
@@ -80,7 +84,7 @@ def with_channel(utterance: Utterance, channel: int) -> Utterance:
     return utterance
 
 
-def _utterances(path: Path, options: ReadingOptions, labels: bool) -> list[Utterance]:
+def _utterances(path: Path, options: ReadingOptions, labels: bool, must_exist: bool) -> list[Utterance]:
     if not path.exists():
         raise InputError(f"{path}: no such data directory, folder of audio, manifest or file of embeddings")
     if not path.is_dir():
@@ -90,11 +94,11 @@ def _utterances(path: Path, options: ReadingOptions, labels: bool) -> list[Utter
             return listings.from_embeddings(path)
         if is_audio(path):
             return [Utterance(path.name, Clip(str(path.absolute())))]
-        return from_manifest(path, labels)
+        return from_manifest(path, labels, must_exist)
     if options.use_features or ((path / "feats.scp").exists() and not (path / "wav.scp").exists()):
         return listings.from_feats_scp(path)
     if (path / "wav.scp").exists():
-        return listings.from_wav_scp(path, options.allow_commands)
+        return listings.from_wav_scp(path, options.allow_commands, must_exist)
     if audio := from_folder(path, labels):
         return audio
     if embeddings := next((path / name for name in EMBEDDING_FILES if (path / name).exists()), None):

@@ -41,29 +41,29 @@ def read_keyed(path: Path, form: str, last_takes_rest: bool = False) -> Table:
     return table
 
 
-def from_wav_scp(folder: Path, allow_commands: bool) -> list[Utterance]:
+def from_wav_scp(folder: Path, allow_commands: bool, must_exist: bool = True) -> list[Utterance]:
     table, recordings = read_keyed(folder / "wav.scp", "recording path", last_takes_rest=True), {}
     for row, (name, entry) in enumerate(zip(table.text(0), table.text(1), strict=True)):
         place = table.place(row)
-        recordings[name] = Utterance(name, _recording(entry, folder, place, allow_commands), origin=place)
+        recordings[name] = Utterance(name, _recording(entry, folder, place, allow_commands, must_exist), origin=place)
     if (folder / "segments").exists():
         return _segments(folder / "segments", recordings)
     return list(recordings.values())
 
 
-def _recording(entry: str, folder: Path, place: str, allow_commands: bool) -> Clip:
+def _recording(entry: str, folder: Path, place: str, allow_commands: bool, must_exist: bool) -> Clip:
     if not entry.endswith("|"):
         archived = re.fullmatch(r"(.+):(\d{1,18})", entry)
         if archived and not any(os.path.isfile(path) for path in (entry, os.path.join(folder, entry))):
             return Clip(locate(archived[1], folder, place), offset=int(archived[2]))
-        return Clip(locate(entry, folder, place))
+        return Clip(locate(entry, folder, place, must_exist))
     if allow_commands:
         return Clip(entry.removesuffix("|").strip(), is_command=True)
     conversion = plain_conversion(entry)
     if conversion is None:
         raise InputError(f"{place}: {entry!r} is a shell command that may change the sound. {_ALLOW_COMMANDS}")
-    clip = conversion.clip._replace(path=locate(conversion.clip.path, folder, place))
-    if change := conversion.change_to(clip):
+    clip = conversion.clip._replace(path=locate(conversion.clip.path, folder, place, must_exist))
+    if os.path.isfile(clip.path) and (change := conversion.change_to(clip)):
         raise InputError(f"{place}: {entry!r} is a shell command that {change}. {_ALLOW_COMMANDS}")
     return clip
 

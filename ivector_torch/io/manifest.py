@@ -31,7 +31,7 @@ COLUMN_NAMES = {*_PATH, *_ID, *_SPEAKER, *_CHANNEL, *_GENDER, "start", "end"}
 _FORM = Form(COLUMN_NAMES, lambda row, below: any(without_suffix(cell) != cell for cell in row), _PATH)
 
 
-def from_manifest(path: Path, labels: bool) -> list[Utterance]:
+def from_manifest(path: Path, labels: bool, must_exist: bool = True) -> list[Utterance]:
     is_json = path.is_file() and next(numbered_lines(path), (0, ""))[1].startswith("{")
     table = _read_json_lines(path) if is_json else read_table(path, _FORM)
     path_column = table.find(*_PATH)
@@ -50,7 +50,7 @@ def from_manifest(path: Path, labels: bool) -> list[Utterance]:
         warnings.warn(f"{path}: the column 'label' is taken as the speaker", stacklevel=2)
     entries, ids, speakers, genders = cells(_PATH), cells(_ID), cells(_SPEAKER, labels), cells(_GENDER, labels)
     _warn_of_like_speakers(table, speakers)
-    files = _files(table, entries)
+    files = _files(table, entries, must_exist)
     spans, channels, repeats = _spans(table, files, is_json), _channels(table), Counter(entries)
     utterances: dict[str, Utterance] = {}
     for row, (entry, (start, end)) in enumerate(zip(entries, spans, strict=True)):
@@ -94,14 +94,14 @@ def _warn_of_like_speakers(table: Table, speakers: list[str]) -> None:
             return
 
 
-def _files(table: Table, entries: list[str]) -> list[str]:
+def _files(table: Table, entries: list[str], must_exist: bool) -> list[str]:
     folder, found = table.path.parent, dict[str, str]()
     clips = folder / "clips"  # where Common Voice keeps the files that its lists name
     has_clips = clips.is_dir()
     for row, entry in enumerate(entries):
         if entry not in found:
             in_clips = has_clips and not os.path.isfile(os.path.join(folder, entry))
-            found[entry] = locate(entry, clips if in_clips else folder, table.place(row))
+            found[entry] = locate(entry, clips if in_clips else folder, table.place(row), must_exist)
     return [found[entry] for entry in entries]
 
 

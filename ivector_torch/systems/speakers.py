@@ -82,7 +82,8 @@ class Speakers:
 
     @torch.no_grad()
     def verify(self, name: str, test: Audio, sample_rate: int | None = None, channel: int | None = None) -> float:
-        return self.system.score_one(self.embeddings_of(name), self.system.embeddings([test], sample_rate, channel))
+        enrolled = self.embeddings_of(name)
+        return self.system.score_one(enrolled, self.system.embeddings_of_single_speakers([test], sample_rate, channel))
 
     @torch.no_grad()
     def identify(
@@ -94,7 +95,8 @@ class Speakers:
         channel: int | None = None,
     ) -> Identification:
         """The likeliest speaker. `unknown_prior` is the probability, before listening, that it is none of them."""
-        return self.identify_embedded(self.system.embeddings([test], sample_rate, channel), top, unknown_prior)
+        tested = self.system.embeddings_of_single_speakers([test], sample_rate, channel)
+        return self.identify_embedded(tested, top, unknown_prior)
 
     def identify_embedded(self, test: Embeddings, top: int = 5, unknown_prior: float = 0.5) -> Identification:
         return self.identify_each(test, top, unknown_prior)[0]

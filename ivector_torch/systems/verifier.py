@@ -254,7 +254,7 @@ class Verifier(Model):
         enrolled = self._listed(enroll, sample_rate, rows_are_channels=True)
         if not enrolled:
             raise InputError("verify needs at least one enrolment recording")
-        embeddings = self.embeddings([*enrolled, test], sample_rate, channel)
+        embeddings = self.embeddings_of_single_speakers([*enrolled, test], sample_rate, channel)
         return self.score_one(embeddings[:-1], embeddings[-1:])
 
     @torch.no_grad()
@@ -294,6 +294,12 @@ class Verifier(Model):
         if len({len(row) for row in rows}) > 1:
             raise InputError("the model reads vectors of one size")
         return Embeddings.of_vectors(torch.stack(rows), self.embedders)
+
+    def embeddings_of_single_speakers(
+        self, recordings: Sequence[Audio], sample_rate: int | None = None, channel: int | None = None
+    ) -> Embeddings:
+        """`embeddings` for a question that takes each recording for one speaker's. `IVectorSystem` checks that."""
+        return self.embeddings(recordings, sample_rate, channel)
 
     def _is_vectors(self, audio: object, sample_rate: int | None) -> bool:
         if not isinstance(audio, Tensor | np.ndarray) or not audio.ndim:
