@@ -34,6 +34,12 @@ def test_it_tells_synthetic_voices_apart_and_survives_saving(recordings, device,
     assert saved.calibrated and saved.fingerprint() == system.fingerprint()
 
 
+def test_it_adapts_and_keeps_its_credit(recordings):
+    system = IVectorSystem.load()
+    adapted = system.adapt(recordings[:12])
+    assert adapted.calibrated and adapted.info["credit"] == system.info["credit"]
+
+
 def test_a_compact_model_scores_as_the_whole_one(trained, recordings, tmp_path):
     whole = IVectorSystem.load(trained / "model")
     store.save_model(tmp_path / "compact", whole, compact=True)

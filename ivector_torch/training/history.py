@@ -28,6 +28,8 @@ def with_history(
         "notes": list(notes),
         "shifts": {moment: dataclasses.asdict(shift) for moment, shift in (shifts or {}).items()},
     }
+    if "credit" in earlier:  # for the speech that trained it, whose licence may ask for that
+        info["credit"] = earlier["credit"]
     utterances = (utterance for dataset in datasets for utterance in dataset.utterances)
     if system.reads_embeddings:
         info["embeddings_extractor"] = earlier.get("embeddings_extractor") or require_one_extractor(None, utterances)
