@@ -55,4 +55,5 @@ def resemblyzer(files: list[Path], arguments: Namespace) -> Measurement:
         vectors = torch.cat([encoder(batch) for batch in batches]).split([len(own) for own in each])
         return torch.stack([own.mean(0) for own in vectors])
 
+    windows(files[0])  # librosa compiles its functions on first use
     return timed(embed, enough=10)

@@ -54,8 +54,7 @@ def run(config: Config) -> None:
             inputs = fingerprint("extract", stored, dataset.key)
             job.claim(Claim("extract", inputs, (*VECTOR_FILES, *skipped), [model], stored))
         _check_usable(dataset, config)  # what the headers show, before the long part
-        written = _write_online(job, system, dataset, config) if config.online else _write_whole(job, system, dataset)
-        _check_usable(dataset, config)
+        written = (_write_online if config.online else _write_whole)(job, system, dataset, config)
         if job.run.world.leads:
             list_skipped(job.out, job.run.console, list(dataset.problems.values()))
             job.out.commit()
@@ -68,9 +67,10 @@ def _check_usable(dataset: Dataset, config: Config) -> None:
         dataset.require_all_usable(_REMEDY if has_usable else "")
 
 
-def _write_whole(job: Job, system: IVectorSystem, dataset: Dataset) -> str:
+def _write_whole(job: Job, system: IVectorSystem, dataset: Dataset, config: Config) -> str:
     """Stage the files, and say what they hold."""
     utterances, vectors = vectors_of(system, dataset)
+    _check_usable(dataset, config)
     if job.run.world.leads:
         ids, values = [utterance.id for utterance in utterances], vectors.float().cpu().numpy()
         write_vectors(job.out.path, job.out.stage, ids, values, system.embedder_fingerprint())
@@ -85,5 +85,6 @@ def _write_online(job: Job, system: IVectorSystem, dataset: Dataset, config: Con
     found = online_vectors(system, dataset, config.period, config.half_life)
     matrices = ((utterance.id, matrix.numpy()) for utterance, matrix in found)
     write_online_vectors(job.out.path, job.out.stage, [one.id for one in dataset.utterances], matrices, config.period)
+    _check_usable(dataset, config)
     count = sum(utterance.id not in dataset.problems for utterance in dataset.utterances)
     return f"{count:,} matrices with a row every {config.period} frames to {job.out.path / ONLINE_SCP}"
