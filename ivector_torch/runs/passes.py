@@ -10,7 +10,6 @@ from torch import Tensor
 from ivector_torch.backend.fusion_trials import UNCHANGED
 from ivector_torch.backend.labels import number_speakers
 from ivector_torch.backend.scorer import Items
-from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import seeded_sample
 from ivector_torch.core.memory import send
 from ivector_torch.core.parallel import read_ahead
@@ -22,12 +21,11 @@ from ivector_torch.runs.cache import Entry, digest
 from ivector_torch.runs.dataset import Dataset, by_recording, located, require_mostly_usable
 from ivector_torch.runs.dataset import Entry as DatasetEntry
 from ivector_torch.runs.shards import Shard, Shards
-from ivector_torch.systems.analysis import Analyzer, Rereadable
+from ivector_torch.systems.analysis import Analyzer, Rereadable, in_batches
 from ivector_torch.systems.combiners import with_genders
 from ivector_torch.systems.embedders import Embedder, analyzer_for, summaries
 from ivector_torch.systems.embeddings import Embeddings, as_tensors, from_tensors
 from ivector_torch.systems.provenance import require_one_extractor
-from ivector_torch.systems.recordings import LongRecording, Recording
 from ivector_torch.systems.verifier import Verifier
 
 
@@ -189,21 +187,15 @@ def check_audio(dataset: Dataset, thorough: bool = False) -> None:
     """
     world, utterances = dataset.run.world, dataset.utterances if dataset.kind != "embeddings" else []
 
-    def problem(utterance: Utterance) -> str | None:
-        try:
-            loaded = dataset.decode(utterance)
-        except InputError as error:
-            if thorough:
-                return str(error)
-            raise
-        if thorough and isinstance(loaded, Recording | LongRecording):
-            listener = Analyzer([], SileroDetector(), lambda: SILERO_RATE, torch.empty(0), measures_band=False)
-            loaded = listener([loaded]).problems.get(0, loaded)
-        return located(utterance, loaded) if isinstance(loaded, str) else None
-
-    order = by_recording(utterances)
+    order, forgiving = by_recording(utterances), dataclasses.replace(dataset, forgives=dataset.forgives or thorough)
     own = [utterances[order[index]] for index in world.share(len(order))]
-    found = {one.id: cause for one, cause in zip(own, read_ahead(problem, own, 32), strict=True) if cause}
+    listener = Analyzer([], SileroDetector(), lambda: SILERO_RATE, torch.empty(0), measures_band=False)
+    decoded, found = zip(own, read_ahead(forgiving.decode, own, 32), strict=True), dict[str, str]()
+    for group in in_batches(decoded, lambda pair: 0 if isinstance(pair[1], str) else pair[1].seconds):
+        causes = {row: loaded for row, (_, loaded) in enumerate(group) if isinstance(loaded, str)}
+        if thorough and dataset.kind == "audio":
+            causes = listener([loaded for _, loaded in group]).problems
+        found |= {group[row][0].id: located(group[row][0], cause) for row, cause in causes.items()}
     dataset.problems.update({name: cause for part in world.gather(found) for name, cause in part.items()})
 
 
