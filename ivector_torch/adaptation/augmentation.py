@@ -16,6 +16,7 @@ from torch import Tensor
 from ivector_torch.adaptation.channel import BANDS, OFF, Channel, Passage, band_position, simulate
 from ivector_torch.backend.fusion_trials import UNCHANGED
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND
+from ivector_torch.frontend.padded import full_scale
 
 BABBLE_UTTERANCES, BABBLE_SECONDS = 100, 5.0  # so many excerpts of this length give the other talkers
 _FULL_UTTERANCES = 4000  # In a larger corpus the number of copies grows with the square root of its size.
@@ -92,7 +93,7 @@ class Augmentation(NamedTuple):
         first = round(copy.position * (len(spoken) - kept))
         start, end = int(spoken[first]), int(spoken[first + kept - 1]) + 1
         cropped = samples[start * rate // DECISIONS_PER_SECOND : end * rate // DECISIONS_PER_SECOND]
-        return cropped if samples.is_floating_point() else cropped * 2**-15, speech[start:end]
+        return cropped * full_scale(samples), speech[start:end]
 
 
 @functools.lru_cache(maxsize=_CHANNEL_LIMITS[1])

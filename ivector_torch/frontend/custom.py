@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.memory import send
 from ivector_torch.frontend.frontend import BaseFrontend, PaddedFrames, speech_at
-from ivector_torch.frontend.padded import kept_first, real_frames, take_frames
+from ivector_torch.frontend.padded import full_scale, kept_first, real_frames, take_frames
 
 
 def call_module(module: nn.Module, waveform: Tensor, like: Tensor, dimensions: int) -> Tensor:
@@ -17,7 +17,7 @@ def call_module(module: nn.Module, waveform: Tensor, like: Tensor, dimensions: i
 
     Recordings go one at a time, since padding would change what most modules compute.
     """
-    samples = send(waveform, like.device).to(like.dtype) * (1 if waveform.is_floating_point() else 2**-15)
+    samples = send(waveform, like.device).to(like.dtype) * full_scale(waveform)
     result = module(samples[None])
     if not (isinstance(result, Tensor) and result.dim() == dimensions + 1 and len(result) == 1):
         expected = "[1, frames, features]" if dimensions == 2 else "[1, dimension]"

@@ -12,7 +12,7 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import similar_lengths
 from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import block_size
-from ivector_torch.frontend.padded import full_scales, stacked
+from ivector_torch.frontend.padded import full_scale, full_scales, stacked
 from ivector_torch.kernels import is_tuned_for
 from ivector_torch.kernels.polyphase import TILE_PHASES, tiled_resampler
 
@@ -71,7 +71,7 @@ def resample(waveform: Tensor, rate: int, new_rate: int) -> Tensor:
 def resample_all(waveforms: Sequence[Tensor], rate: int, new_rate: int, like: Tensor) -> list[Tensor]:
     """`resample` for 16-bit integers or floats. The results are of the kind of `like`, with full scale at 1."""
     if like.is_cpu or not waveforms:
-        scaled = (one.to(like) if one.is_floating_point() else one.to(like).mul_(2**-15) for one in waveforms)
+        scaled = (one.to(like) if one.is_floating_point() else one.to(like).mul_(full_scale(one)) for one in waveforms)
         return [resample(one, rate, new_rate) for one in scaled]
     found, ratio, sizes = list(waveforms), _ratio(rate, new_rate), [len(waveform) for waveform in waveforms]
     for group in similar_lengths(sizes, block_size(16, like.device)):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ivector_torch.core.linalg import kernel
+from ivector_torch.frontend.padded import full_scale
 
 _STEP_MS = 10  # between the points of the trend
 _WINDOW_STEPS = 40  # nearly any speech has a pause or a weak sound within so many steps
@@ -26,7 +27,7 @@ def remove_offset(samples: Tensor, rate: int) -> Tensor:
     step, dtype = rate // 1000 * _STEP_MS, torch.promote_types(samples.dtype, torch.float32)
     if len(samples) < _WINDOW_STEPS * step:
         return samples
-    steps, scale = samples.unfold(0, step, step), 1 if samples.is_floating_point() else 2**-15
+    steps, scale = samples.unfold(0, step, step), full_scale(samples)
     on_host = steps.detach().to("cpu", dtype if samples.is_floating_point() else None).numpy()
     drifts, showing_constant = _offset_in(on_host)
     if drifts:

@@ -30,9 +30,14 @@ def stacked(waveforms: Sequence[Tensor], like: Tensor, before: int, width: int) 
     return send(torch.cat(parts)[: len(own) * width].view(len(own), width), like.device)
 
 
+def full_scale(waveform: Tensor) -> float:
+    """The factor that brings a waveform's full scale to 1. It holds floats or 16-bit integers."""
+    return 1.0 if waveform.is_floating_point() else 2**-15
+
+
 def full_scales(waveforms: Sequence[Tensor], device: torch.device) -> Tensor:
-    """[B, 1]: the factor that brings each waveform's full scale to 1."""
-    return send(torch.tensor([[1.0 if waveform.is_floating_point() else 2**-15] for waveform in waveforms]), device)
+    """[B, 1]: `full_scale` of each."""
+    return send(torch.tensor([[full_scale(waveform)] for waveform in waveforms]), device)
 
 
 def widen(mask: Tensor, reach: int) -> Tensor:

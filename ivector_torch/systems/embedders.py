@@ -169,6 +169,14 @@ class UBMLikelihood(FrameExtractor):
         return piece.share * (totals / send(frames.lengths, device)).to(each.dtype).nan_to_num()[:, None]
 
 
+def only_ivectors(embedders: Sequence[Embedder], need: str) -> list[IVectorExtractor]:
+    """The embedders, if all give i-vectors. `need` opens the error, and says what they are needed for."""
+    extractors = [embedder for embedder in embedders if isinstance(embedder, IVectorExtractor)]
+    if len(extractors) < len(embedders):
+        raise InputError(f"{need}, and this system has another kind of embedder")
+    return extractors
+
+
 def analyzer_of(frontends: Sequence[BaseFrontend], detector: SpeechDetector | None) -> Analyzer:
     distinct = list({frontend.identity: frontend for frontend in frontends}.values())
     return Analyzer(distinct, detector, lambda: distinct[0].sample_rate, distinct[0].placement)

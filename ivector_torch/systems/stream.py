@@ -22,9 +22,10 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import send
+from ivector_torch.frontend.padded import full_scale
 from ivector_torch.gmm import Statistics
 from ivector_torch.io.audio import RATES
-from ivector_torch.systems.embedders import IVectorExtractor
+from ivector_torch.systems.embedders import IVectorExtractor, only_ivectors
 from ivector_torch.systems.embeddings import Embeddings
 from ivector_torch.systems.recordings import Recording, decode, load
 from ivector_torch.systems.verifier import Verifier
@@ -61,9 +62,7 @@ class Stream:
 
     def __init__(self, system: Verifier, sample_rate: int = 16000, half_life: float | None = None) -> None:
         """After `half_life` seconds of later speech, a frame counts half. None: nothing is forgotten."""
-        self._extractors = [one for one in system.embedders if isinstance(one, IVectorExtractor)]
-        if len(self._extractors) < len(system.subsystems):
-            raise InputError("only i-vectors can be streamed, and this system has another kind of embedder")
+        self._extractors = only_ivectors(system.embedders, "only i-vectors can be streamed")
         if sample_rate not in RATES:
             raise InputError(f"sample_rate={sample_rate!r}: must be a whole number from {RATES[0]} to {RATES[-1]} Hz")
         if half_life is not None and not half_life > 0:
@@ -129,7 +128,7 @@ class Stream:
         if len(samples := samples.reshape(-1)):
             recording = decode(samples, "the chunk", self.sample_rate, None)
             assert isinstance(recording, Recording)
-            scale = 1 if recording.samples.is_floating_point() else 2**-15
+            scale = full_scale(recording.samples)
             self._chunks.append(recording.samples.to("cpu", torch.float32) * scale)  # The caller may reuse its buffer.
             self._pushed += len(samples)
 

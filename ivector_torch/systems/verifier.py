@@ -23,9 +23,9 @@ from ivector_torch.systems.analysis import Analyzer, Batch
 from ivector_torch.systems.combiners import Combiner, FusedScores, GenderRouter, Pairs, WeightedSum
 from ivector_torch.systems.embedders import (
     Embedder,
-    IVectorExtractor,
     PrecomputedEmbedder,
     analyzer_for,
+    only_ivectors,
     summaries,
 )
 from ivector_torch.systems.embeddings import Embeddings
@@ -214,9 +214,7 @@ class Verifier(Model):
         lengths: Sequence[int] | Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The i-vectors [N, R] that `embed` gives, and their covariances [N, R, R], with a block for each view."""
-        extractors = [embedder for embedder in self.embedders if isinstance(embedder, IVectorExtractor)]
-        if len(extractors) < len(self.subsystems):
-            raise InputError("only i-vectors have a posterior, and this system has another kind of embedder")
+        extractors = only_ivectors(self.embedders, "only i-vectors have a posterior")
         means, covariances = [], []
         for batch in self.analyzer.batches(as_list(audio, channel is not None, lengths), sample_rate, channel):
             pairs = list(zip(extractors, summaries(batch, extractors), strict=True))

@@ -23,7 +23,7 @@ from ivector_torch.frontend.detector import DECISIONS_PER_SECOND
 from ivector_torch.gmm import Aligner, DiagonalGMM, Statistics
 from ivector_torch.kernels.supervectors import project
 from ivector_torch.systems.analysis import MIN_FRAMES, Analyzer, Batch, Piece
-from ivector_torch.systems.embedders import IVectorExtractor
+from ivector_torch.systems.embedders import IVectorExtractor, only_ivectors
 from ivector_torch.systems.recordings import LongRecording, Recording
 from ivector_torch.systems.verifier import Verifier
 
@@ -33,10 +33,7 @@ _FRAMES_AT_ONCE = 2**14  # This bounds the posteriors in memory when the cells a
 
 
 def extractors_of(system: Verifier) -> list[IVectorExtractor]:
-    extractors = [one for one in system.embedders if isinstance(one, IVectorExtractor)]
-    if len(extractors) < len(system.subsystems):
-        raise InputError("windows and diarization need i-vectors, and this system has another kind of embedder")
-    return extractors
+    return only_ivectors(system.embedders, "windows and diarization need i-vectors")
 
 
 def analyse_one(analyzer: Analyzer, recording: Recording | LongRecording) -> Batch:
