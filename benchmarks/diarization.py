@@ -15,7 +15,7 @@ from benchmarks.interfaces import cell
 from benchmarks.measure import Measurement, duration, isolated, on_cores, run_command
 from benchmarks.peers.kaldi_diarization import KaldiDiarization, cpu_seconds_of_children
 from benchmarks.workload import RATE
-from ivector_torch.io.rttm import read_rttm
+from ivector_torch.io.lists.rttm import read_rttm
 from ivector_torch.runs.console import format_table
 
 _CALLS = "windows", "diarize"
@@ -63,7 +63,7 @@ def call(model: Path | str, device: str, name: str, data: Path) -> Measurement:
     """The time of a method on each recording of `data` in turn, without loading the model."""
     from ivector_torch import IVectorSystem
     from ivector_torch.core.memory import choose_device
-    from ivector_torch.io.corpus import read_corpus
+    from ivector_torch.io.lists.corpus import read_corpus
 
     method = getattr(IVectorSystem.load(model, choose_device(device)), name)
     clips = [utterance.source for utterance in read_corpus(data, labels=False).utterances]

@@ -31,9 +31,9 @@ from ivector_torch.core.memory import GB, choose_device
 from ivector_torch.evaluation import eer
 from ivector_torch.gmm import DiagonalGMM, Statistics
 from ivector_torch.io.atomic import appearing
-from ivector_torch.systems.embedders import IVectorExtractor
-from ivector_torch.systems.subsystem import Subsystem
-from ivector_torch.training import synthetic
+from ivector_torch.model.embedders import IVectorExtractor
+from ivector_torch.model.views import Subsystem
+from ivector_torch.simulation import synthetic
 from ivector_torch.tv import SubspaceOptions, refine_subspace
 
 _PACKAGES = "ivector-torch", "torch", "torchaudio", "numpy", "safetensors"

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.measure import CORES
-from ivector_torch.commands.process import starting
+from ivector_torch.commands import starting
 
 ROOT = Path(__file__).parents[1]
 _MEASUREMENTS = {  # the functions of gpu_parts.py, with their titles and seconds
@@ -52,7 +52,7 @@ def parts_for(device: str, scratch: Path, tiny: bool) -> list[Part]:
     measured = [Part(title, seconds, [*line, f"--part={name}"]) for name, (title, seconds) in _MEASUREMENTS.items()]
     tests = [sys.executable, "-m", "pytest", "-q", "-rfE", "--tb=line", "--disable-warnings", "--color=no"]
     tests += ["-p", "no:cacheprovider", f"--basetemp={scratch / 'tests'}"]
-    tests += ["-m", "cuda"] * (device != "cpu") + ["tests/test_gmm.py"] * (tiny or device == "cpu")
+    tests += ["-m", "cuda"] * (device != "cpu") + ["tests/gmm/test_gmm.py"] * (tiny or device == "cpu")
     settings = ["env", "OMP_NUM_THREADS=1", "IVECTOR_TORCH_TEST_PRETEND=0"]
     is_shared = "Exclusive" not in nvidia_smi("compute_mode")  # an exclusive GPU takes one process at a time
     if is_shared and not tiny and importlib.util.find_spec("xdist"):

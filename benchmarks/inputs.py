@@ -14,15 +14,15 @@ from benchmarks import workload as sizes
 from benchmarks.peers.kaldi import PRIOR_OFFSET
 from benchmarks.peers.ours import frontend_for
 from benchmarks.workload import RATE, Workload
-from ivector_torch.backend.labels import Scatter
 from ivector_torch.backend.plda import fit_two_covariance
+from ivector_torch.backend.scorer import Scatter
 from ivector_torch.core.linalg import diagonalize
 from ivector_torch.core.memory import choose_device
 from ivector_torch.frontend import resample
 from ivector_torch.gmm import DiagonalGMM, UBMOptions, train_ubm
-from ivector_torch.io.audio import read_audio
-from ivector_torch.io.corpus import ReadingOptions, read_corpus
-from ivector_torch.training import synthetic
+from ivector_torch.io.audio.read import read_audio
+from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
+from ivector_torch.simulation import synthetic
 from ivector_torch.tv import random_subspace
 
 

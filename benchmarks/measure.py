@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ivector_torch.commands.process import starting
+from ivector_torch.commands import starting
 
 CORES = sorted(os.sched_getaffinity(0))
 _THREAD_COUNTS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"

@@ -64,8 +64,8 @@ def write_statistics(folder: Path, size: str, utterances: int) -> float:
 def iterate(folder: Path, size: str, utterances: int, device: str) -> Measurement:
     from ivector_torch.core.memory import choose_device
     from ivector_torch.gmm import Statistics
+    from ivector_torch.model.analyzer import Rereadable
     from ivector_torch.runs.cache import Cache
-    from ivector_torch.systems.analysis import Rereadable
     from ivector_torch.tv import SubspaceOptions, refine_subspace
 
     subspace = small_subspace(size).to(choose_device(device))

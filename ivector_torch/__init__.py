@@ -8,15 +8,15 @@ from ivector_torch.core.errors import InputError
 if TYPE_CHECKING:
     from ivector_torch.core.frames import Frames
     from ivector_torch.core.memory import memory_budget
-    from ivector_torch.io.audio import Clip
+    from ivector_torch.io.audio.clips import Clip
+    from ivector_torch.model.speakers import Speakers
     from ivector_torch.system import IVectorSystem
-    from ivector_torch.systems.speakers import Speakers
 
 __all__ = ["Clip", "Frames", "IVectorSystem", "InputError", "Speakers", "memory_budget"]
 
 _HOMES = {
-    "Clip": "io.audio",
-    "Speakers": "systems.speakers",
+    "Clip": "io.audio.clips",
+    "Speakers": "model.speakers",
     "Frames": "core.frames",
     "IVectorSystem": "system",
     "memory_budget": "core.memory",

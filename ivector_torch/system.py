@@ -15,20 +15,21 @@ import torch
 from torch import Tensor, nn
 
 from ivector_torch.core.errors import InputError, UnusableAudio
-from ivector_torch.core.turns import Turn
+from ivector_torch.core.trials import Turn
 from ivector_torch.diarization.several import embed_and_check
 from ivector_torch.diarization.turns import diarize, require_diarizable
-from ivector_torch.systems import bundled, clustering, store
-from ivector_torch.systems.embeddings import Embeddings
-from ivector_torch.systems.recordings import Audio, LongRecording, Recording, Recordings, as_list, load
-from ivector_torch.systems.speakers import Speakers as EnrolledSpeakers
-from ivector_torch.systems.stream import Stream
-from ivector_torch.systems.verifier import Verifier
-from ivector_torch.systems.windows import extractors_of, windows
+from ivector_torch.model import scoring
+from ivector_torch.model.embedders import Embeddings
+from ivector_torch.model.recordings import Audio, LongRecording, Recording, Recordings, as_list, load
+from ivector_torch.model.speakers import Speakers as EnrolledSpeakers
+from ivector_torch.model.stream import Stream
+from ivector_torch.model.system import Verifier
+from ivector_torch.model.windows import extractors_of, windows
+from ivector_torch.store import models
 
 if TYPE_CHECKING:
+    from ivector_torch.training.fit import EmbedderChoice
     from ivector_torch.training.inputs import Data, Speakers
-    from ivector_torch.training.modules import EmbedderChoice
     from ivector_torch.training.scoring import TrialSet
 
 Options = Mapping[str, Any] | None
@@ -60,12 +61,12 @@ class IVectorSystem(Verifier):
         """
         given = [frontend, *(embedder if isinstance(embedder, list | tuple) else [embedder])]
         modules = [one for one in given if isinstance(one, nn.Module)]
-        return cls.of(store.load_model(bundled.model_folder(folder), modules)).to(device)
+        return cls.of(models.load_model(models.model_folder(folder), modules)).to(device)
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
-        if not overwrite and (Path(folder) / store.DESCRIPTION).exists():
+        if not overwrite and (Path(folder) / models.DESCRIPTION).exists():
             raise InputError(f"{folder}: already holds a model; pass overwrite=True to replace it")
-        store.save_model(Path(folder), self)
+        models.save_model(Path(folder), self)
 
     def embeddings_of_single_speakers(
         self, recordings: Sequence[Audio], sample_rate: int | None = None, channel: int | None = None
@@ -95,8 +96,8 @@ class IVectorSystem(Verifier):
     ) -> Tensor:
         """Group recordings, or vectors from `embed`, by speaker. Each gets its speaker's number [N], from 0."""
         listed = self._listed(audio, sample_rate, channel is not None)
-        clustering.require_clusterable(self, len(listed), num_speakers)
-        return clustering.cluster_recordings(self, self.embeddings(listed, sample_rate, channel), num_speakers)
+        scoring.require_clusterable(self, len(listed), num_speakers)
+        return scoring.cluster_recordings(self, self.embeddings(listed, sample_rate, channel), num_speakers)
 
     def windows(
         self,

@@ -22,7 +22,7 @@ import yaml
 
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.core.errors import first_few
-from ivector_torch.systems import store
+from ivector_torch.store import models
 
 SPEAKERS = Path(__file__).with_name("bundled_speakers.yaml")
 OPTIONS = {"fusion": True, "ubm.components": 256, "tv.rank": 140, "tv.iterations": 2, "augmentation": 5}
@@ -63,7 +63,7 @@ def utterances(corpus: str, root: Path, counts: dict[str, int]) -> Iterator[tupl
 
 def build(roots: dict[str, Path], speakers: Path, out: Path, options: dict[str, object]) -> None:
     counts = yaml.safe_load(speakers.read_text("utf-8"))
-    store.require_replaceable(out)
+    models.require_replaceable(out)
     listed = list(itertools.chain(*(utterances(corpus, root, counts[corpus]) for corpus, root in roots.items())))
     with tempfile.TemporaryDirectory() as folder:
         for place, files in listed:
@@ -72,7 +72,7 @@ def build(roots: dict[str, Path], speakers: Path, out: Path, options: dict[str, 
             soundfile.write(path, np.concatenate([samples for samples, _ in parts]), parts[0][1])
         system = IVectorSystem.fit(folder, options=OPTIONS | options, verbose=True)
     system.info["credit"] = CREDIT
-    store.save_model(out, system, compact=True)
+    models.save_model(out, system, compact=True)
     if (size := sum(file.stat().st_size for file in out.iterdir())) > MOST_BYTES:
         raise InputError(f"{out}: has {size:,} bytes, and a bundled model may have {MOST_BYTES:,}")
     print(f"{out}: {size:,} bytes")

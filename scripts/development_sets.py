@@ -23,9 +23,9 @@ import numpy as np
 import soundfile
 from scipy import signal
 
-from ivector_torch.io.audio import read_audio
-from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.table import listed, read_table
+from ivector_torch.io.audio.read import read_audio
+from ivector_torch.io.lists.corpus import read_corpus
+from ivector_torch.io.lists.table import listed, read_table
 
 
 class Row(NamedTuple):

@@ -15,11 +15,11 @@ import numpy as np
 import soundfile
 from scipy import ndimage, signal
 
-from ivector_torch.core.turns import Turn
-from ivector_torch.io.audio import read_audio
-from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.rttm import write_rttm
-from ivector_torch.io.table import listed, read_table
+from ivector_torch.core.trials import Turn
+from ivector_torch.io.audio.read import read_audio
+from ivector_torch.io.lists.corpus import read_corpus
+from ivector_torch.io.lists.rttm import write_rttm
+from ivector_torch.io.lists.table import listed, read_table
 
 SPEAKER_COUNTS = 2, 2, 3, 4, 1
 MOST_UTTERANCES = 14

@@ -21,10 +21,10 @@ from pathlib import Path
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.trials import Label
 from ivector_torch.io.atomic import replacing
-from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.sources import Utterance
-from ivector_torch.io.table import listed
-from ivector_torch.io.trial_files import read_trials
+from ivector_torch.io.lists.corpus import read_corpus
+from ivector_torch.io.lists.listings import Utterance
+from ivector_torch.io.lists.table import listed
+from ivector_torch.io.lists.trials import read_trials
 
 TARGETS_EACH, NONTARGETS_EACH = 10, 100  # per utterance, with --make-trials
 

@@ -15,13 +15,12 @@ from pathlib import Path
 import numpy as np
 
 from ivector_torch import IVectorSystem
-from ivector_torch.diarization.cells import Cells, speech_cells
-from ivector_torch.diarization.settings import Settings
+from ivector_torch.diarization.cells import Cells, Settings, speech_cells
 from ivector_torch.diarization.turns import find_turns
 from ivector_torch.evaluation.der import DiarizationErrors, diarization_errors
-from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.rttm import read_reference
-from ivector_torch.systems.recordings import load
+from ivector_torch.io.lists.corpus import read_corpus
+from ivector_torch.io.lists.rttm import read_reference
+from ivector_torch.model.recordings import load
 
 GRID = [
     "least_distance=0.21,0.24,0.27",

@@ -12,8 +12,8 @@ from pretended import pretended_gpus
 
 from ivector_torch import IVectorSystem
 from ivector_torch.core import memory
-from ivector_torch.training import synthetic
-from ivector_torch.training.synthetic import Part
+from ivector_torch.simulation import synthetic
+from ivector_torch.simulation.synthetic import Part
 
 GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
 PRETENDS = os.environ.get("IVECTOR_TORCH_TEST_PRETEND") == "1"  # runs the CUDA tests without a GPU

@@ -14,11 +14,11 @@ from ivector_torch.backend import NormOptions, fit_norm
 from ivector_torch.backend.fusion import ChannelTraits, Fusion
 from ivector_torch.core.linalg import seeded_normal
 from ivector_torch.frontend import EnergyDetector, SileroDetector
-from ivector_torch.frontend.custom import ModuleFrontend
-from ivector_torch.systems import store
-from ivector_torch.systems.combiners import FusedScores, GenderRouter, WeightedSum
-from ivector_torch.systems.embedders import ModuleEmbedder, PrecomputedEmbedder
-from ivector_torch.systems.subsystem import Subsystem
+from ivector_torch.frontend.frontend import ModuleFrontend
+from ivector_torch.model.combiners import FusedScores, GenderRouter, WeightedSum
+from ivector_torch.model.embedders import ModuleEmbedder, PrecomputedEmbedder
+from ivector_torch.model.views import Subsystem
+from ivector_torch.store import models
 
 STORED = Path(__file__).parent / "stored"
 AUDIO = STORED / "a.wav", STORED / "b.wav"
@@ -110,4 +110,4 @@ def write_fixture(folder):
 
 
 if __name__ == "__main__":
-    write_fixture(STORED / f"version{store.FORMAT_VERSION}")
+    write_fixture(STORED / f"version{models.FORMAT_VERSION}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, scores_of
-from test_kaldi_import import handmade  # noqa: F401
+from store.test_kaldi_import import handmade  # noqa: F401
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

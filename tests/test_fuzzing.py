@@ -13,16 +13,16 @@ import numpy as np
 import pytest
 import soundfile
 from helpers import ROOT, sphere_fields
-from test_kaldi_import import handmade  # noqa: F401
+from store.test_kaldi_import import handmade  # noqa: F401
 
 from ivector_torch import InputError, IVectorSystem, Speakers
-from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.enrollment import read_enrollment
 from ivector_torch.io.kaldi import read_archive
-from ivector_torch.io.pipes import plain_conversion
-from ivector_torch.io.trial_files import read_scored_trials, read_scores, read_trials
-from ivector_torch.systems.kaldi_import import import_kaldi
-from ivector_torch.systems.recordings import load
+from ivector_torch.io.lists.corpus import read_corpus
+from ivector_torch.io.lists.listings import plain_conversion
+from ivector_torch.io.lists.protocol import read_enrollment
+from ivector_torch.io.lists.trials import read_scored_trials, read_scores, read_trials
+from ivector_torch.model.recordings import load
+from ivector_torch.store.kaldi import import_kaldi
 
 CASES = int(os.environ.get("IVECTOR_TORCH_TEST_FUZZ", "150"))  # per sample; raise it for a longer soak
 TOKENS = [

@@ -10,8 +10,8 @@ import pytest
 import soundfile
 from helpers import ROOT, SMALL, metrics_of, train_with
 
-from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.trial_files import read_trials
+from ivector_torch.io.lists.corpus import read_corpus
+from ivector_torch.io.lists.trials import read_trials
 
 
 def python(*words, status=0):

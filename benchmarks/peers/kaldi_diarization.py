@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.measure import run_kaldi
-from ivector_torch.core.turns import Turn
+from ivector_torch.core.trials import Turn
 from ivector_torch.evaluation.der import DiarizationErrors, diarization_errors
-from ivector_torch.io.rttm import read_rttm
+from ivector_torch.io.lists.rttm import read_rttm
 
 _WINDOW, _PERIOD = 1.5, 0.75  # in seconds, as in the recipe
 _MODEL_FILES = "mfcc.conf", "delta_opts", "final.dubm", "final.ie", "mean.vec", "transform.mat", "plda"

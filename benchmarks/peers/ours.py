@@ -10,15 +10,16 @@ from benchmarks.peers import COMPARED
 from benchmarks.workload import Workload
 from ivector_torch import Frames, evaluation
 from ivector_torch.backend import PLDA, Projection
-from ivector_torch.backend.labels import Scatter
 from ivector_torch.backend.plda import fit_two_covariance
+from ivector_torch.backend.scorer import Scatter
 from ivector_torch.core.linalg import diagonalize
 from ivector_torch.core.memory import choose_device
 from ivector_torch.frontend import Frontend, FrontendOptions
 from ivector_torch.gmm import DiagonalGMM, GMMAccumulator, Statistics, collect_statistics, with_shortlists
-from ivector_torch.io.audio import Clip, read_audio
-from ivector_torch.io.table import read_table
-from ivector_torch.io.trial_files import read_trials, write_scores
+from ivector_torch.io.audio.clips import Clip
+from ivector_torch.io.audio.read import read_audio
+from ivector_torch.io.lists.table import read_table
+from ivector_torch.io.lists.trials import read_trials, write_scores
 from ivector_torch.kernels.products import matmul
 from ivector_torch.tv import Subspace, SubspaceAccumulator
 

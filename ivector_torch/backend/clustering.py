@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivector_torch.backend.labels import number_speakers
+from ivector_torch.backend.scorer import number_speakers
 from ivector_torch.core.linalg import sum_by
 from ivector_torch.core.spans import spans
 

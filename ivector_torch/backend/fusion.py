@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize, pad, softplus
 from torch.optim.adam import adam
 
-from ivector_torch.backend.fusion_trials import UNCHANGED, Kind, Recordings, Trials
+from ivector_torch.backend.calibration import UNCHANGED, Kind, Recordings, Trials
 from ivector_torch.backend.projection import shrunk
 from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.linalg import diagonalize, fitting, kernel, seeded_normal

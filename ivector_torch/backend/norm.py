@@ -7,10 +7,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ivector_torch.backend.cosine import Cosine
-from ivector_torch.backend.labels import Labels, balanced_order, number_speakers
 from ivector_torch.backend.plda import PLDA
-from ivector_torch.backend.scorer import Items, Scorer
+from ivector_torch.backend.projection import Cosine
+from ivector_torch.backend.scorer import Items, Labels, Scorer, balanced_order, number_speakers
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting, kernel

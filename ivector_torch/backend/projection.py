@@ -1,9 +1,10 @@
-"""What happens to an embedding before it is scored: centring, a linear map, and a change of length."""
+"""What happens to an embedding before it is scored: centring, a linear map and a change of length. And the cosine."""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from ivector_torch.backend.scorer import group_means
+from ivector_torch.backend.scorer import Scorer, group_means
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import diagonalize, identity, kernel, whitener
 from ivector_torch.core.model import Model
@@ -107,3 +108,20 @@ def radial_map(whitened: Tensor) -> Tensor:
     ranks = torch.linspace(0, len(lengths) - 1, min(_RADIAL_KNOTS, len(lengths)), dtype=torch.float64).round()
     chi = (2 * gammaincinv(whitened.shape[1] / 2, ((ranks + 0.5) / len(lengths)).numpy())) ** 0.5
     return torch.stack([lengths[ranks.long()], torch.from_numpy(chi).to(lengths)])
+
+
+class Cosine(Scorer):
+    """The cosine after a projection. A model of several utterances is the mean of their directions."""
+
+    projection: Projection
+
+    def __init__(self, projection: Projection) -> None:
+        super().__init__(projection=projection)
+
+    @kernel
+    def enroll(self, items: Tensor, groups: Tensor | None = None) -> Tensor:
+        return normalize(group_means(self.probe(items), groups)[0])
+
+    @kernel
+    def probe(self, items: Tensor) -> Tensor:
+        return normalize(self.projection(items))

@@ -5,13 +5,12 @@ ivector-torch calibrate model=RUN/model data.eval=DEV out=DIR
 
 from dataclasses import field
 
-from ivector_torch.commands.claim import MODEL, Claim
-from ivector_torch.commands.fingerprints import fingerprint
+from ivector_torch.commands.claim import MODEL, Claim, fingerprint
 from ivector_torch.commands.job import JobOptions, chosen_model, open_job
 from ivector_torch.commands.outputs import RESULT_FILES, required
 from ivector_torch.commands.score import EvalData, fingerprint_of
 from ivector_torch.core.options import Probability, option_set
-from ivector_torch.systems import store
+from ivector_torch.store import models
 from ivector_torch.training.scoring import TrialSet
 
 
@@ -28,7 +27,7 @@ def run(config: Config) -> None:
     with open_job(config) as job:
         system = job.load(model)
         tests = TrialSet.read(data, config.data, job.run, system.gender_dependent)
-        inputs = fingerprint("calibrate", store.checksum(model), fingerprint_of(tests), config.prior)
+        inputs = fingerprint("calibrate", models.checksum(model), fingerprint_of(tests), config.prior)
         job.claim(Claim("calibrate", inputs, RESULT_FILES, [model, data], inputs, stores_model=True))
         calibrated = system.calibrate(tests, prior=config.prior)
         calibrated.info["fingerprint"] = inputs

@@ -4,7 +4,9 @@ A hidden record in the folder says which run wrote each file, with the file's ch
 its own results again, and anything else that is in the way takes `overwrite=true`.
 """
 
+import dataclasses
 import functools
+import hashlib
 import json
 import zlib
 from collections.abc import Iterable, Sequence
@@ -13,16 +15,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from ivector_torch.core.errors import InputError
+from ivector_torch.core.trials import Trials
 from ivector_torch.io.atomic import (
     followed,
     locked,
+    new_run_folder,
     remove_partial_files,
     replacing,
+    require_outside_models,
     require_writable,
     require_writable_folder,
 )
-from ivector_torch.io.folders import new_run_folder, require_outside_models
+
+
+def fingerprint(*inputs: object) -> str:
+    """Of plain values, arrays and dataclasses of them."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, np.ndarray):
+            return value.shape, zlib.crc32(np.ascontiguousarray(value).data)
+        if isinstance(value, Trials):  # the same list may be read from another path
+            value = vars(dataclasses.replace(value, path=None, lines=None))
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        return tuple(map(plain, value)) if isinstance(value, tuple) else value
+
+    return hashlib.sha256(ascii(plain(inputs)).encode()).hexdigest()[:24]
+
 
 if TYPE_CHECKING:  # `evaluate` starts without torch
     from ivector_torch.system import IVectorSystem
@@ -152,15 +174,15 @@ class OutputFolder(ExitStack):
         if not claim.stores_model:
             is_of_that_model = followed(folder) in map(followed, inputs) if claim.model else reads_here
             return reads_here, holds_model and not is_of_that_model
-        store = _store()
-        store.require_replaceable(folder)
+        models = _store()
+        models.require_replaceable(folder)
         if not holds_model:
             return reads_here, False
         is_same = False
         with suppress(InputError):  # a damaged model, or a newer release's, is not this one
             as_written = {entry.checksum for entry in recorded if entry.name == MODEL}
-            is_unchanged = not as_written or store.checksum(folder) in as_written
-            is_same = is_unchanged and store.read_description(folder)["info"].get("fingerprint") == claim.model
+            is_unchanged = not as_written or models.checksum(folder) in as_written
+            is_same = is_unchanged and models.read_description(folder)["info"].get("fingerprint") == claim.model
         return is_same or reads_here, not is_same
 
     def _is_own(self, name: str, recorded: list[Written]) -> bool:
@@ -195,9 +217,9 @@ def file_checksum(path: Path) -> str:
 
 def _store() -> Any:
     """It needs torch, which only the runs that store a model have imported."""
-    from ivector_torch.systems import store
+    from ivector_torch.store import models
 
-    return store
+    return models
 
 
 def _remove_if_empty(folders: list[Path]) -> None:

@@ -1,17 +1,19 @@
-"""What the commands share: Hydra composes the keys, the options validate them, and mistakes end in a short message."""
+"""The command line: Hydra composes the keys, the options validate them, and mistakes end in a short message."""
 
 import contextlib
 import dataclasses
 import difflib
 import functools
+import inspect
 import itertools
 import os
 import re
 import shlex
 import sys
+import textwrap
 import typing
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,11 +27,42 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ivector_torch.commands.help import help_text
 from ivector_torch.core.errors import InputError, printable
 from ivector_torch.core.options import CONF, validate
-from ivector_torch.io.atomic import require_writable
-from ivector_torch.io.folders import new_run_folder, require_outside_models
+from ivector_torch.io.atomic import new_run_folder, require_outside_models, require_writable
+
+_KEY_WIDTH, _PAGE_WIDTH = 36, 120
+
+
+def help_text(about: str, schema: Any) -> str:
+    lines = [about.strip()]
+    if any(field.name == "system" for field in dataclasses.fields(schema)):
+        lines += ["", "Groups (group=choice; adapt and recipe take a leading +):"]
+        for folder in sorted(path for path in CONF.iterdir() if path.is_dir()):
+            lines.append(f"  {folder.name}: {', '.join(sorted(path.stem for path in folder.glob('*.yaml')))}")
+    lines += ["", "Keys (key=value), with their defaults:"]
+    for key, default, meaning in explained_keys(schema()):
+        shown = f"  {key}={_as_typed(default)}  ".ljust(_KEY_WIDTH)
+        lines.append(textwrap.fill(meaning, _PAGE_WIDTH, initial_indent=shown, subsequent_indent=" " * _KEY_WIDTH))
+    return "\n".join([*lines, "", "--cfg job shows what a command line composes, and -m runs a sweep."])
+
+
+def explained_keys(options: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
+    """Each key, its value, and the comment above its field or after it."""
+    source = "".join(inspect.getsource(cls) for cls in type(options).__mro__ if dataclasses.is_dataclass(cls))
+    for field in dataclasses.fields(options):
+        if dataclasses.is_dataclass(value := getattr(options, field.name)):
+            yield from explained_keys(value, f"{prefix}{field.name}.")
+        elif found := re.search(rf"^((?:    # .*\n)*)    {field.name}: .*?(?:  # (.*))?$", source, re.MULTILINE):
+            meaning = " ".join([*found[1].replace("#", "").split(), found[2] or ""]).strip()
+            yield prefix + field.name, value, re.sub(r"\bNone\b", "null", meaning)
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{','.join(map(str, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
 
 _COMBINABLE_GROUPS = ("adapt",)  # the others take one choice
 _CONFIG_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"}

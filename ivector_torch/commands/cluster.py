@@ -6,17 +6,16 @@ ivector-torch cluster data.eval=DATA num_speakers=12 out=DIR
 
 from dataclasses import field
 
-from ivector_torch.commands.claim import Claim
-from ivector_torch.commands.fingerprints import fingerprint
+from ivector_torch.commands.claim import Claim, fingerprint
 from ivector_torch.commands.job import JobOptions, chosen_model, open_job
 from ivector_torch.commands.outputs import SKIPPED, list_skipped, required
 from ivector_torch.core.options import Count, option_set
-from ivector_torch.io.corpus import ReadingOptions, read_corpus
-from ivector_torch.io.table import listed
+from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
+from ivector_torch.io.lists.table import listed
+from ivector_torch.model.scoring import cluster_recordings, require_clusterable
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_for
-from ivector_torch.systems import store
-from ivector_torch.systems.clustering import cluster_recordings, require_clusterable
+from ivector_torch.store import models
 
 UTT2SPK = "utt2spk"
 
@@ -37,7 +36,7 @@ def run(config: Config) -> None:
     data, model = required(config.data.eval, "data.eval", "the recordings to group"), chosen_model(config.model)
     with open_job(config) as job:
         system, out, console = job.load(model), job.out, job.run.console
-        corpus, stored = read_corpus(data, config.data, labels=False, must_exist=False), store.checksum(model)
+        corpus, stored = read_corpus(data, config.data, labels=False, must_exist=False), models.checksum(model)
         require_clusterable(system, len(corpus.utterances), config.num_speakers)
         dataset = Dataset.of("data.eval", corpus, job.run, forgives=True)
         inputs = fingerprint("cluster", stored, dataset.key, config.num_speakers)

@@ -11,25 +11,29 @@ from dataclasses import field
 
 import torch
 
-from ivector_torch.commands.claim import Claim, file_checksum
-from ivector_torch.commands.fingerprints import fingerprint
+from ivector_torch.commands.claim import Claim, file_checksum, fingerprint
 from ivector_torch.commands.job import Job, JobOptions, chosen_model, open_job
 from ivector_torch.commands.outputs import METRIC_FILES, SKIPPED, list_skipped, required
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import Count, option_set
 from ivector_torch.core.parallel import map_blocks
-from ivector_torch.core.turns import Turn
+from ivector_torch.core.trials import Turn
 from ivector_torch.diarization.turns import diarize, require_diarizable
-from ivector_torch.evaluation.der import COLLAR_SECONDS, DiarizationErrors, diarization_errors
-from ivector_torch.evaluation.timeline import Diarized, render_timelines
-from ivector_torch.io.corpus import Corpus, ReadingOptions, read_corpus
-from ivector_torch.io.rttm import read_reference, require_distinct_fields, write_rttm
-from ivector_torch.io.sources import Utterance
+from ivector_torch.evaluation.der import (
+    COLLAR_SECONDS,
+    DiarizationErrors,
+    Diarized,
+    diarization_errors,
+    render_timelines,
+)
+from ivector_torch.io.lists.corpus import Corpus, ReadingOptions, read_corpus
+from ivector_torch.io.lists.listings import Utterance
+from ivector_torch.io.lists.rttm import read_reference, require_distinct_fields, write_rttm
+from ivector_torch.model.recordings import LongRecording, Recording
+from ivector_torch.model.speakers import Speakers
 from ivector_torch.runs.dataset import Dataset, by_recording, located
+from ivector_torch.store import models
 from ivector_torch.system import IVectorSystem
-from ivector_torch.systems import store
-from ivector_torch.systems.recordings import LongRecording, Recording
-from ivector_torch.systems.speakers import Speakers
 
 RTTM, REFERENCE = "diarization.rttm", "reference.rttm"
 METRICS, REPORT = METRIC_FILES
@@ -54,7 +58,7 @@ def run(config: Config) -> None:
     data, model = required(config.data.eval, "data.eval", "the recordings to diarize"), chosen_model(config.model)
     known = None if config.speakers is None else required(config.speakers, "speakers", "the file of enrolled speakers")
     with open_job(config) as job:
-        system, stored = job.load(model), store.checksum(model)
+        system, stored = job.load(model), models.checksum(model)
         speakers = Speakers.load(known, system) if known else None
         require_diarizable(system, speakers, config.num_speakers)
         corpus = read_corpus(data, config.data, labels=False, must_exist=False)

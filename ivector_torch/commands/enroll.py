@@ -12,12 +12,11 @@ from ivector_torch.commands.job import JobOptions, chosen_model, open_job
 from ivector_torch.commands.outputs import required
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import as_tuple, option_set
-from ivector_torch.io.atomic import followed, locked, require_writable
-from ivector_torch.io.corpus import ReadingOptions, read_corpus
-from ivector_torch.io.folders import require_outside_models
+from ivector_torch.io.atomic import followed, locked, require_outside_models, require_writable
+from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
+from ivector_torch.model.speakers import Speakers
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_for
-from ivector_torch.systems.speakers import Speakers
 
 
 @option_set

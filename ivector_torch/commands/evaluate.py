@@ -6,14 +6,13 @@ ivector-torch evaluate scores=FILE data.trials=FILE out=DIR
 from dataclasses import field
 from pathlib import Path
 
-from ivector_torch.commands.claim import Claim, OutputFolder
-from ivector_torch.commands.fingerprints import fingerprint
+from ivector_torch.commands.claim import Claim, OutputFolder, fingerprint
 from ivector_torch.commands.outputs import METRIC_FILES, RESULT_FILES, publish, required
 from ivector_torch.core.options import option_set
 from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, summarize
 from ivector_torch.io.atomic import followed
-from ivector_torch.io.trial_files import read_key_and_scores
+from ivector_torch.io.lists.trials import read_key_and_scores
 from ivector_torch.runs.console import Console
 
 

@@ -6,20 +6,18 @@ ivector-torch extract data.eval=EVAL online=true period=10 out=DIR
 
 from dataclasses import field
 
-from ivector_torch.commands.claim import Claim
-from ivector_torch.commands.fingerprints import fingerprint
+from ivector_torch.commands.claim import Claim, fingerprint
 from ivector_torch.commands.job import Job, JobOptions, chosen_model, open_job
 from ivector_torch.commands.outputs import SKIPPED, list_skipped, required
 from ivector_torch.commands.score import EvalData
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import Count, Positive, option_set
-from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.vectors import ONLINE_FILES, ONLINE_SCP, VECTOR_FILES, write_online_vectors, write_vectors
+from ivector_torch.io.lists.corpus import read_corpus
+from ivector_torch.io.lists.vectors import ONLINE_FILES, ONLINE_SCP, VECTOR_FILES, write_online_vectors, write_vectors
 from ivector_torch.runs.dataset import Dataset
-from ivector_torch.runs.online import online_vectors
-from ivector_torch.runs.passes import vectors_of
+from ivector_torch.runs.passes import online_vectors, vectors_of
+from ivector_torch.store import models
 from ivector_torch.system import IVectorSystem
-from ivector_torch.systems import store
 
 _REMEDY = "\nskip_unusable=true extracts the others"
 
@@ -46,7 +44,7 @@ def run(config: Config) -> None:
             raise InputError(f"{data}: holds embeddings already")
         if config.online and dataset.kind != "audio":
             raise InputError(f"{data}: online=true reads audio, and not feats.scp")
-        stored, skipped = store.checksum(model), [SKIPPED] * config.skip_unusable
+        stored, skipped = models.checksum(model), [SKIPPED] * config.skip_unusable
         if config.online:
             inputs = fingerprint("extract", stored, dataset.key, config.period, config.half_life)
             job.claim(Claim("extract online", inputs, (*ONLINE_FILES, *skipped), [model], stored))

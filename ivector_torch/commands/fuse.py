@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from ivector_torch.backend import fit_calibration
-from ivector_torch.commands.claim import Claim, OutputFolder
+from ivector_torch.commands.claim import Claim, OutputFolder, fingerprint
 from ivector_torch.commands.evaluate import KeyData
-from ivector_torch.commands.fingerprints import fingerprint
 from ivector_torch.commands.outputs import RESULT_FILES, publish
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import Probability, as_tuple, option_set
@@ -20,7 +19,7 @@ from ivector_torch.core.trials import Label, Trials
 from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds, summarize
 from ivector_torch.io.atomic import followed
-from ivector_torch.io.trial_files import read_key_and_scores, read_scored_trials, read_scores
+from ivector_torch.io.lists.trials import read_key_and_scores, read_scored_trials, read_scores
 from ivector_torch.runs.console import Console
 
 

@@ -10,23 +10,21 @@ from dataclasses import field
 from pathlib import Path
 from typing import NamedTuple
 
-from ivector_torch.commands.claim import Claim, file_checksum
-from ivector_torch.commands.fingerprints import fingerprint
-from ivector_torch.commands.job import JobOptions, chosen_model, open_job
+from ivector_torch.commands.claim import Claim, file_checksum, fingerprint
+from ivector_torch.commands.job import JobOptions, QuestionOptions, chosen_model, open_job, print_json, weak_evidence
 from ivector_torch.commands.outputs import required
-from ivector_torch.commands.questions import QuestionOptions, print_json, weak_evidence
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import Count, Fraction, option_set
 from ivector_torch.diarization.several import SeveralSpeakers, embed_and_check
-from ivector_torch.io.audio import is_audio
-from ivector_torch.io.corpus import ReadingOptions, read_corpus
-from ivector_torch.io.spreadsheet import write_csv
+from ivector_torch.io.audio.encoded import is_audio
+from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
+from ivector_torch.io.lists.table import write_csv
+from ivector_torch.model.speakers import Identification, Speakers
+from ivector_torch.model.system import Verifier
 from ivector_torch.runs.console import Console, format_table
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import EmbeddedCorpus, embed_dataset, embed_for
-from ivector_torch.systems import store
-from ivector_torch.systems.speakers import Identification, Speakers
-from ivector_torch.systems.verifier import Verifier
+from ivector_torch.store import models
 
 IDENTIFIED = "identified.csv"
 _ONLY_CLOSEST = "The scores are not calibrated, so this is only the closest speaker."
@@ -105,7 +103,7 @@ def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None
         system, out, console = job.load(model), job.out, job.run.console
         if not len(speakers := Speakers.load(known, system)):
             raise InputError(f"{known}: holds no speakers")
-        corpus, stored = read_corpus(config.test_path, reading, labels=False, must_exist=False), store.checksum(model)
+        corpus, stored = read_corpus(config.test_path, reading, labels=False, must_exist=False), models.checksum(model)
         dataset = Dataset.of("test", corpus, job.run, forgives=True)
         inputs = fingerprint("identify", stored, file_checksum(known), dataset.key, config.unknown_prior)
         job.claim(Claim("identify", inputs, [IDENTIFIED], [model, known, config.test_path], stored))

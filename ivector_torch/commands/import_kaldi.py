@@ -12,8 +12,8 @@ from ivector_torch.commands.outputs import RESULT_FILES
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import as_tuple, option_set
 from ivector_torch.runs.console import Console
+from ivector_torch.store.kaldi import import_kaldi
 from ivector_torch.system import IVectorSystem
-from ivector_torch.systems.kaldi_import import import_kaldi
 
 
 @option_set

@@ -14,16 +14,16 @@ from ivector_torch.commands.job import notes_on
 from ivector_torch.commands.train import TrainData
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import option_set
-from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.sources import Embedding
+from ivector_torch.io.lists.corpus import read_corpus
+from ivector_torch.io.lists.listings import Embedding
+from ivector_torch.model.combiners import GENDERS
+from ivector_torch.model.embedders import StatisticsExtractor
 from ivector_torch.runs.console import Console
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import check_audio
 from ivector_torch.runs.run import RunOptions, start_run
+from ivector_torch.store import models
 from ivector_torch.system import IVectorSystem
-from ivector_torch.systems import bundled, store
-from ivector_torch.systems.combiners import GENDERS
-from ivector_torch.systems.embedders import StatisticsExtractor
 
 
 @option_set
@@ -37,8 +37,8 @@ def run(config: Config) -> None:
     if not (config.model or corpora):
         raise InputError("model or data.eval is missing: it names what to describe")
     if config.model:
-        folder = bundled.model_folder(config.model)
-        system, version = IVectorSystem.load(folder), store.read_description(folder)["format_version"]
+        folder = models.model_folder(config.model)
+        system, version = IVectorSystem.load(folder), models.read_description(folder)["format_version"]
         Console().say("\n".join([f"{config.model}: format version {version}", *describe_model(system)]))
     for name, path in corpora.items():
         Console().say("\n".join(_data_lines(name, Path(path).expanduser(), config.data)))

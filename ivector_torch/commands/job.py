@@ -1,19 +1,27 @@
-"""What the commands that run a model share: their common keys, a run, and an output folder."""
+"""What the commands that run a model share: their common keys, a run, an output folder, and cautions."""
 
+import json
+import math
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ivector_torch.backend import Cosine
 from ivector_torch.commands.claim import MODEL, Claim, OutputFolder
+from ivector_torch.commands.outputs import required
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.options import option_set
+from ivector_torch.core.memory import choose_device
+from ivector_torch.core.options import Natural, option_set
 from ivector_torch.io.atomic import followed, remove_partial_files
+from ivector_torch.io.lists.corpus import ReadingOptions
+from ivector_torch.model.embedders import Embeddings
+from ivector_torch.model.system import Verifier
 from ivector_torch.runs.run import Run, RunOptions, joined_world, start_run
+from ivector_torch.store import models
 from ivector_torch.system import IVectorSystem
-from ivector_torch.systems import bundled
 
 _BUNDLED = "Using the bundled model; model=RUN/model chooses another."
 _UNLABELLED = "data.train has no speaker labels: the scores are centred cosines, and are not calibrated."
@@ -59,7 +67,7 @@ def chosen_model(model: str | None, prints_json: bool = False) -> Path:
         raise InputError("model is empty: it names a stored model, such as RUN/model")
     if model is None:
         print(_BUNDLED, file=sys.stderr if prints_json else sys.stdout)
-    return bundled.model_folder(model)
+    return models.model_folder(model)
 
 
 def notes_on(system: IVectorSystem) -> list[str]:
@@ -69,3 +77,62 @@ def notes_on(system: IVectorSystem) -> list[str]:
         return notes
     is_unlabelled = system.info.get("data", {}).get("data.train", {}).get("speakers") == 0
     return [*notes, _UNLABELLED if is_unlabelled and isinstance(system.scorer, Cosine) else _UNCALIBRATED]
+
+
+_WEAK_ODDS, _SHORT_SECONDS = 10, 3.0
+
+
+@option_set
+class QuestionOptions:
+    model: str | None = None  # a stored model, such as RUN/model, or `bundled`. None: the bundled one
+    speakers: str | None = None  # the file of enrolled speakers
+    test: str | None = None  # the recording in question
+    channel: Natural | None = None  # of recordings with several, from 0
+    format: Literal["text", "json"] = "text"  # of the answer about one recording: text or json
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+
+    @property
+    def test_path(self) -> Path:
+        return required(self.test, "test", "the recording to test")
+
+    def load(self) -> IVectorSystem:
+        return IVectorSystem.load(chosen_model(self.model, self.format == "json"), choose_device(self.device))
+
+    def several_speakers_caution(
+        self, system: Verifier, name: str | Path, data: str | Path, reading: ReadingOptions
+    ) -> str:
+        """About the recording `name`, with the command line that diarizes `data` as it was read here."""
+        keys = {"data.eval": data, "model": self.model, "speakers": self.speakers if system.calibrated else None}
+        keys |= {f"data.{key}": json.dumps(value) for key, value in vars(reading).items() if value is not False}
+        typed = shlex.join(f"{key}={value}" for key, value in keys.items() if value not in (None, "null"))
+        return (
+            f"{name} seems to hold more than one speaker, so the answer may be about either or neither. "
+            f"To see who speaks when: ivector-torch diarize {typed}"
+        )
+
+
+def print_json(answer: dict[str, Any]) -> None:
+    """On one line, so that the answers of many commands make a JSON Lines file."""
+    print(json.dumps(answer, allow_nan=False))
+
+
+def weak_evidence(system: Verifier, recordings: Embeddings, scores: list[float]) -> list[str | None]:
+    """For each score, why it should not be relied on, if it should not.
+
+    There is a recording for each score, or there is one score that rests on all the recordings.
+    """
+    bands = recordings.bands.where(system.has_unknown_band(recordings), math.inf).view(len(scores), -1).amin(1)
+    are_short = (recordings.speech_seconds < _SHORT_SECONDS).view(len(scores), -1).any(1)
+    is_calibrated = system.calibrated
+
+    def caution(score: float, unknown_band: float, is_short: bool) -> str | None:
+        if math.isfinite(unknown_band):
+            return (
+                f"The evidence is weak: the speech ends at {unknown_band:.0f} Hz, and the model has not seen such a "
+                "narrow band. Adapt or calibrate it on audio like this."
+            )
+        if is_calibrated and abs(score) < math.log(_WEAK_ODDS):
+            return f"The evidence is weak: it is less than {_WEAK_ODDS} to 1.{' More speech would help.' * is_short}"
+        return None
+
+    return list(map(caution, scores, bands.tolist(), are_short.tolist()))

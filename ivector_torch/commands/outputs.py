@@ -8,7 +8,7 @@ from ivector_torch.commands.claim import MODEL, OutputFolder
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.trials import Trials
 from ivector_torch.evaluation.report import Result, render_report
-from ivector_torch.io.trial_files import write_scores
+from ivector_torch.io.lists.trials import write_scores
 from ivector_torch.runs.console import Console, format_table
 
 if TYPE_CHECKING:  # `evaluate` starts without torch

@@ -6,16 +6,15 @@ ivector-torch score model=RUN/model data.eval=EVAL data.trials=FILE out=DIR
 from collections.abc import Mapping
 from dataclasses import field
 
-from ivector_torch.commands.claim import Claim
-from ivector_torch.commands.fingerprints import fingerprint
+from ivector_torch.commands.claim import Claim, fingerprint
 from ivector_torch.commands.job import JobOptions, chosen_model, notes_on, open_job
 from ivector_torch.commands.outputs import COSINE, RESULT_FILES, SKIPPED, list_skipped, publish, required
 from ivector_torch.core.options import option_set
 from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, summarize
-from ivector_torch.systems import store
-from ivector_torch.systems.verifier import Verifier
-from ivector_torch.training.pretrained import are_pretrained, plain_cosine
+from ivector_torch.model.system import Verifier
+from ivector_torch.store import models
+from ivector_torch.training.backends import are_pretrained, plain_cosine
 from ivector_torch.training.scoring import TrialOptions, TrialSet
 
 
@@ -34,7 +33,7 @@ class Config(JobOptions):
 def run(config: Config) -> None:
     data, model = required(config.data.eval, "data.eval", "the audio to score"), chosen_model(config.model)
     with open_job(config) as job:
-        system, stored = job.load(model), store.checksum(model)
+        system, stored = job.load(model), models.checksum(model)
         tests = TrialSet.read(data, config.data, job.run, system.gender_dependent)
         inputs = fingerprint("score", stored, fingerprint_of(tests), config.metrics)
         job.claim(Claim("score", inputs, (*RESULT_FILES, SKIPPED), [model, data, config.data.trials], stored))

@@ -10,13 +10,13 @@ from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
-from ivector_torch.commands.questions import QuestionOptions, print_json, weak_evidence
+from ivector_torch.commands.job import QuestionOptions, print_json, weak_evidence
 from ivector_torch.core.errors import InputError, printable
 from ivector_torch.core.options import Probability, as_tuple, option_set
 from ivector_torch.diarization.several import embed_and_check
-from ivector_torch.io.corpus import ReadingOptions
-from ivector_torch.systems.embeddings import Embeddings
-from ivector_torch.systems.speakers import Speakers
+from ivector_torch.io.lists.corpus import ReadingOptions
+from ivector_torch.model.embedders import Embeddings
+from ivector_torch.model.speakers import Speakers
 
 
 @option_set

@@ -1,4 +1,4 @@
-"""A list of trials, held as arrays so that millions fit."""
+"""Who is who: lists of trials, held as arrays so that millions fit, and speakers' turns."""
 
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -68,3 +68,9 @@ class Trials:
             conditions={name: values.subset(rows) for name, values in self.conditions.items()},
             lines=None if self.lines is None else self.lines[rows],
         )
+
+
+class Turn(NamedTuple):
+    start: float  # in seconds from the start of the recording
+    end: float
+    speaker: str

@@ -17,15 +17,13 @@ from ivector_torch.backend.scorer import concatenate
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import send
-from ivector_torch.diarization.cells import centred_directions, voice_coordinates
-from ivector_torch.diarization.settings import Settings
+from ivector_torch.diarization.cells import Settings, centred_directions, voice_coordinates
 from ivector_torch.frontend import BaseFrontend
-from ivector_torch.systems.analysis import Piece
-from ivector_torch.systems.embedders import Embedder, IVectorExtractor, summaries
-from ivector_torch.systems.embeddings import Embeddings
-from ivector_torch.systems.recordings import Audio
-from ivector_torch.systems.verifier import Verifier
-from ivector_torch.systems.windows import cell_sums, extractors_of, ivectors_of
+from ivector_torch.model.analyzer import Piece
+from ivector_torch.model.embedders import Embedder, Embeddings, IVectorExtractor, summaries
+from ivector_torch.model.recordings import Audio
+from ivector_torch.model.system import Verifier
+from ivector_torch.model.windows import cell_sums, extractors_of, ivectors_of
 
 _SHORTEST_EXCERPT, _LONGEST_EXCERPT = 1.0, 1.5  # in seconds of speech
 _MOST_EXCERPTS, _LEAST_PER_VOICE = 16, 2

@@ -1,25 +1,85 @@
-"""Who spoke when, in one recording."""
+"""Who spoke when in one recording, with the names of enrolled speakers.
 
+A voice is embedded anew from its own audio, so that it is normalised as any recording of one speaker is, and its
+scores are calibrated.
+"""
+
+import dataclasses
+import itertools
 import numbers
+from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ivector_torch.backend.clustering import agglomerate
-from ivector_torch.backend.labels import number_speakers
+from ivector_torch.backend.scorer import number_speakers
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import send
-from ivector_torch.core.turns import Turn
-from ivector_torch.diarization.cells import Cells, pauses_before, speech_cells
+from ivector_torch.core.trials import Turn
+from ivector_torch.diarization.cells import Cells, Settings, pauses_before, speech_cells
 from ivector_torch.diarization.clustering import Voices, find_speakers
-from ivector_torch.diarization.names import with_names
-from ivector_torch.diarization.settings import Settings
-from ivector_torch.diarization.voices import embed_voices
-from ivector_torch.systems.recordings import LongRecording, Recording
-from ivector_torch.systems.speakers import Speakers
-from ivector_torch.systems.verifier import Verifier
-from ivector_torch.systems.windows import extractors_of
+from ivector_torch.model.analyzer import in_batches
+from ivector_torch.model.embedders import Embeddings
+from ivector_torch.model.recordings import LongRecording, Recording, load
+from ivector_torch.model.speakers import Speakers
+from ivector_torch.model.system import Verifier
+from ivector_torch.model.windows import extractors_of
+
+_TURN_SECONDS = 10.0  # At most so much is taken of one turn.
+
+
+def embed_voices(
+    system: Verifier, recording: Recording | LongRecording, turns: Sequence[Turn], seconds: float
+) -> tuple[list[str], Embeddings]:
+    """From about `seconds` of each voice. Returns the voices that have enough speech, and a row for each of them."""
+    analyzer, voices, embedded = dataclasses.replace(system.analyzer, guard=system.guard), [], []
+    samples = [Recording(voice, own, recording.rate) for voice, own in _samples(recording, turns, seconds).items()]
+    for group in in_batches(samples, lambda one: one.seconds):
+        batch = analyzer(list(map(load, group)))
+        voices += [one.name for position, one in enumerate(group) if position not in batch.problems]
+        embedded.append(system.embedded(batch))
+    return voices, Embeddings.concatenate(embedded)
+
+
+def _samples(recording: Recording | LongRecording, turns: Sequence[Turn], seconds: float) -> dict[str, Tensor]:
+    """From the middle of each voice's longest turns, which are the least likely to hold another voice."""
+    taken: dict[str, float] = defaultdict(float)
+    excerpts = []
+    for start, end, voice in sorted(turns, key=lambda turn: turn.start - turn.end):
+        if taken[voice] < seconds:
+            taken[voice] += (length := min(end - start, _TURN_SECONDS))
+            excerpts.append(Turn((start + end - length) / 2, (start + end + length) / 2, voice))
+    parts, offset = defaultdict(list), 0
+    for piece in recording.pieces() if isinstance(recording, LongRecording) else [recording]:
+        for start, end, voice in sorted(excerpts):
+            first, last = (max(0, round(time * recording.rate) - offset) for time in (start, end))
+            parts[voice].append(piece.samples[first:last].clone())  # A view would keep the whole piece alive.
+        offset += len(piece.samples)
+    return {voice: torch.cat(own) for voice, own in parts.items()}
+
+
+_SAMPLE_SECONDS = 30.0  # A voice is judged on so much of its speech.
+# A recording has several voices that could each be mistaken, so a name needs more than even odds.
+_LEAST_PROBABILITY = 0.9
+
+
+def with_names(turns: Sequence[Turn], recording: Recording | LongRecording, speakers: Speakers) -> list[Turn]:
+    """Each name goes to one voice at most. The other voices become unknown1, unknown2 and so on."""
+    voices, embeddings = embed_voices(speakers.system, recording, turns, _SAMPLE_SECONDS)
+    best = {voice: one.ranking[0] for voice, one in zip(voices, speakers.identify_each(embeddings, top=1), strict=True)}
+    names: dict[str, str] = {}
+    for voice in sorted(best, key=lambda voice: -best[voice].score):
+        if (best[voice].probability or 0) >= _LEAST_PROBABILITY and best[voice].name not in names.values():
+            names[voice] = best[voice].name
+    enrolled = set(speakers.names)
+    strangers = (name for number in itertools.count(1) if (name := f"unknown{number}") not in enrolled)
+    for turn in turns:
+        names[turn.speaker] = names.get(turn.speaker) or next(strangers)
+    return [turn._replace(speaker=names[turn.speaker]) for turn in turns]
+
 
 MOST_SPEAKERS = 100  # The largest `num_speakers`.
 _NEVER = -1e6  # A score that no mean with others lifts to zero.

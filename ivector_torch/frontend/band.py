@@ -17,7 +17,7 @@ from ivector_torch.core.parallel import map_blocks
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, on_host
 from ivector_torch.frontend.padded import stacked
 from ivector_torch.kernels.products import matmul
-from ivector_torch.kernels.spectra import powers
+from ivector_torch.kernels.signals import powers
 
 NARROW_HZ = 5000.0  # Speech whose band ends at or below this is narrow-band. Telephone speech measures 3750 to 4750.
 _STEP_HZ = 250

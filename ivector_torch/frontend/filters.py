@@ -1,12 +1,17 @@
-"""The fixed filters of the front end, as torchaudio designs them: mel banks, the DCT and the resampler."""
+"""The fixed filters of the front end: mel banks, the DCT, the resampler, and the removal of an offset.
+
+The lowest mel band of speech is nearly empty, so an offset of a hundredth of the signal already moves an i-vector.
+"""
 
 import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import similar_lengths
@@ -14,7 +19,7 @@ from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import block_size
 from ivector_torch.frontend.padded import full_scale, full_scales, stacked
 from ivector_torch.kernels import is_tuned_for
-from ivector_torch.kernels.polyphase import TILE_PHASES, tiled_resampler
+from ivector_torch.kernels.signals import TILE_PHASES, tiled_resampler
 
 try:
     import torchaudio
@@ -93,3 +98,78 @@ def _resampler(ratio: Fraction, device: torch.device, dtype: torch.dtype) -> tor
     return torchaudio.transforms.Resample(
         ratio.denominator, ratio.numerator, "sinc_interp_kaiser", _ZERO_CROSSINGS, _CUTOFF, _KAISER_BETA
     ).to(device, dtype)
+
+
+_STEP_MS = 10  # between the points of the trend
+_WINDOW_STEPS = 40  # nearly any speech has a pause or a weak sound within so many steps
+_REACH = 10  # points on each side of a local fit: the trend follows a drift of up to about 2 Hz
+# Beside the signal's root mean square. Most clean recordings of read speech and commands stay below both.
+_NEGLIGIBLE_CONSTANT, _NEGLIGIBLE_DRIFT = 0.002, 0.01
+_STANDARD_ERRORS = 3
+
+
+@kernel
+def remove_offset(samples: Tensor, rate: int) -> Tensor:
+    """[samples], as int16 or with full scale at 1. Audio without an offset comes back as it is, bit for bit."""
+    step, dtype = rate // 1000 * _STEP_MS, torch.promote_types(samples.dtype, torch.float32)
+    if len(samples) < _WINDOW_STEPS * step:
+        return samples
+    steps, scale = samples.unfold(0, step, step), full_scale(samples)
+    on_host = steps.detach().to("cpu", dtype if samples.is_floating_point() else None).numpy()
+    drifts, showing_constant = _offset_in(on_host)
+    if drifts:
+        return _without_trend(samples, step, dtype, scale)
+    if showing_constant is None:
+        return samples
+    return samples.to(dtype, copy=True).sub_(steps[showing_constant].to(dtype).mean()).mul_(scale)
+
+
+@np.errstate(all="ignore")
+def _offset_in(steps: np.ndarray) -> tuple[bool, int | None]:
+    """Whether the steps [N, samples] drift, and if not, the one whose mean is their offset, if they have any.
+
+    The quietest step of each window shows the offset best: loud sounds have slow parts of their own. NumPy takes a
+    fifth of torch's time for so few values.
+    """
+    step, dtype = steps.shape[1], np.promote_types(steps.dtype, np.float32)
+    sparse = np.ascontiguousarray(steps[:, :: step // 10].T, dtype)
+    powers = np.square(sparse[1:] - sparse[:-1]).sum(0) / (len(sparse) - 1)
+    starts = np.arange(0, len(steps) - _WINDOW_STEPS + 1, _WINDOW_STEPS // 2)
+    windows = powers[starts[:, None] + np.arange(_WINDOW_STEPS)]
+    rows = starts + windows.argmin(1)
+    quietest, middle = steps[rows].astype(dtype), (len(rows) - 1) // 2
+    means = quietest.sum(1) / step
+    median, level = means.argsort()[middle], (windows.sum() / windows.size / 2) ** 0.5
+    variance = np.sort(np.square(quietest - means[:, None]).sum(1))[middle] / (step - 1)
+    chance = _STANDARD_ERRORS * (variance / step) ** 0.5  # what noise alone does to a mean
+    drifts = np.sort(np.abs(means - means[median]))[middle] > max(_NEGLIGIBLE_DRIFT * level, chance)
+    is_constant = abs(means[median]) > max(_NEGLIGIBLE_CONSTANT * level, chance / len(means) ** 0.5)
+    return bool(drifts), int(rows[median]) if is_constant else None
+
+
+def _without_trend(samples: Tensor, step: int, dtype: torch.dtype, scale: float) -> Tensor:
+    """The trend is the slow part of the samples, from a parabola that is fitted around every step."""
+    (ramps, fits, progress), count = _filters(step, dtype, samples.device), len(samples) // step
+    steps = pad(samples, (0, (count + 1) * step - len(samples))).to(dtype).mul_(scale).view(-1, step)
+    # Overlapping triangles, because plain block means would turn a pitch near 100 Hz into a slow wave.
+    rising, falling = (steps[:-1] @ ramps).unbind(1)
+    means = (rising[:-1] + falling[1:]) / (step // _STEP_MS)  # at the boundaries between the steps
+    windows = means.unfold(0, 2 * _REACH + 1, 1)
+    points = torch.cat([fits[: _REACH + 1] @ windows[0], windows @ fits[_REACH + 1], fits[_REACH + 2 :] @ windows[-1]])
+    lines = torch.stack([points, pad(points.diff(), (0, 1))], 1)  # each step's start and slope
+    return steps.addmm_(lines, progress, alpha=-1).flatten()[: len(samples)]
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _filters(step: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+    """A triangle's two halves [step, 2], rows that evaluate a weighted parabola at each point, and [1, t] of a step.
+
+    The middle row serves inside the recording, and the others at its ends, which lie one point outside the window.
+    """
+    rising = ((torch.arange(_STEP_MS) + 0.5) / _STEP_MS**2).repeat_interleave(step // _STEP_MS)
+    powers = torch.linalg.vander(torch.arange(-_REACH - 1, _REACH + 2, dtype=torch.float64), N=3)
+    weights = torch.hann_window(2 * _REACH + 3, periodic=False, dtype=torch.float64)[1:-1].sqrt()
+    fits = powers @ torch.linalg.pinv(weights[:, None] * powers[1:-1]) * weights
+    progress = torch.stack([torch.ones(step), torch.arange(step) / step])
+    return tuple(one.to(device, dtype) for one in (torch.stack([rising, rising.flip(0)], 1), fits, progress))

@@ -1,4 +1,4 @@
-"""The whole front end: waveforms in, normalised speech frames out."""
+"""The whole front end: waveforms in, normalised speech frames out. A user's own module can stand in for it."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
@@ -17,12 +17,31 @@ from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import block_size, send, shrinking
 from ivector_torch.core.model import Model
 from ivector_torch.core.parallel import map_blocks
-from ivector_torch.frontend import normalize
-from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, EnergyDetector, SpeechDetector, on_host
-from ivector_torch.frontend.mfcc import Analysis, Layout, band_powers, design_analysis, to_cepstra
-from ivector_torch.frontend.options import FrontendOptions
-from ivector_torch.frontend.padded import add_deltas, kept_first, real_frames, stacked, take_frames, widen
-from ivector_torch.frontend.speech import detect_speech, drop_quietest, subtract_noise
+from ivector_torch.frontend.detector import (
+    DECISIONS_PER_SECOND,
+    EnergyDetector,
+    SpeechDetector,
+    detect_speech,
+    drop_quietest,
+    on_host,
+    subtract_noise,
+)
+from ivector_torch.frontend.mfcc import Analysis, FrontendOptions, Layout, band_powers, design_analysis, to_cepstra
+from ivector_torch.frontend.padded import (
+    add_deltas,
+    equalize_histogram,
+    full_scale,
+    kept_first,
+    mva,
+    real_frames,
+    stacked,
+    subtract_mean,
+    subtract_sliding_mean,
+    take_frames,
+    utterance_mean,
+    warp,
+    widen,
+)
 
 SILENCE_POWER = 1e-10  # relative to the squared peak: below what 16 bits can hold
 
@@ -240,14 +259,65 @@ class Frontend(BaseFrontend):
         values, times = take_frames(values, order), times.gather(1, order)
 
         # c0 is relative to its mean whatever the normalisation: the recording level says nothing of the speaker.
-        values[..., :1] -= normalize.utterance_mean(values[..., :1], lengths)
+        values[..., :1] -= utterance_mean(values[..., :1], lengths)
         steps = {
-            "mean": normalize.subtract_mean,
-            "sliding_mean": partial(normalize.subtract_sliding_mean, window=options.window),
-            "warp": partial(normalize.warp, window=options.window),
-            "mva": normalize.mva,
-            "heq": normalize.equalize_histogram,
+            "mean": subtract_mean,
+            "sliding_mean": partial(subtract_sliding_mean, window=options.window),
+            "warp": partial(warp, window=options.window),
+            "mva": mva,
+            "heq": equalize_histogram,
         }
         for step in options.normalize:
             values = steps[step](values, lengths)  # type: ignore[operator]
         return PaddedFrames(values, lengths, times)
+
+
+def call_module(module: nn.Module, waveform: Tensor, like: Tensor, dimensions: int) -> Tensor:
+    """Pass one recording as [1, samples] with full scale at 1. Returns the result without its batch dimension.
+
+    Recordings go one at a time, since padding would change what most modules compute.
+    """
+    samples = send(waveform, like.device).to(like.dtype) * full_scale(waveform)
+    result = module(samples[None])
+    if not (isinstance(result, Tensor) and result.dim() == dimensions + 1 and len(result) == 1):
+        expected = "[1, frames, features]" if dimensions == 2 else "[1, dimension]"
+        found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise InputError(f"{type(module).__name__} must turn a waveform [1, samples] into {expected}, not {found}")
+    return result[0].to(like.dtype)
+
+
+class ModuleFrontend(BaseFrontend):
+    """`module` turns a waveform [1, samples] into evenly spaced frames [1, frames, features]."""
+
+    module: nn.Module
+    rate: int
+    features: int
+
+    def __init__(self, module: nn.Module, rate: int, features: int) -> None:
+        super().__init__(module=module, rate=rate, features=features)
+
+    @property
+    def sample_rate(self) -> int:
+        return self.rate
+
+    @property
+    def dimension(self) -> int:
+        return self.features
+
+    def padded(self, waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None = None) -> PaddedFrames:
+        utterances, device = (
+            [call_module(self.module, one, self.placement, 2) for one in waveforms],
+            self.placement.device,
+        )
+        if wrong := [one.shape[1] for one in utterances if one.shape[1] != self.features]:
+            raise InputError(
+                f"{type(self.module).__name__} gave {wrong[0]} features, and the model reads {self.features}"
+            )
+        values, lengths = pad_sequence(utterances, batch_first=True), torch.tensor([len(one) for one in utterances])
+        hops = torch.tensor([len(one) / self.rate for one in waveforms]) / lengths.clamp_min(1)
+        times = send((torch.arange(values.shape[1]) + 0.5) * hops[:, None], device)
+        keep = real_frames(send(lengths, device), values.shape[1])
+        if speech is not None:
+            keep &= speech_at(times, speech)
+        order = kept_first(keep)
+        return PaddedFrames(take_frames(values, order), keep.sum(1), times.gather(1, order))

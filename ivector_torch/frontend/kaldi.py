@@ -19,8 +19,15 @@ from ivector_torch.core.spans import spans
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count
 from ivector_torch.frontend.filters import dct_matrix, filter_bank
 from ivector_torch.frontend.frontend import BaseFrontend, PaddedFrames, speech_at
-from ivector_torch.frontend.normalize import subtract_sliding_mean, utterance_mean
-from ivector_torch.frontend.padded import add_deltas, full_scales, kept_first, real_frames, take_frames
+from ivector_torch.frontend.padded import (
+    add_deltas,
+    full_scales,
+    kept_first,
+    real_frames,
+    subtract_sliding_mean,
+    take_frames,
+    utterance_mean,
+)
 from ivector_torch.kernels.products import matmul
 
 _EPSILON = torch.finfo(torch.float32).eps

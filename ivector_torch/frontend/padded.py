@@ -1,15 +1,17 @@
-"""Operations on padded batches: values [B, T, ...] of which the first `lengths` [B] frames are real.
+"""Padded batches, whose values [B, T, ...] have `lengths` [B] real frames: deltas, windows and normalisation.
 
 Lengths stay on the device here, so nothing waits for it.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool1d
+from torch.nn.functional import max_pool1d, pad
 
-from ivector_torch.core.memory import send, send_all
+from ivector_torch.core.memory import block_size, send, send_all
+from ivector_torch.core.spans import spans
 
 
 def real_frames(lengths: Tensor, frames: int) -> Tensor:
@@ -80,3 +82,86 @@ def add_deltas(values: Tensor, lengths: Tensor, orders: int, window: int) -> Ten
         current = slope.mul_(scale)
         parts.append(slope.narrow(1, reach, frames))
     return torch.cat(parts, 2)
+
+
+_ARMA_ORDER = 2
+_ARMA_TAPS = 48  # the impulse response is below 1e-12 by then
+
+
+def utterance_mean(values: Tensor, lengths: Tensor) -> Tensor:
+    """[B, 1, D]."""
+    weights = real_frames(lengths, values.shape[1]).to(values.dtype) / lengths.clamp_min(1)[:, None]
+    return weights[:, None] @ values
+
+
+def subtract_mean(values: Tensor, lengths: Tensor) -> Tensor:
+    return values - utterance_mean(values, lengths)
+
+
+def _windows(lengths: Tensor, frames: int, window: int) -> tuple[Tensor, Tensor]:
+    """Start [B, T] and size [B, 1] of each frame's centred window, moved to lie inside the utterance."""
+    size = lengths.clamp(1, window)[:, None]
+    start = (torch.arange(frames, device=lengths.device) - window // 2).minimum(lengths[:, None] - size)
+    return start.clamp_min(0), size
+
+
+def subtract_sliding_mean(values: Tensor, lengths: Tensor, window: int) -> Tensor:
+    values = subtract_mean(values, lengths)  # keeps the running sums small
+    start, size = _windows(lengths, values.shape[1], window)
+    sums = pad(values, (0, 0, 1, 0)).cumsum(1)
+    return values - (take_frames(sums, start + size) - take_frames(sums, start)) / size[..., None]
+
+
+def _padding_last(values: Tensor, lengths: Tensor, padding: float) -> Tensor:
+    """[B, D, T], with padding that ranks above every real value."""
+    return values.detach().masked_fill(~real_frames(lengths, values.shape[1])[..., None], padding).mT.contiguous()
+
+
+def warp(values: Tensor, lengths: Tensor, window: int) -> Tensor:
+    """Feature warping: Φ⁻¹((r − ½) / W) for the rank r in a window of W frames. Ties share their mean rank."""
+    batch, frames, dimension = values.shape
+    window = min(window, frames)
+    start, size = _windows(lengths, frames, window)
+    series = _padding_last(values, lengths, torch.finfo(values.dtype).max).transpose(0, 1).reshape(dimension, -1)
+    windows = series.unfold(1, window, 1)  # [D, B T, W]
+    starts = (start + frames * torch.arange(batch, device=values.device)[:, None]).flatten()
+    # Σ sign(x − neighbour) = 2r − W − 1, with ties counted as halves.
+    balance = torch.empty_like(series)
+    for block in spans(batch * frames, block_size(16 * window, values.device)):
+        for row in range(dimension):
+            neighbours = windows[row].index_select(0, starts[block])
+            balance[row, block] = neighbours.sub_(series[row, block, None]).sign_().sum(1)
+    balance = (window - size)[..., None] - balance.T.reshape(batch, frames, dimension)  # padding counted as greater
+    return _gaussian_quantile((balance / size[..., None] + 1) / 2, lengths)
+
+
+def equalize_histogram(values: Tensor, lengths: Tensor) -> Tensor:
+    """HEQ: warping with the whole utterance as the window."""
+    ordered, order = _padding_last(values, lengths, math.inf).sort(2)
+    positions = torch.arange(values.shape[1], device=values.device)
+    rises = ordered[..., 1:] != ordered[..., :-1]
+    first = (pad(rises, (1, 0)) * positions).cummax(2).values  # of each run of equal values
+    last = positions[-1] - (pad(rises.flip(2), (1, 0)) * positions).cummax(2).values.flip(2)
+    quantiles = (first + last + 1).to(values.dtype) / (2 * lengths.clamp_min(1)[:, None, None])
+    return _gaussian_quantile(torch.empty_like(ordered).scatter_(2, order, quantiles).mT, lengths)
+
+
+def _gaussian_quantile(quantiles: Tensor, lengths: Tensor) -> Tensor:
+    quantiles = quantiles.masked_fill(~real_frames(lengths, quantiles.shape[1])[..., None], 0.5)
+    return math.sqrt(2) * torch.erfinv(2 * quantiles - 1)
+
+
+def mva(values: Tensor, lengths: Tensor) -> Tensor:
+    """Mean and variance normalisation, then y_t = (y_{t−2} + y_{t−1} + x_t + x_{t+1} + x_{t+2}) / 5.
+
+    x and y are zero, their mean, outside the utterance. The recursion runs as its impulse response.
+    """
+    frames, terms = values.shape[1], 2 * _ARMA_ORDER + 1
+    centred = subtract_mean(values, lengths) * real_frames(lengths, frames)[..., None]
+    standard = centred * (utterance_mean(centred.square(), lengths) + 1e-12).rsqrt()
+    ahead = pad(standard, (0, 0, 0, _ARMA_ORDER)).unfold(1, _ARMA_ORDER + 1, 1).sum(3) / terms
+    response, smooth = [1.0], ahead.clone()
+    for lag in range(1, min(_ARMA_TAPS, frames)):
+        response.append(sum(response[-_ARMA_ORDER:]) / terms)
+        smooth[:, lag:].add_(ahead[:, :-lag], alpha=response[-1])
+    return smooth

@@ -1,11 +1,17 @@
 """The universal background model, frame posteriors and Baum-Welch statistics."""
 
-from ivector_torch.gmm.aligned import gmm_from_posteriors, statistics_from_posteriors
-from ivector_torch.gmm.mixture import DiagonalGMM
+from ivector_torch.gmm.mixture import DiagonalGMM, ShortlistGMM
 from ivector_torch.gmm.pruned import PrunedGMM
-from ivector_torch.gmm.shortlist import ShortlistGMM
 from ivector_torch.gmm.statistics import Aligner, Statistics, collect_statistics
-from ivector_torch.gmm.training import GMMAccumulator, UBMOptions, refine_ubm, train_ubm, with_shortlists
+from ivector_torch.gmm.training import (
+    GMMAccumulator,
+    UBMOptions,
+    gmm_from_posteriors,
+    refine_ubm,
+    statistics_from_posteriors,
+    train_ubm,
+    with_shortlists,
+)
 
 __all__ = [
     "Aligner",

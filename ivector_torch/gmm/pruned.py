@@ -10,8 +10,7 @@ from ivector_torch.core.memory import block_size, send, shrinking
 from ivector_torch.core.spans import spans
 from ivector_torch.gmm.mixture import DiagonalGMM
 from ivector_torch.gmm.statistics import Aligner, Statistics
-from ivector_torch.kernels.densities import LN2
-from ivector_torch.kernels.groups import Groups
+from ivector_torch.kernels.densities import LN2, Groups
 
 _FRAMES_PER_BLOCK = 2**16  # on a CPU, where each Gaussian should get many of them
 

@@ -1,4 +1,4 @@
-"""Training the UBM by EM, growing it by splitting."""
+"""Training the UBM by EM and splitting, or from frame posteriors of the user's own."""
 
 import dataclasses
 import math
@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.linalg import fitting, seeded_normal, seeded_sample
+from ivector_torch.core.frames import Frames
+from ivector_torch.core.linalg import fitting, kernel, seeded_normal, seeded_sample
 from ivector_torch.core.memory import send, shrinking
 from ivector_torch.core.options import Count, Natural, Positive, option_set
 from ivector_torch.core.parallel import MAX_TASKS, add_blocks
 from ivector_torch.core.spans import spans
 from ivector_torch.distributed import ALONE, World
-from ivector_torch.gmm.mixture import DiagonalGMM
-from ivector_torch.gmm.shortlist import ShortlistGMM
+from ivector_torch.gmm.mixture import DiagonalGMM, ShortlistGMM
+from ivector_torch.gmm.statistics import Statistics
 
 MIN_FRAMES_PER_GAUSSIAN = 10
 _SCALE_FRAMES = 5000  # enough for the overall mean and variance
@@ -184,3 +185,30 @@ def _split(gmm: DiagonalGMM, components: int, seed: int) -> DiagonalGMM:
         means = torch.cat([means, means[old] + shifts])
         means[old] -= shifts
     return DiagonalGMM(*(send(part, gmm.means.device) for part in (weights, means, variances)))
+
+
+@fitting
+def gmm_from_posteriors(frames: Tensor, posteriors: Tensor, variance_floor: float = 0.001) -> DiagonalGMM:
+    """Each class's weight, mean and variance, from frames [N, D] and posteriors [N, C]."""
+    _check(frames, posteriors)
+    classes, (variance, mean) = posteriors.shape[1], torch.var_mean(frames, 0)
+    overall = DiagonalGMM(
+        frames.new_full((classes,), 1 / classes), mean.repeat(classes, 1), variance.repeat(classes, 1)
+    )
+    accumulator = GMMAccumulator(overall)
+    accumulator.moments += posteriors.to(frames).T @ overall.expand(frames)
+    return accumulator.maximize(variance_floor * variance)
+
+
+@kernel
+def statistics_from_posteriors(gmm: DiagonalGMM, frames: Frames, posteriors: Tensor) -> Statistics:
+    """Statistics about the means of `gmm`, from posteriors [frames, C] that are packed like the frames."""
+    _check(frames.values, posteriors, len(gmm.means))
+    return dataclasses.replace(gmm.statistics_given(frames, posteriors.to(gmm.means)), ubm=gmm.fingerprint())
+
+
+def _check(frames: Tensor, posteriors: Tensor, classes: int | None = None) -> None:
+    if posteriors.dim() != 2 or len(posteriors) != len(frames) or classes not in (None, posteriors.shape[1]):
+        raise InputError(f"expected posteriors [{len(frames)}, {classes or 'C'}], not {list(posteriors.shape)}")
+    if not (posteriors >= 0).all():
+        raise InputError("posteriors must be probabilities: these hold negative or NaN values, as logits would")

@@ -1,9 +1,11 @@
-"""Outputs appear whole or not at all, and keep the links and permissions of what they replace."""
+"""Outputs appear whole or not at all, keep the links and permissions of what they replace, and stay out of models."""
 
 import errno
+import itertools
 import os
 import shutil
 import stat
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -127,3 +129,27 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+MODEL_DESCRIPTION = "model.json"
+# A model that replaces another takes the name that is free, so the old one is whole until the description changes.
+MODEL_TENSOR_FILES = ("model.safetensors", "model.2.safetensors")
+
+
+def new_run_folder() -> Path:
+    """Make runs/DATE_TIME, with a number if that is taken. Making the folder is what reserves the name."""
+    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+    for number in itertools.count():
+        folder = Path("runs", f"{stamp}_{number}" if number else stamp)
+        folder.parent.mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    return folder
+
+
+def require_outside_models(path: Path, name: str) -> None:
+    """Other files in a model's folder would keep the model from ever being replaced. `name` is for the message."""
+    for folder in (followed(path), *followed(path).parents):
+        if (folder / MODEL_DESCRIPTION).is_file() and any((folder / file).is_file() for file in MODEL_TENSOR_FILES):
+            raise InputError(f"{name}: lies inside the stored model {folder}, which holds nothing but the model")

@@ -1,11 +1,16 @@
-"""Frame posteriors from log-likelihoods, without a pass that only normalises them."""
+"""Frame posteriors from log-likelihoods, and the products in which each frame meets only a few Gaussians."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
-from ivector_torch.kernels.products import matmul
+from ivector_torch.core.linalg import sum_by
+from ivector_torch.core.spans import round_up
+from ivector_torch.kernels.products import matmul, operand, products
 
 LN2 = math.log(2)
 _NEGLIGIBLE = -60.0  # log₂ of the least posterior: smaller ones lead to denormal numbers, which slow the next product
@@ -33,3 +38,103 @@ class Densities(NamedTuple):
     def weigh(self, values: Tensor, weights: Tensor | float = 1.0) -> Tensor:
         """Σ_t γ_tc weights_t values_t: [..., N, K] to [..., C, K]. Scaling the values is cheaper than forming γ."""
         return matmul(self.relative, values * (weights / self.total)[..., None])
+
+
+class ShortlistKernel:
+    """For `lists` [K, S] of Gaussians, whose log₂ likelihoods are coefficients [C, 2D + 1] times [1, x, x²]."""
+
+    def __init__(self, lists: Tensor, coefficients: Tensor) -> None:
+        self.lists, self.coefficients, self.components = lists, coefficients[lists], len(coefficients)
+        gaussians, self.places = lists.flatten().sort(stable=True)
+        self.starts = torch.searchsorted(gaussians, torch.arange(self.components))  # of each Gaussian's places
+
+    def moments(
+        self, expanded: Tensor, choices: Tensor, lengths: Tensor, second_order: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Σ γ [1, x] of each utterance, and Σ γ x² of all, for packed frames [N, 2D + 1] that chose lists [N].
+
+        The frames go into tiles, each of one list and one utterance, whose statistics are then one batched product.
+        """
+        (count, size), dimension = self.lists.shape, expanded.shape[1] // 2
+        tile = 32 if len(expanded) >= 32 * count * len(lengths) else 16
+        slots, tiles = _tiled(choices, lengths, count, tile)
+        columns = min(round_up(1 + dimension, 16), expanded.shape[1])  # whole SIMD vectors are faster
+        sums, squares = (
+            expanded.new_zeros(count, len(lengths), size, columns),
+            expanded.new_zeros(self.components, dimension),
+        )
+        for index, own in enumerate(slots.split(tiles.sum(1).tolist())):
+            if not len(own):
+                continue
+            frames = expanded.index_select(0, own.flatten().clamp_min(0))
+            relative, total, _ = Densities.of(matmul(self.coefficients[index], frames.T))
+            frames *= ((own.flatten() >= 0) / total)[:, None]
+            by_tile = frames.new_empty(len(own), size, columns)
+            left, right = relative.view(size, -1, tile).transpose(0, 1), frames.unflatten(0, own.shape)[..., :columns]
+            products(operand(left), operand(right), operand(by_tile))
+            sums[index].index_add_(0, torch.repeat_interleave(tiles[index]), by_tile)
+            if second_order:
+                squares.index_add_(0, self.lists[index], matmul(relative, frames[:, 1 + dimension :]))
+        return self._by_gaussian(sums)[..., : 1 + dimension], squares if second_order else None
+
+    def _by_gaussian(self, sums: Tensor) -> Tensor:
+        """Add up each Gaussian's places in the lists: [K, B, S, columns] to [B, C, columns]."""
+        count, batch, size, columns = sums.shape
+        places, utterances = self.places, torch.arange(batch)[:, None]
+        rows = (places // size * batch + utterances) * size + places % size
+        offsets = self.starts + utterances * count * size
+        return embedding_bag(rows.flatten(), sums.view(-1, columns), offsets.flatten(), mode="sum").unflatten(
+            0, (batch, -1)
+        )
+
+
+def _tiled(choices: Tensor, lengths: Tensor, count: int, tile: int) -> tuple[Tensor, Tensor]:
+    """Frame numbers [tiles, tile] by list and then utterance, padded with −1, and the number of tiles [K, B]."""
+    cells, order = (choices * len(lengths) + torch.repeat_interleave(lengths)).sort(stable=True)
+    frames = cells.bincount(minlength=count * len(lengths))
+    padding = -frames % tile
+    slots = order.new_full((len(order) + int(padding.sum()),), -1)
+    slots[torch.arange(len(order)) + (padding.cumsum(0) - padding)[cells]] = order
+    return slots.view(-1, tile), ((frames + padding) // tile).view(count, -1)
+
+
+_LEAST_TILE, _LARGEST_TILE = 16, 256  # rows
+
+
+class Groups:
+    """P items in `count` groups, sorted into S slots so that each group's slots are consecutive.
+
+    A CPU then takes one group at a time, which stays in its cache. For a GPU the groups are padded to whole tiles, and
+    all tiles go through one batched product. The same code serves both by broadcasting:
+
+        for key, rows in zip(groups.keys, groups.split(values[groups.items])):
+            rows @ matrices[key]
+    """
+
+    items: Tensor  # [S]: the item in each slot. Padding repeats an item
+    slots: Tensor  # [P]: each item's slot
+    keys: Sequence[int | Tensor]  # each part's group, or on a GPU one tensor with the group of each tile
+
+    def __init__(self, groups: Tensor, count: int) -> None:
+        ordered, order = groups.sort(stable=True)
+        positions = torch.arange(len(groups), device=groups.device)
+        if groups.is_cpu:
+            sizes = {group: size for group, size in enumerate(groups.bincount().tolist()) if size} or {0: 0}
+            self.items, self.keys, self._sizes, self._tile = order, list(sizes), list(sizes.values()), 0
+        else:
+            self._tile = tile = min(_LARGEST_TILE, max(_LEAST_TILE, len(groups) // count // _LEAST_TILE * _LEAST_TILE))
+            padding = -sum_by(torch.ones_like(groups), groups, count) % tile  # `bincount` would wait for the device
+            positions += (padding.cumsum(0) - padding)[ordered]
+            tiles = len(groups) // tile + min(count, len(groups))  # enough, however the items fall
+            self.items = order.new_zeros(tiles * tile).index_copy_(0, positions, order)
+            self.keys = [groups[self.items[::tile]]]
+        self.slots = torch.empty_like(order).index_copy_(0, order, positions)
+
+    @property
+    def is_filled(self) -> Tensor:
+        """[S]: false for padding."""
+        return torch.zeros_like(self.items, dtype=torch.bool).index_fill_(0, self.slots, True)
+
+    def split(self, values: Tensor) -> tuple[Tensor, ...]:
+        """Views of [S, ...], one for each key: [rows, ...] for a group, or [tiles, rows, ...]."""
+        return (values.unflatten(0, (-1, self._tile)),) if self._tile else values.split(self._sizes)

@@ -1,6 +1,11 @@
-"""Large matrix products, by the fastest library for the device."""
+"""Matrix products by the fastest library for the device: large ones, thin batched ones, and those with T.
+
+NumPy's OpenBLAS has AVX-512 kernels for these that are twice as fast as torch.bmm on AMD processors, and NumPy slices
+ten times faster than torch. Where those kernels exist, `operand` turns a tensor into an array over the same memory.
+"""
 
 import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +14,10 @@ import threadpoolctl
 import torch
 from torch import Tensor
 
-from ivector_torch.core.spans import round_up
+from ivector_torch.core.memory import block_size
+from ivector_torch.core.parallel import MAX_TASKS, for_blocks, map_blocks
+from ivector_torch.core.spans import round_up, spans
+from ivector_torch.kernels import is_tuned_for
 
 # torch.mm calls MKL, which is slow on AMD processors. With AVX-512 oneDNN is twice as fast there, and with AVX2
 # NumPy's OpenBLAS is a third faster.
@@ -73,3 +81,72 @@ def reused_size(count: int) -> int:
     There are eight sizes to an octave. They stop short of the powers of two, whose rows would collide in the cache.
     """
     return round_up(count, 16) if count <= 240 else round_up(count + 16, 2 ** ((count + 15).bit_length() - 4)) - 16
+
+
+Operand = Any  # a tensor or an array. Use only what they share: slices, `swapaxes`, `shape` and arithmetic
+
+_MAX_PRODUCTS = 100**3  # up to here OpenBLAS copies no operand, and stays on the calling thread
+
+
+def _numpy_has_small_kernels() -> bool:
+    return numpy_blas().get("architecture") in ("SkylakeX", "Cooperlake", "SapphireRapids")
+
+
+def operand(tensor: Tensor) -> Operand:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
+    return tensor.detach().numpy() if is_plain and (_numpy_has_small_kernels() or prefers_openblas()) else tensor
+
+
+def as_tensor(matrices: Operand) -> Tensor:
+    return matrices if isinstance(matrices, Tensor) else torch.from_numpy(matrices)
+
+
+def products(left: Operand, right: Operand, out: Operand) -> None:
+    """out = left @ right, for [n, M, K] and [n, K, N] or [K, N]. All three may be parts of one buffer."""
+    if isinstance(out, np.ndarray):
+        _array_products(left, right, out)
+    elif out.is_contiguous():
+        torch.matmul(left, right, out=out)
+    else:
+        out.copy_(left @ right)  # writing through strides, torch would take the matrices one by one
+
+
+def _array_products(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    (_, height, width), room = out.shape, _MAX_PRODUCTS // max(1, left.shape[2])
+    if height * width <= room or prefers_openblas():
+        np.matmul(left, right, out=out)
+        return
+    across = min(width, max(64, room // height // 64 * 64))  # the kernel is four vectors wide
+    for rows, start in itertools.product(spans(height, max(1, room // across)), range(0, width, across)):
+        np.matmul(left[:, rows], right[..., start : start + across], out=out[:, rows, start : start + across])
+
+
+def transposed(matrices: Operand) -> Operand:
+    return matrices.swapaxes(1, 2)
+
+
+def _gaussian_blocks(matrix: Tensor) -> list[slice]:
+    if not is_tuned_for(matrix):
+        return [slice(None)]
+    size = block_size(4 * matrix.shape[1] * max(256, matrix.shape[2]), matrix.device)
+    return spans(len(matrix), max(size, len(matrix) // MAX_TASKS))
+
+
+def project(first: Tensor, scale: Tensor, matrix: Tensor) -> Tensor:
+    """Σ_c (first_bc ∘ scale_bc) matrix_c: [B, C, D] and [C, D, R] to [B, R]. `scale` is [C, D] or [B, C, 1]."""
+
+    def part(block: slice) -> Tensor:
+        return matmul((first[:, block] * scale[..., block, :]).flatten(1), matrix[block].flatten(0, 1))
+
+    return functools.reduce(torch.add, list(map_blocks(part, _gaussian_blocks(matrix), first.device)))
+
+
+def add_outer(total: Tensor, first: Tensor, latent: Tensor, scale: Tensor | None = None) -> None:
+    """total += Σ_b latent_b ⊗ (first_b ∘ scale_b), into [R, C, D]: in that order no large array is transposed."""
+    transposed = latent.T.contiguous()
+
+    def add(block: slice) -> None:
+        scaled = first[:, block] if scale is None else first[:, block] * scale[:, block]
+        total[:, block].flatten(1).add_(matmul(transposed, scaled.flatten(1)))
+
+    for_blocks(add, _gaussian_blocks(total.permute(1, 2, 0)), first.device)

@@ -1,14 +1,25 @@
-"""Batches of symmetric R×R matrices, with the operations that the total-variability model needs of them."""
+"""Batches of symmetric R×R matrices: the plain form, and the CPU's in strips at about half the memory and work.
 
+Nearly all the arithmetic is in batched products, which run much faster than LAPACK does at these sizes.
+
+Each matrix is its upper triangle, cut into strips of rows. A strip of the whole batch, [n, rows, R − top], is dense,
+so sums over Gaussians or utterances are plain matrix products.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ivector_torch.core.linalg import identity
-from ivector_torch.core.memory import batch_size
-from ivector_torch.core.spans import spans
+from ivector_torch.core.memory import allocate, batch_size, block_size
+from ivector_torch.core.parallel import for_blocks, map_blocks, worker_count
+from ivector_torch.core.spans import round_up, spans
+from ivector_torch.kernels.products import Operand, as_tensor, matmul, operand, products, transposed
 
 
 class Solution(NamedTuple):
@@ -106,3 +117,197 @@ class DenseBatch:
         half_log_determinants = factor.diagonal(dim1=1, dim2=2).log().sum(1)
         definite = (failures == 0) & half_log_determinants.isfinite()
         return factor, Solution(values, halfway.square().sum(1), half_log_determinants, definite)
+
+
+STRIP_ROWS = 16
+_VECTOR = 16  # products are much faster on rows of whole SIMD vectors, so the right-hand sides are padded with zeros
+
+
+def strip_rows(rank: int) -> list[slice]:
+    return [slice(top, min(top + STRIP_ROWS, rank)) for top in range(0, rank, STRIP_ROWS)]
+
+
+class Cholesky:
+    """A = UᵀU for the strips of matrices A [n, R, R], together with Z = U⁻ᵀB for right-hand sides B [n, R, K].
+
+    Where a matrix is not positive definite, `definite` says so and its other results mean nothing.
+    """
+
+    @np.errstate(all="ignore")
+    def __init__(self, strips: Sequence[Tensor], right: Tensor) -> None:
+        count, self.rank, self.sides = right.shape
+        rank, end = self.rank, self.rank + self.sides
+        width = round_up(end, _VECTOR)
+        self._work = allocate(right, count, width, width)  # [U Z]; the rows below are room for `second_moments`
+        self._scratch = right.new_empty(count, STRIP_ROWS, width)
+        self._steps: list[tuple[slice, Operand]] = []  # each strip's rows, and −U⁻ᵀ of its diagonal block
+        work, scratch, targets = operand(self._work), operand(self._scratch), operand(right)
+        negative_identity, failures = -identity(STRIP_ROWS, right), []
+        for rows, strip in zip(strip_rows(rank), strips, strict=True):
+            top, height = rows.start, rows.stop - rows.start
+            excess = scratch[:, :height]  # what the rows above explain, less [A B]
+            products(transposed(work[:, :top, rows]), work[:, :top, top:], excess[..., top:])
+            excess[..., top:rank] -= operand(strip)
+            excess[..., rank:end] -= targets[:, rows]
+            block, failure = torch.linalg.cholesky_ex(as_tensor(transposed(-excess[..., rows])))
+            if height < STRIP_ROWS:
+                negative_identity = negative_identity[:height, :height]
+            inverse = operand(torch.linalg.solve_triangular(block, negative_identity, upper=False))
+            products(inverse, excess[..., top:], work[:, rows, top:])
+            self._steps.append((rows, inverse))
+            failures.append(failure)
+        self.half_log_determinants = self._work.diagonal(dim1=1, dim2=2)[:, :rank].log().sum(1)  # ½ log|A| [n]
+        self.definite = ~torch.stack(failures).any(0) & self.half_log_determinants.isfinite()  # [n]
+        self.quadratic_forms = self._work[:, :rank, rank:end].square().sum(1)  # the diagonal of BᵀA⁻¹B [n, K]
+
+    @np.errstate(all="ignore")
+    def solve(self) -> Tensor:
+        """A⁻¹B [n, R, K], from [U Z] [X; −I] = 0."""
+        end, columns = self.rank + self.sides, 1 if self.sides == 1 else round_up(self.sides, _VECTOR)
+        solution = self._work.new_empty(len(self._work), end, columns)
+        solution[:, self.rank :] = -identity(columns, solution)[: self.sides]
+        work, found = operand(self._work), operand(solution)
+        scratch = operand(solution.new_empty(len(solution), STRIP_ROWS, columns))
+        for rows, inverse in reversed(self._steps):
+            known = scratch[:, : rows.stop - rows.start]
+            products(work[:, rows, rows.stop : end], found[:, rows.stop :], known)
+            products(transposed(inverse), known, found[:, rows])
+        return solution[:, : self.rank, : self.sides]
+
+    @np.errstate(all="ignore")
+    def second_moments(self, out: Sequence[Tensor]) -> Tensor:
+        """X = A⁻¹B, with A⁻¹ + XXᵀ written to `out`. This uses the factor up.
+
+        With V = [U Z; 0 I], the inverse of VᵀV is [A⁻¹ + XXᵀ, −X; −Xᵀ, I]. It grows upward from that last corner.
+        """
+        rank, work, scratch = self.rank, operand(self._work), operand(self._scratch)
+        self._work[:, rank:, rank:] = identity(work.shape[1] - rank, self._work)
+        for (rows, inverse), strip in zip(reversed(self._steps), reversed(out), strict=True):
+            rest, known = slice(rows.stop, None), scratch[:, : rows.stop - rows.start]
+            products(work[:, rows, rest], work[:, rest, rest], known[..., rest])
+            corner = known[..., rows]
+            corner[:] = inverse  # in row order, which the next product needs to be fast
+            products(transposed(known[..., rest]), corner, work[:, rest, rows])  # cheaper than transposing the rows
+            products(work[:, rows, rest], work[:, rest, rows], corner)
+            corner += inverse
+            products(transposed(inverse), known[..., rows.start :], work[:, rows, rows.start :])
+            operand(strip)[:] = work[:, rows, rows.start : rank]
+        return -self._work[:, :rank, rank : rank + self.sides]
+
+
+_PANEL_COLUMNS = 64
+_FEW_UNKNOWNS = 1600  # in a batch. Up to here LAPACK beats the strips' many calls: measured at ranks 50 to 600, on AVX2
+
+
+class StripBatch:
+    """See `kernels.symmetric.SymmetricBatch` for what each method computes."""
+
+    storage: Tensor
+
+    def __init__(self, strip: Callable[[int], Tensor], rank: int) -> None:
+        self.strip, self.rank, self.indices = strip, rank, range(len(strip_rows(rank)))
+
+    @classmethod
+    def of(cls, strips: Sequence[Tensor]) -> Self:
+        return cls(strips.__getitem__, strips[0].shape[2])
+
+    @classmethod
+    def zeros(cls, count: int, rank: int, like: Tensor) -> Self:
+        shapes = [(count, rows.stop - rows.start, rank - rows.start) for rows in strip_rows(rank)]
+        storage = allocate(like, sum(map(math.prod, shapes))).zero_()
+        pieces = storage.split(list(map(math.prod, shapes)))
+        batch = cls.of([piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)])
+        batch.storage = storage
+        return batch
+
+    @classmethod
+    def gram(cls, matrix: Tensor, variances: Tensor, transient: bool = False) -> Self:
+        """A transient one computes each strip anew whenever it is read."""
+        rank, all_rows = matrix.shape[2], strip_rows(matrix.shape[2])
+
+        def strip(index: int) -> Tensor:
+            rows = all_rows[index]
+            scaled = matrix[..., rows] / variances[..., None]
+            result = allocate(scaled, len(scaled), scaled.shape[2], rank - rows.start)
+            products(operand(scaled.mT), operand(matrix[..., rows.start :]), operand(result))
+            return result
+
+        return cls(strip, rank) if transient else cls.of(list(map_blocks(strip, range(len(all_rows)), matrix.device)))
+
+    def __getitem__(self, which: slice) -> Self:
+        return self.of(self._strips(which))
+
+    def _strips(self, which: slice) -> list[Tensor]:
+        return [self.strip(index)[which] for index in self.indices]
+
+    def dense(self) -> Tensor:
+        strips = map(self.strip, self.indices)
+        upper = torch.cat([torch.nn.functional.pad(strip, (self.rank - strip.shape[2], 0)) for strip in strips], 1)
+        return upper.triu() + upper.triu(1).mT
+
+    def weighted_sums(self, weights: Tensor) -> Self:
+        def combine(index: int) -> Tensor:
+            terms = self.strip(index)
+            return matmul(weights, terms.flatten(1)).unflatten(1, terms.shape[1:])
+
+        return self.of(list(map_blocks(combine, self.indices, weights.device)))
+
+    def add_weighted_sums(self, weights: Tensor, terms: Self) -> None:
+        transposed = weights.T.contiguous()
+
+        def add(index: int) -> None:
+            self.strip(index).flatten(1).add_(matmul(transposed, terms.strip(index).flatten(1)))
+
+        for_blocks(add, self.indices, weights.device)
+
+    def add_identity(self, scales: Tensor | float) -> None:
+        for index in self.indices:
+            self.strip(index).diagonal(dim1=1, dim2=2).add_(scales)
+
+    def solve(self, right: Tensor, into_second_moments: bool = False) -> Solution:
+        if right.numel() <= _FEW_UNKNOWNS and not into_second_moments:
+            return DenseBatch(self.dense()).solve(right)
+        values = torch.empty_like(right)
+
+        def finish(factors: Cholesky, block: slice) -> None:
+            found = factors.second_moments(self._strips(block)) if into_second_moments else factors.solve()
+            values[block] = found[..., 0]
+
+        quadratic_forms, *rest = self._factor_in_blocks(right[..., None], finish)
+        return Solution(values, quadratic_forms[:, 0], *rest)
+
+    def solve_rows(self, rows: Tensor, lower: Tensor | None, out: Tensor) -> Solution:
+        # The triangular matrix as groups of columns, each without the zeros above it, by their first column.
+        lefts = range(0, self.rank, _PANEL_COLUMNS)
+        panels = {} if lower is None else {n: lower[n:, n : n + _PANEL_COLUMNS].contiguous() for n in lefts}
+
+        @np.errstate(all="ignore")  # the rows of a matrix that is not definite may be NaN
+        def finish(factors: Cholesky, block: slice) -> None:
+            solved = factors.solve().mT
+            if lower is None:
+                out[block] = solved
+            for left, panel in panels.items():
+                products(
+                    operand(solved[..., left:]), operand(panel), operand(out[block, :, left:][..., :_PANEL_COLUMNS])
+                )
+
+        return Solution(out, *self._factor_in_blocks(rows.mT, finish))
+
+    def _factor_in_blocks(self, right: Tensor, finish: Callable[[Cholesky, slice], None]) -> list[Tensor]:
+        """`finish` uses each block's factors while they are in the cache. Returns the last three of a `Solution`."""
+
+        def factor(block: slice) -> tuple[Tensor, Tensor, Tensor]:
+            factors = Cholesky(self._strips(block), right[block])
+            finish(factors, block)
+            return factors.quadratic_forms, factors.half_log_determinants, factors.definite
+
+        results = map_blocks(factor, system_blocks(len(right), self.rank, right.device), right.device)
+        return [torch.cat(column) for column in zip(*results, strict=True)]
+
+
+def system_blocks(count: int, rank: int, device: torch.device) -> list[slice]:
+    """Blocks that are large enough to hide the cost of the many calls, and that leave work for every core."""
+    # A step reads a quarter of each matrix at most, and only that has to stay in the cache.
+    workers, size = worker_count(device), block_size(rank * (rank + STRIP_ROWS), device)
+    rounds = max(1, math.ceil(count / size / workers))
+    return spans(count, max(math.ceil(count / (rounds * workers)), size // 4, 1))

@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivector_torch.adaptation.augmentation import Augmentation, Copy
 from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.core.linalg import seeded_permutation
-from ivector_torch.io.audio import Clip, Header, file_stamp, read_header
-from ivector_torch.io.corpus import Corpus
-from ivector_torch.io.sources import Embedding, StoredFeatures, Utterance
+from ivector_torch.io.audio.clips import Clip, file_stamp
+from ivector_torch.io.audio.read import Header, read_header
+from ivector_torch.io.lists.corpus import Corpus
+from ivector_torch.io.lists.listings import Embedding, StoredFeatures, Utterance
+from ivector_torch.model.recordings import Loaded, LongRecording, Recording, load, load_features
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.run import Run
-from ivector_torch.systems.recordings import Loaded, LongRecording, Recording, load, load_features
+from ivector_torch.simulation.copies import Augmentation, Copy
 
 _FRAMES_PER_SECOND = 100  # of stored features, for planning only
 

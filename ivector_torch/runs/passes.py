@@ -1,32 +1,50 @@
 """Passes over a dataset. What a later pass or run can use again is kept in the cache, shard by shard."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ivector_torch.backend.fusion_trials import UNCHANGED
-from ivector_torch.backend.labels import number_speakers
-from ivector_torch.backend.scorer import Items
+from ivector_torch.backend.calibration import UNCHANGED
+from ivector_torch.backend.scorer import Items, number_speakers
+from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.core.linalg import seeded_sample
 from ivector_torch.core.memory import send
-from ivector_torch.core.parallel import read_ahead
+from ivector_torch.core.parallel import map_blocks, read_ahead
 from ivector_torch.frontend import SileroDetector, SpeechDetector
-from ivector_torch.frontend.silero_network import RATE as SILERO_RATE
+from ivector_torch.frontend.silero import RATE as SILERO_RATE
 from ivector_torch.gmm import Statistics
-from ivector_torch.io.sources import Utterance
+from ivector_torch.io.lists.listings import Embedding, Utterance
+from ivector_torch.model.analyzer import NO_SPEECH, Analyzer, Rereadable, in_batches
+from ivector_torch.model.combiners import with_genders
+from ivector_torch.model.embedders import Embedder, Embeddings, analyzer_for, as_tensors, from_tensors, summaries
+from ivector_torch.model.recordings import LongRecording, Recording
+from ivector_torch.model.stream import Stream
+from ivector_torch.model.system import Verifier
 from ivector_torch.runs.cache import Entry, digest
 from ivector_torch.runs.dataset import Dataset, by_recording, located, require_mostly_usable
 from ivector_torch.runs.dataset import Entry as DatasetEntry
 from ivector_torch.runs.shards import Shard, Shards
-from ivector_torch.systems.analysis import Analyzer, Rereadable, in_batches
-from ivector_torch.systems.combiners import with_genders
-from ivector_torch.systems.embedders import Embedder, analyzer_for, summaries
-from ivector_torch.systems.embeddings import Embeddings, as_tensors, from_tensors
-from ivector_torch.systems.provenance import require_one_extractor
-from ivector_torch.systems.verifier import Verifier
+
+
+def require_one_extractor(system: Verifier | None, utterances: Iterable[Utterance]) -> str | None:
+    """Of the model and of all vectors that `extract` wrote. Its digest is returned, where any of them names it."""
+    examples = {u.source.extractor: u for u in utterances if isinstance(u.source, Embedding) and u.source.extractor}
+    expected, owner = system and system.info.get("embeddings_extractor"), "the model's"
+    if examples and system and not system.reads_embeddings:
+        expected = system.embedder_fingerprint()
+    for extractor, utterance in examples.items():
+        if not expected:
+            expected, owner = extractor, f"that of {utterance.origin}"
+        if extractor != expected:
+            raise InputError(
+                f"{utterance.origin}: these vectors come from another extractor than {owner}. "
+                "Extract them again with the same model"
+            )
+    return str(expected) if expected else None
 
 
 class EmbeddedCorpus(NamedTuple):
@@ -218,3 +236,52 @@ def _summaries(shards: Shards, shard: Shard, embedders: Sequence[Embedder], keep
 
 def _statistics_name(shard_key: str, embedder: Embedder) -> str:
     return f"statistics/{digest(shard_key, embedder.summary_identity)}"
+
+
+_HOP_MS, _FRAME_MS = 10, 25  # of the features that Kaldi's acoustic models read, whatever the system's own are
+_BLOCK_SECONDS = 60
+
+
+def online_vectors(
+    system: Verifier, dataset: Dataset, period: int, half_life: float | None
+) -> Iterator[tuple[Utterance, Tensor]]:
+    """Each usable utterance with its matrix, on the CPU, as it is finished. The others join the dataset's problems."""
+
+    def extract(utterance: Utterance) -> Tensor | str:
+        try:
+            if isinstance(loaded := dataset.decode(utterance), str):
+                return loaded
+            assert isinstance(loaded, Recording | LongRecording)
+            return online_matrix(Stream(system, loaded.rate, half_life), loaded, period)
+        except UnusableAudio as problem:
+            return str(problem)
+
+    listed, console = dataset.utterances, dataset.run.console
+    utterances = [listed[position] for position in by_recording(listed)]
+    with console.stage(f"online extraction, {dataset.name}", len(utterances)):
+        for utterance, found in zip(utterances, map_blocks(extract, utterances, system.device), strict=True):
+            console.advance()
+            if isinstance(found, str):
+                dataset.problems[utterance.id] = located(utterance, found)
+            else:
+                yield utterance, found
+
+
+def online_matrix(stream: Stream, recording: Recording | LongRecording, period: int) -> Tensor:
+    """[rows, R]: row i is the vector after (i + 1) × `period` frames, and the last row is that at the end.
+
+    As from ivector-extract-online2, there is a row for every `period` frames that have begun.
+    """
+    rate, rows, length = recording.rate, [], 0
+    blocks = recording.blocks(_BLOCK_SECONDS) if isinstance(recording, LongRecording) else [recording.samples]
+    step = period * _HOP_MS * rate  # in thousandths of a sample
+    for block in blocks:
+        numbers = range(1000 * length // step + 1, 1000 * (length + len(block)) // step + 1)
+        rows.append(stream.trace(block, [number * step // 1000 for number in numbers]).float().cpu())
+        length += len(block)
+    if not stream.speech_seconds:
+        raise UnusableAudio(f"{recording.name}: {NO_SPEECH}")
+    frames = 1 + (1000 * length - _FRAME_MS * rate) // (_HOP_MS * rate)
+    matrix = torch.cat([*rows, stream.vector[None].float().cpu()])
+    matrix[(frames - 1) // period] = matrix[-1]
+    return matrix[: math.ceil(frames / period)]

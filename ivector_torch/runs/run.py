@@ -17,10 +17,10 @@ from ivector_torch.core.model import Model
 from ivector_torch.core.options import Positive, option_set
 from ivector_torch.core.precision import full_precision
 from ivector_torch.distributed import ALONE, World
-from ivector_torch.io.folders import require_outside_models
+from ivector_torch.io.atomic import require_outside_models
 from ivector_torch.runs.cache import Cache, DeviceCache, Entry, digest
 from ivector_torch.runs.console import Console
-from ivector_torch.systems import store
+from ivector_torch.store import models
 
 M = TypeVar("M", bound=Model)
 Observer = Callable[[float], None]
@@ -63,7 +63,7 @@ class Run:
         objectives = console.objectives[stage]
         if entry is not None and agreed:
             tensors = {key: tensor.clone() for key, tensor in entry.tensors.items()}
-            model = store.put_together(entry.notes["model"], tensors).to(self.device)
+            model = models.put_together(entry.notes["model"], tensors).to(self.device)
             objectives += entry.notes["objective"]
             if len(objectives) == iterations:
                 console.say(f"  cached    {stage}")
@@ -73,7 +73,7 @@ class Run:
             while model is None or len(objectives) < iterations:
                 model = start() if model is None else step(model, observe)
                 if self.world.leads:
-                    tree, tensors = store.take_apart(model)
+                    tree, tensors = models.take_apart(model)
                     self.cache.put(name, Entry(tensors, {"model": tree, "objective": objectives}))
         return model
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from ivector_torch.backend.scorer import Items, concatenate
 from ivector_torch.core.memory import budget_bytes, send
 from ivector_torch.core.parallel import map_blocks, read_ahead, worker_count
+from ivector_torch.model.analyzer import BATCH_SECONDS, Analyzer, Batch, Spoken, in_batches
+from ivector_torch.model.recordings import PIECE_SECONDS, Loaded
 from ivector_torch.runs.cache import Entry as CacheEntry
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset, Entry, by_recording, located
-from ivector_torch.systems.analysis import BATCH_SECONDS, Analyzer, Batch, Spoken, in_batches
-from ivector_torch.systems.recordings import PIECE_SECONDS, Loaded
 
 _DECODED_AHEAD_SECONDS = 600
 _BYTES_PER_SECOND = 500_000  # of audio in a shard, with its features and statistics

@@ -1,34 +1,201 @@
-"""Training what follows the embedders: back ends, cohorts, and a calibration on held-out speakers."""
+"""Training what follows the embedders: back ends, cohorts, and a fusion or calibration on held-out speakers."""
 
 import dataclasses
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ivector_torch.adaptation import coral
-from ivector_torch.backend import fit_calibration, fit_norm
-from ivector_torch.backend.fusion_trials import UNCHANGED
-from ivector_torch.backend.held_out import Fold, folds, sessions_of
+from ivector_torch.adaptation.subspace import strongest_directions
+from ivector_torch.backend import Cosine, Projection, Scorer, fit_backend, fit_calibration, fit_norm
+from ivector_torch.backend.calibration import UNCHANGED, Fold, Recordings, Trials, folds, held_out_trials, sessions_of
+from ivector_torch.backend.fit import choose_reliance
+from ivector_torch.backend.fusion import fit_fusion
+from ivector_torch.backend.scorer import balanced_order, number_speakers
 from ivector_torch.core.parallel import map_blocks
 from ivector_torch.frontend import SpeechDetector
 from ivector_torch.frontend.band import least_known_band, measure_bands
-from ivector_torch.frontend.views import ANY_VIEW, View, roles_of
+from ivector_torch.model.baselines import GMMUBM, fit_jfa, fit_supervector_svm
+from ivector_torch.model.combiners import FusedScores, WeightedSum
+from ivector_torch.model.embedders import (
+    Embedder,
+    Embeddings,
+    FrameExtractor,
+    IVectorExtractor,
+    ModuleEmbedder,
+    PrecomputedEmbedder,
+    StatisticsExtractor,
+)
+from ivector_torch.model.system import Verifier
+from ivector_torch.model.views import Subsystem, scores_among
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, EmbeddedCorpus, embed_dataset
 from ivector_torch.runs.run import Observer
-from ivector_torch.systems.combiners import WeightedSum
-from ivector_torch.systems.embedders import Embedder, IVectorExtractor
-from ivector_torch.systems.embeddings import Embeddings
-from ivector_torch.systems.subsystem import Subsystem
-from ivector_torch.systems.verifier import Verifier
-from ivector_torch.training.fusion import train_fusion
-from ivector_torch.training.kinds import KINDS
-from ivector_torch.training.pretrained import with_reliance
+from ivector_torch.simulation.copies import is_close
 from ivector_torch.training.recipe import Recipe
+from ivector_torch.training.sizes import ALL_VIEWS, ANY_VIEW, View, roles_of, view_recipes
 from ivector_torch.tv import spectral_subspace
+
+
+def with_source_rank(recipe: Recipe, system: Verifier) -> Recipe:
+    """The recipe of an imported model lacks the rank, which `directions_to_read` needs."""
+    if recipe.tv.rank or system.subspace is None:
+        return recipe
+    return dataclasses.replace(recipe, tv=dataclasses.replace(recipe.tv, rank=system.subspace.rank))
+
+
+def directions_to_read(embedder: Embedder, recipe: Recipe) -> Tensor | None:
+    """None stands for all of them."""
+    rank = recipe.tv.rank
+    if not (isinstance(embedder, IVectorExtractor) and recipe.tv.damping and rank and embedder.dimension > rank):
+        return None
+    half = embedder.dimension // 2  # a small view started from a lower rank than the recipe's
+    is_small = any(view.tv.rank == half for view in view_recipes(recipe, len(ALL_VIEWS)))
+    return strongest_directions(embedder.subspace, half if is_small else rank)
+
+
+_FRAME_SCORED = 600  # gmm_ubm keeps frames in memory, and needs only so many utterances for a calibration
+
+
+class SystemKind(NamedTuple):
+    extractor: type[StatisticsExtractor]  # on the UBM; an i-vector system then adds T
+    fit_scorer: Callable[[Any, Any, Any, Recipe, Observer | None], Scorer]  # items, speakers, embedder, …
+    needs_speakers: bool = False
+    training_part: Callable[[Dataset, Recipe], Dataset] = lambda source, recipe: source
+
+
+def _cohort_and_calibration_part(source: Dataset, recipe: Recipe) -> Dataset:
+    """A cohort wants many speakers, and a calibration several utterances of each."""
+    speakers = number_speakers([utterance.speaker or utterance.id for utterance in source.utterances])
+    cohort = balanced_order(speakers, recipe.seed)[: recipe.norm.cohort * (recipe.norm.method != "none")]
+    repeated = (speakers.bincount()[speakers] > 1).nonzero()[:, 0]
+    repeated = repeated[speakers[repeated].unique(return_inverse=True)[1] < _FRAME_SCORED // 8]
+    repeated = repeated[balanced_order(speakers[repeated], recipe.seed)[:_FRAME_SCORED]]
+    chosen = torch.cat([torch.zeros(1).long(), cohort, repeated]).unique()
+    return source.part(source.entries[row] for row in chosen.tolist())
+
+
+KINDS = {
+    "ivector": SystemKind(
+        StatisticsExtractor,
+        lambda items, speakers, embedder, recipe, observe: fit_backend(
+            items, speakers, recipe.backend, recipe.seed, observe, directions_to_read(embedder, recipe)
+        ),
+    ),
+    "gmm_ubm": SystemKind(
+        FrameExtractor,
+        lambda _, __, embedder, recipe, ___: GMMUBM(embedder.ubm, recipe.system.relevance, recipe.system.top_gaussians),
+        training_part=_cohort_and_calibration_part,
+    ),
+    "gsv_svm": SystemKind(
+        StatisticsExtractor,
+        lambda items, speakers, embedder, recipe, _: fit_supervector_svm(
+            embedder.ubm, items, speakers, recipe.system, recipe.backend, recipe.seed
+        ),
+        needs_speakers=True,
+    ),
+    "jfa": SystemKind(
+        StatisticsExtractor,
+        lambda items, speakers, embedder, recipe, _: fit_jfa(
+            embedder.ubm, items, speakers, recipe.system, recipe.tv, recipe.seed
+        ),
+        needs_speakers=True,
+    ),
+}
+
+
+_FOLDS = 4
+
+
+def are_pretrained(embedders: Sequence[Embedder]) -> bool:
+    return all(isinstance(embedder, PrecomputedEmbedder | ModuleEmbedder) for embedder in embedders)
+
+
+def plain_cosine(system: Verifier) -> Verifier:
+    """The same embedders with no back end. The cosines of several are averaged."""
+    parts = [
+        Subsystem(one, Cosine(Projection(torch.zeros(one.dimension), torch.eye(one.dimension)).to(system.device)))
+        for one in system.embedders
+    ]
+    return Verifier(parts, WeightedSum.mean_of(len(parts)), system.detector)
+
+
+def with_reliance(recipe: Recipe, source: Dataset, embedders: Sequence[Embedder], corpus: EmbeddedCorpus) -> Recipe:
+    """Fill in `backend.reliance`, unless the user has set it or has asked for a back end of another form."""
+    options, speakers, console = recipe.backend, corpus.speakers, source.run.console
+    if speakers is None or options.reliance is not None or not (options.is_plain_plda and are_pretrained(embedders)):
+        return recipe
+    sessions = sessions_of([utterance.id for utterance in corpus.utterances])
+    with console.stage(f"comparing back ends, {source.name}"):
+        held_out = list(folds(speakers, sessions, _FOLDS, recipe.seed))
+        chosen = (
+            choose_reliance(corpus.embeddings.items, speakers, held_out, options) if source.run.world.leads else None
+        )
+    chosen = source.run.world.gather(chosen)[0]  # one process decides for all
+    assert chosen
+    if chosen.errors:
+        here, cosine, full = (f"{100 * chosen.errors[one]:.2f}%" for one in (chosen.value, 0, 1))
+        reason = f"held-out speakers have an EER of {here}, beside {cosine} by centred cosine and {full} by full PLDA"
+    else:
+        reason = "the speakers are too few to show that anything beats the cosine"
+    console.say(f"backend.reliance={chosen.value:g}: {reason}.")
+    return dataclasses.replace(recipe, backend=dataclasses.replace(options, reliance=chosen.value))
+
+
+def train_fusion(
+    source: Dataset,
+    corpus: EmbeddedCorpus,
+    roles: list[View],
+    fit_subsystems: Callable[[EmbeddedCorpus], list[Subsystem]],
+    recipe: Recipe,
+) -> FusedScores | None:
+    """None if the speakers are too few to hold any out."""
+    recordings, vectors = _labels(source, corpus), torch.cat(corpus.embeddings.items, 1)
+    scores, folds, console = [], [], source.run.console
+    with console.stage(f"calibration, {source.name}", recipe.calibration_folds):
+        for is_training, trials in islice(held_out_trials(recordings, vectors, recipe.seed), recipe.calibration_folds):
+            parts = fit_subsystems(corpus.at(is_training.nonzero()[:, 0]))
+            scores.append(_raw_scores(parts, corpus, trials))
+            folds.append(trials)
+            console.advance()
+        if not folds or not (trials := Trials(*map(torch.cat, zip(*folds, strict=True)))).are_of_both_answers:
+            return None
+        # A row for each score. A clean back end knows neither the telephone nor filters.
+        uses = [
+            (role.scores_wide_band, role.scores_narrow_band and not is_clean, role.is_robust and not is_clean)
+            for role, part in zip(roles, parts, strict=True)
+            for is_clean in range(len(part.scorers))
+        ]
+        routes, robust = torch.tensor(uses).T[:2], torch.tensor(uses)[:, 2]
+        conditions = corpus.embeddings.conditions
+        fusion = fit_fusion(vectors, conditions, recordings, trials, torch.cat(scores), routes, robust, recipe.seed)
+    return FusedScores(fusion, len(roles))
+
+
+def _labels(source: Dataset, corpus: EmbeddedCorpus) -> Recordings:
+    assert source.augmentation and corpus.speakers is not None
+    ids, (numbers, channels) = [one.id for one in corpus.utterances], corpus.channels.unique(return_inverse=True)
+    close = torch.tensor([is_close(n, source.augmentation.rate, source.augmentation.seed) for n in numbers.tolist()])
+    seconds = corpus.embeddings.speech_seconds.cpu()
+    return Recordings(
+        corpus.speakers, sessions_of(ids), number_speakers(ids), corpus.channels, close[channels], seconds
+    )
+
+
+def _raw_scores(parts: list[Subsystem], corpus: EmbeddedCorpus, trials: Trials) -> Tensor:
+    """[trials, scorers]."""
+    rows, positions = torch.stack([trials.enroll, trials.test]).unique(return_inverse=True)
+    tested = corpus.embeddings[rows]
+    enroll, test = positions.to(tested.conditions.device)
+
+    def of_part(index: int) -> list[Tensor]:
+        return [column.float() for column in scores_among([parts[index]], [tested.items[index]], (enroll, test))]
+
+    return torch.stack(list(chain(*map_blocks(of_part, range(len(parts)), enroll.device))), 1)
+
 
 _SPEAKERS_PER_DIMENSION = 5  # with more, no single speaker shapes T
 _BAND_SAMPLE, _BAND_SECONDS = 100, 10.0  # recordings, and of each, that show the source's band

@@ -10,9 +10,8 @@ from ivector_torch.backend import fit_calibration
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.trials import Label
 from ivector_torch.evaluation import DetectionCurve
-from ivector_torch.evaluation.bootstrap import linked_speakers
-from ivector_torch.evaluation.summary import require_both_kinds
-from ivector_torch.systems.verifier import Verifier
+from ivector_torch.evaluation.summary import linked_speakers, require_both_kinds
+from ivector_torch.model.system import Verifier
 from ivector_torch.training.scoring import TrialSet
 
 _SPLITS = 10  # of the speakers into two halves, each of which is held out once

@@ -1,22 +1,52 @@
-"""Training the UBM and T of each view, and adapting T. Every EM iteration is a checkpoint."""
+"""Training the UBM and T of each view, on the source and its copies. Every EM iteration is a checkpoint."""
 
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from torch import Tensor
 
-from ivector_torch.adaptation.total_variability import SubspaceAdaptation
+from ivector_torch.adaptation.subspace import SubspaceAdaptation
+from ivector_torch.backend.scorer import number_speakers
+from ivector_torch.core.model import Model
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.gmm import Aligner, DiagonalGMM, refine_ubm, train_ubm, with_shortlists
+from ivector_torch.model.analyzer import Rereadable
+from ivector_torch.model.embedders import IVectorExtractor, StatisticsExtractor, analyzer_of
+from ivector_torch.model.recordings import PIECE_SECONDS
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, sample_frames
-from ivector_torch.systems.analysis import Rereadable
-from ivector_torch.systems.embedders import IVectorExtractor, StatisticsExtractor, analyzer_of
+from ivector_torch.simulation.copies import BABBLE_SECONDS, BABBLE_UTTERANCES, Augmentation, plan_copies
 from ivector_torch.training.recipe import Recipe
 from ivector_torch.training.sizes import has_rows_to_spare, view_recipes, with_samples_for
 from ivector_torch.tv import Subspace, refine_subspace, spectral_subspace, train_subspace
+
+
+def with_copies(source: Dataset, recipe: Recipe, reader: Model) -> Dataset:
+    """Each pass over the result makes the copies anew from their seeds, so they are never stored.
+
+    `reader` is the front end, embedder or system whose sample rate they have.
+    """
+    if not recipe.augmentation or source.kind != "audio" or recipe.system.kind != "ivector":
+        return dataclasses.replace(source, measures_bands=False)  # only a fusion needs more than a sample of them
+    entries, rate = source.entries.copy(), cast(int, reader.sample_rate)
+    rows = [row for row, entry in enumerate(entries) if entry.header.seconds <= PIECE_SECONDS]
+    talkers = source.excerpts(BABBLE_UTTERANCES, BABBLE_SECONDS, rate, recipe.seed)
+    if not (rows and talkers):
+        return source
+    speakers = number_speakers([entries[row].utterance.speaker or entries[row].utterance.id for row in rows])
+    planned = defaultdict(list)
+    for position, copy in plan_copies(speakers, recipe.augmentation, recipe.seed):
+        planned[rows[position]].append(copy)
+    for row, copies in planned.items():
+        entries[row] = entries[row]._replace(copies=tuple(copies))
+    return dataclasses.replace(
+        source, entries=entries, augmentation=Augmentation.of(talkers, rate, recipe.seed, source.run.device)
+    )
+
 
 _SAMPLED_UTTERANCES = 400  # at least so many give frames to the UBM, so that it covers many speakers
 _SAMPLE_MARGIN = 1.5  # of audio over the frames that are wanted, for the pauses

@@ -1,25 +1,62 @@
-"""Training a whole system on a source dataset."""
+"""Training a whole system on a source dataset, with any modules of the user's own."""
 
+import copy
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
-from ivector_torch.backend.labels import number_speakers, require_trainable
+from ivector_torch.backend.scorer import number_speakers, require_trainable
 from ivector_torch.core.errors import InputError
 from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector, SpeechDetector
+from ivector_torch.frontend.frontend import ModuleFrontend, call_module
+from ivector_torch.model.embedders import Embedder, ModuleEmbedder, PrecomputedEmbedder, analyzer_of
+from ivector_torch.model.system import Verifier
 from ivector_torch.runs.dataset import Dataset
-from ivector_torch.systems.embedders import Embedder, PrecomputedEmbedder, analyzer_of
-from ivector_torch.systems.provenance import require_one_extractor
-from ivector_torch.systems.verifier import Verifier
-from ivector_torch.training import genders, modules, sizes
-from ivector_torch.training.backends import train_backends
-from ivector_torch.training.copies import with_copies
-from ivector_torch.training.extractors import train_subspaces, train_ubms
-from ivector_torch.training.history import with_history
-from ivector_torch.training.kinds import KINDS
-from ivector_torch.training.recipe import Recipe
+from ivector_torch.runs.passes import require_one_extractor
+from ivector_torch.training import genders, sizes
+from ivector_torch.training.backends import KINDS, train_backends
+from ivector_torch.training.extractors import train_subspaces, train_ubms, with_copies
+from ivector_torch.training.recipe import Recipe, with_history
+
+EmbedderChoice = nn.Module | Sequence[nn.Module | str] | None  # "ivector" in a list stands for the i-vector system
+_TRIAL_SECONDS = 3
+
+
+def split_embedders(choice: EmbedderChoice) -> tuple[list[nn.Module], bool]:
+    """The user's modules, and whether i-vectors are wanted too."""
+    listed = ["ivector"] if choice is None else list(choice) if isinstance(choice, list | tuple) else [choice]
+    if not listed or not all(isinstance(one, nn.Module) or one == "ivector" for one in listed):
+        raise InputError('embedder takes an nn.Module, or a list of modules that may also hold "ivector"')
+    return [one for one in listed if isinstance(one, nn.Module)], "ivector" in listed
+
+
+def rate_of(modules: Sequence[nn.Module], chosen: int | None) -> int | None:
+    """A module may state the rate that it needs, as its attribute `sample_rate`."""
+    rates = {getattr(module, "sample_rate", None) for module in modules} | {chosen}
+    if len(known := sorted(int(rate) for rate in rates if rate)) > 1:
+        raise InputError(f"a system has one sample rate, but its modules and frontend.sample_rate ask for {known}")
+    return known[0] if known else None
+
+
+def as_frontend(module: nn.Module, rate: int, device: torch.device) -> ModuleFrontend:
+    own, width = _frozen_copy(module, rate, device, 2)
+    return ModuleFrontend(own, rate, width).to(device)
+
+
+def as_embedder(module: nn.Module, rate: int, device: torch.device) -> ModuleEmbedder:
+    own, width = _frozen_copy(module, rate, device, 1)
+    return ModuleEmbedder(own, rate, width).to(device)
+
+
+def _frozen_copy(module: nn.Module, rate: int, device: torch.device, dimensions: int) -> tuple[nn.Module, int]:
+    """With the width of its output. The user's module stays as it is."""
+    own = copy.deepcopy(module).to(device, torch.float32).eval().requires_grad_(False)
+    noise = 0.1 * torch.randn(_TRIAL_SECONDS * rate, generator=torch.Generator().manual_seed(0)).to(device)
+    return own, call_module(own, noise, noise, dimensions).shape[-1]
 
 
 class Plan(NamedTuple):
@@ -31,12 +68,10 @@ class Plan(NamedTuple):
     ready: list[Embedder]  # those that need no training
 
 
-def plan(
-    source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, embedder: modules.EmbedderChoice = None
-) -> Plan:
+def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, embedder: EmbedderChoice = None) -> Plan:
     _check_source(source, recipe)
     recipe = sizes.with_audio_choices(recipe, source)
-    networks, wants_ivectors = modules.split_embedders(embedder)
+    networks, wants_ivectors = split_embedders(embedder)
     own, device, kind = [*networks, *filter(None, [frontend])], source.run.device, recipe.system.kind
     if own and (source.kind != "audio" or (networks and (kind != "ivector" or recipe.gender_dependent))):
         raise InputError("a module of your own needs audio; as an embedder, also system=ivector and one system for all")
@@ -49,9 +84,9 @@ def plan(
             dataclasses.replace(recipe, fusion=False), [], None, [PrecomputedEmbedder(source.vectors().shape[1])]
         )
     if own:
-        rate = modules.rate_of(own, recipe.frontend.sample_rate) or sizes.sample_rate_for([source])
+        rate = rate_of(own, recipe.frontend.sample_rate) or sizes.sample_rate_for([source])
         recipe = dataclasses.replace(recipe, frontend=dataclasses.replace(recipe.frontend, sample_rate=rate))
-    ready: list[Embedder] = [modules.as_embedder(network, rate, device) for network in networks]
+    ready: list[Embedder] = [as_embedder(network, rate, device) for network in networks]
     is_neural = recipe.speech_detector == "neural" and recipe.frontend.detect_speech and source.kind == "audio"
     detector: SpeechDetector | None = SileroDetector().to(device) if is_neural else None
     if not wants_ivectors:
@@ -59,7 +94,7 @@ def plan(
     if frontend is None:
         recipe, frontends = sizes.frontends_for(recipe, source)
     else:
-        recipe, frontends = dataclasses.replace(recipe, fusion=False), [modules.as_frontend(frontend, rate, device)]
+        recipe, frontends = dataclasses.replace(recipe, fusion=False), [as_frontend(frontend, rate, device)]
     recipe = sizes.with_sizes(recipe, source, frontends)
     components, dimension = recipe.ubm.components or 1, max(one.dimension for one in frontends)
     if kind == "ivector":

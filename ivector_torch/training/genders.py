@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from ivector_torch.core.errors import InputError
+from ivector_torch.model.combiners import GENDERS, Combiner, GenderRouter, WeightedSum
+from ivector_torch.model.system import Verifier
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_dataset
-from ivector_torch.systems.combiners import GENDERS, Combiner, GenderRouter, WeightedSum
-from ivector_torch.systems.verifier import Verifier
 
 
 def joined(halves: Sequence[Verifier]) -> Verifier:

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.core.options import option_set, validate
-from ivector_torch.io.audio import Clip
-from ivector_torch.io.corpus import Corpus, read_corpus
-from ivector_torch.io.protocol import Protocol
-from ivector_torch.io.sources import Embedding, Utterance
-from ivector_torch.io.trial_files import all_pairs
+from ivector_torch.io.audio.clips import Clip
+from ivector_torch.io.lists.corpus import Corpus, read_corpus
+from ivector_torch.io.lists.listings import Embedding, Utterance
+from ivector_torch.io.lists.protocol import Protocol
+from ivector_torch.io.lists.trials import all_pairs
+from ivector_torch.model.recordings import Recordings, as_clip, as_list, decode, is_single
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.run import Run, RunOptions, start_run
-from ivector_torch.systems.recordings import Recordings, as_clip, as_list, decode, is_single
 from ivector_torch.training.recipe import Keys, Recipe, expand_groups, nested
 from ivector_torch.training.scoring import TrialOptions, TrialSet
 

@@ -1,7 +1,8 @@
 """The recipe holds every option that decides a model. Keys and groups compose into one, with no need of Hydra."""
 
 import dataclasses
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
@@ -14,7 +15,10 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import CONF, option_set, validate
 from ivector_torch.frontend import FrontendOptions
 from ivector_torch.gmm import UBMOptions
-from ivector_torch.systems.baselines import SystemOptions
+from ivector_torch.model.baselines import SystemOptions
+from ivector_torch.model.system import Verifier
+from ivector_torch.runs.dataset import Dataset
+from ivector_torch.runs.passes import require_one_extractor
 from ivector_torch.tv import SubspaceOptions
 
 Keys = dict[str, Any]  # by their dotted names, such as {"tv.rank": 50}
@@ -128,3 +132,34 @@ def inherited_recipe(info: Mapping[str, Any], keys: Keys) -> Recipe:
                 )
             wanted[key] = before[key]
     return recipe_of(wanted)
+
+
+def with_history(
+    system: Verifier,
+    earlier: Mapping[str, Any],
+    recipe: Recipe,
+    datasets: Sequence[Dataset],
+    subspace_data: Sequence[str],
+    notes: Sequence[str] = (),
+    shifts: Mapping[str, Any] | None = None,
+) -> Verifier:
+    """`subspace_data` holds the id digests of the datasets that T was trained on, unless it has seen others since."""
+    info: dict[str, Any] = {
+        "recipe": json.loads(json.dumps(dataclasses.asdict(recipe))),  # as it will be after saving and loading
+        "data": earlier.get("data", {}) | {dataset.name: _summary(dataset) for dataset in datasets},
+        "subspace_data": list(subspace_data),
+        "notes": list(notes),
+        "shifts": {moment: dataclasses.asdict(shift) for moment, shift in (shifts or {}).items()},
+    }
+    if "credit" in earlier:  # for the speech that trained it, whose licence may ask for that
+        info["credit"] = earlier["credit"]
+    utterances = (utterance for dataset in datasets for utterance in dataset.utterances)
+    if system.reads_embeddings:
+        info["embeddings_extractor"] = earlier.get("embeddings_extractor") or require_one_extractor(None, utterances)
+    return system.replace(info=info)
+
+
+def _summary(dataset: Dataset) -> dict[str, object]:
+    speakers = {utterance.speaker for utterance in dataset.utterances} - {None}
+    hours = dataset.seconds / 3600
+    return {"kind": dataset.kind, "utterances": len(dataset.entries), "speakers": len(speakers), "hours": hours}

@@ -11,13 +11,13 @@ import torch
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import as_tuple, option_set
 from ivector_torch.evaluation.summary import require_both_kinds
-from ivector_torch.io.corpus import ReadingOptions
-from ivector_torch.io.protocol import Protocol, read_protocol
+from ivector_torch.io.lists.corpus import ReadingOptions
+from ivector_torch.io.lists.protocol import Protocol, read_protocol
+from ivector_torch.model.analyzer import NO_SPEECH
+from ivector_torch.model.system import Verifier
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.passes import EmbeddedCorpus, embed_for
 from ivector_torch.runs.run import Run
-from ivector_torch.systems.analysis import NO_SPEECH
-from ivector_torch.systems.verifier import Verifier
 
 _RATIO_WITHOUT_SPEECH = -0.5  # next to no evidence, and no acceptance at even odds
 

@@ -1,7 +1,13 @@
 """The total-variability model M = m + T w: extraction and training."""
 
-from ivector_torch.tv.em import SubspaceAccumulator, SubspaceOptions, refine_subspace
-from ivector_torch.tv.start import random_subspace, spectral_subspace, train_subspace
+from ivector_torch.tv.em import (
+    SubspaceAccumulator,
+    SubspaceOptions,
+    random_subspace,
+    refine_subspace,
+    spectral_subspace,
+    train_subspace,
+)
 from ivector_torch.tv.subspace import Subspace
 
 __all__ = [

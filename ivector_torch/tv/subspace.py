@@ -15,10 +15,8 @@ from ivector_torch.core.model import Model
 from ivector_torch.core.spans import spans
 from ivector_torch.gmm import Aligner, Statistics
 from ivector_torch.kernels import is_tuned_for
-from ivector_torch.kernels.products import matmul
-from ivector_torch.kernels.strips import StripBatch
-from ivector_torch.kernels.supervectors import project
-from ivector_torch.kernels.symmetric import DenseBatch, SymmetricBatch
+from ivector_torch.kernels.products import matmul, project
+from ivector_torch.kernels.symmetric import DenseBatch, StripBatch, SymmetricBatch
 
 # Training holds a second array of the size of TᵀΣ⁻¹T. Past so many numbers TᵀΣ⁻¹T is not kept: computing it for each
 # batch takes a tenth more time at C=1024 and R=400, and halves the memory.

@@ -1,0 +1,1 @@
+"""Reading recordings in any format as mono samples."""

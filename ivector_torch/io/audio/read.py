@@ -1,0 +1,213 @@
+"""Reading the mono samples of a clip, and refusing recordings that cannot stand for a speaker."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import IO, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ivector_torch.core.errors import InputError
+from ivector_torch.io.audio import pcm
+from ivector_torch.io.audio.channels import BLOCK_SAMPLES, choose_channel, require_finite, to_mono
+from ivector_torch.io.audio.clips import Clip, file_stamp, open_clip, open_data
+from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES, SPOOL, Decoded, Encoded, Memo, is_audio, write_unshared
+from ivector_torch.io.audio.pcm import PcmFile, is_pcm, open_pcm
+
+__all__ = [
+    "AUDIO_SUFFIXES",
+    "MAX_HOURS",
+    "RATES",
+    "Clip",
+    "Header",
+    "count_channels",
+    "file_stamp",
+    "is_audio",
+    "read_audio",
+    "read_blocks",
+    "read_encoded",
+    "read_header",
+    "to_mono",
+]
+
+T = TypeVar("T")
+
+MAX_HOURS = 6
+RATES = range(2000, 768_001)
+_END_TOLERANCE = 0.5  # seconds by which a segment may overshoot its recording, as in Kaldi
+_PADDING_SECONDS = 1  # more than an encoder adds to a recording
+_SHORT_SECONDS = 120  # a recording up to this long that is read whole is not kept
+_FACTS = Memo(4096)  # lengths and channels that took a pass over a recording to find
+
+
+class Header(NamedTuple):
+    rate: int
+    seconds: float  # of the clip; for compressed audio it may be off by the encoder's padding
+    stamp: tuple[int, ...]  # changes with the content
+
+
+class _Compressed(NamedTuple):
+    """What is known of a compressed recording before it is decoded."""
+
+    rate: int
+    length: int  # samples
+    decode: Callable[[Encoded], Iterator[np.ndarray]]
+
+
+class _Span(NamedTuple):
+    """A range of samples in a recording that is ready to be read."""
+
+    sound: PcmFile | Decoded
+    start: int
+    stop: int
+
+    def blocks(self, size: int = BLOCK_SAMPLES) -> Iterator[np.ndarray]:
+        """[samples, channels] each"""
+        return (self.sound.read(start, min(start + size, self.stop)) for start in range(self.start, self.stop, size))
+
+
+def read_header(clip: Clip) -> Header:
+    with open_clip(clip) as encoded:
+        sound: PcmFile | _Compressed
+        if is_pcm(encoded):
+            with open_pcm(encoded) as sound:
+                pass
+        else:
+            sound = _measure(encoded, clip)
+        start, stop = _bounds(sound.rate, sound.length, clip, encoded)
+        return Header(sound.rate, (stop - start) / sound.rate, encoded.stamp)
+
+
+def count_channels(clip: Clip) -> int:
+    """At the start of the recording."""
+    with open_clip(clip) as encoded:
+        if is_pcm(encoded):
+            with open_pcm(encoded) as sound:
+                return sound.channels
+        return next((block.shape[1] for block in _measure(encoded, clip).decode(encoded)), 1)
+
+
+def read_audio(clip: Clip) -> tuple[Tensor, int]:
+    """Mono samples, as int16 or as float32 with full scale at 1, and their rate."""
+    with open_clip(clip) as encoded:
+        return _read_whole(encoded, clip)
+
+
+def read_encoded(data: bytes | IO[bytes], name: str = "audio", channel: int | None = None) -> tuple[Tensor, int]:
+    """`read_audio` for the content of an audio file, in memory or in a file object."""
+    with open_data(data, name) as encoded:
+        return _read_whole(encoded, Clip(name, channel=channel))
+
+
+def read_blocks(clip: Clip, seconds: float) -> Iterator[Tensor]:
+    """The samples of `read_audio` in consecutive blocks of round(seconds * rate). The last may be shorter."""
+    with open_clip(clip) as encoded, _open_span(encoded, clip, is_read_again=True) as span:
+        size = round(seconds * span.sound.rate)
+        if size < 1:
+            raise InputError(f"{encoded.name}: a block of {seconds} s holds no samples")
+        channel = _channel_of(span, clip, encoded)
+        for start in range(span.start, span.stop, size):
+            yield _read_channel(_Span(span.sound, start, min(start + size, span.stop)), channel, encoded.name)
+
+
+def _read_whole(encoded: Encoded, clip: Clip) -> tuple[Tensor, int]:
+    with _open_span(encoded, clip, is_read_again=False) as span:
+        sound, start, stop = span
+        if sound.channels > 1 and stop - start <= 8 * BLOCK_SAMPLES:  # few enough samples to hold every channel
+            return to_mono(torch.from_numpy(sound.read(start, stop)).T, clip.channel, encoded.name), sound.rate
+        return _read_channel(span, _channel_of(span, clip, encoded), encoded.name), sound.rate
+
+
+def _read_channel(span: _Span, channel: int, name: str) -> Tensor:
+    if span.sound.channels == 1:
+        samples = span.sound.read(span.start, span.stop)[:, 0]
+    else:
+        samples = np.empty(span.stop - span.start, span.sound.dtype)
+        for index, block in enumerate(span.blocks()):
+            samples[index * BLOCK_SAMPLES : (index + 1) * BLOCK_SAMPLES] = block[:, channel]
+    require_finite(samples, name)
+    return torch.from_numpy(samples)
+
+
+def _channel_of(span: _Span, clip: Clip, encoded: Encoded) -> int:
+    def choose() -> int:
+        channels = span.sound.channels
+        return choose_channel(lambda: (block.T for block in span.blocks()), channels, clip.channel, encoded.name)
+
+    is_known = span.sound.channels == 1 or clip.channel is not None
+    return choose() if is_known else _remembered(encoded, ("channel", clip.start, clip.end), choose)
+
+
+@contextmanager
+def _open_span(encoded: Encoded, clip: Clip, is_read_again: bool) -> Iterator[_Span]:
+    if not is_pcm(encoded):
+        compressed = _measure(encoded, clip)
+        _bounds(compressed.rate, compressed.length, clip, encoded)  # refuses before anything is decoded
+        is_short = _is_whole(clip) and compressed.length <= _SHORT_SECONDS * compressed.rate
+        is_kept = is_read_again or not is_short
+        yield _span_of(_decode(encoded, compressed.decode(encoded), compressed.rate, is_kept), clip, encoded)
+        return
+    with open_pcm(encoded) as sound:
+        span = _span_of(sound, clip, encoded)
+        if sound.is_flac and is_read_again:
+            decoded = _decode(encoded, span.blocks(), sound.rate, is_kept=True, part=(span.start, span.stop))
+            span = _Span(decoded, 0, decoded.length)
+        yield span
+
+
+def _span_of(sound: PcmFile | Decoded, clip: Clip, encoded: Encoded) -> _Span:
+    start, stop = _bounds(sound.rate, sound.length, clip, encoded)
+    if start >= stop:
+        raise encoded.unusable("holds no samples")
+    return _Span(sound, start, stop)
+
+
+def _bounds(rate: int, length: int, clip: Clip, encoded: Encoded) -> tuple[int, int]:
+    """The clip's first sample, and the one after its last."""
+    if rate not in RATES:
+        raise encoded.unusable(f"a sample rate of {rate} Hz is outside {RATES[0]} to {RATES[-1]}")
+    if max(clip.start, (clip.end or 0) - _END_TOLERANCE) > length / rate:
+        raise encoded.unusable(f"the segment runs past the end of the recording at {length / rate:.2f} s")
+    start = round(clip.start * rate)
+    stop = length if clip.end is None else min(length, round(clip.end * rate))
+    if stop - start > (MAX_HOURS * 3600 + _PADDING_SECONDS) * rate:
+        raise encoded.unusable(f"longer than the limit of {MAX_HOURS} hours; cut it with segments")
+    return start, stop
+
+
+def _is_whole(clip: Clip) -> bool:
+    return clip.start == 0 and clip.end is None
+
+
+def _measure(encoded: Encoded, clip: Clip) -> _Compressed:
+    enough_seconds = MAX_HOURS * 3600 + 2 * _PADDING_SECONDS if _is_whole(clip) else math.inf
+
+    def measure() -> _Compressed:
+        if pcm.is_plain_ogg(encoded):  # libsndfile gives Opus at the rate it was made from, FFmpeg at 48 kHz.
+            with open_pcm(encoded) as sound:
+                return _Compressed(sound.rate, sound.length, _decode_ogg)
+        from ivector_torch.io.audio import compressed  # FFmpeg's libraries load only when a recording needs them.
+
+        rate, seconds = compressed.measure(encoded, enough_seconds)
+        return _Compressed(rate, round(seconds * rate), functools.partial(compressed.decode, rate=rate))
+
+    return _remembered(encoded, ("length", enough_seconds), measure)
+
+
+def _decode_ogg(encoded: Encoded) -> Iterator[np.ndarray]:
+    with open_pcm(encoded) as sound:
+        yield from _Span(sound, 0, sound.length).blocks()
+
+
+def _decode(encoded: Encoded, blocks: Iterator[np.ndarray], rate: int, is_kept: bool, part: Hashable = None) -> Decoded:
+    """`blocks` is not started if the recording was decoded and kept before."""
+    if is_kept and encoded.key is not None:
+        return SPOOL.get((encoded.key, part), encoded.name, lambda write: Decoded(blocks, rate, write))
+    return Decoded(blocks, rate, lambda chunks: write_unshared(chunks, encoded.name))
+
+
+def _remembered(encoded: Encoded, fact: Hashable, compute: Callable[[], T]) -> T:
+    return compute() if encoded.key is None else _FACTS.get((encoded.key, fact), compute)

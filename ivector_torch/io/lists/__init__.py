@@ -1,0 +1,1 @@
+"""Lists as people save them: corpora, trials, scores, turns and vectors."""

@@ -1,0 +1,177 @@
+"""Combiners turn the scores of several subsystems into one: by adding them, or by choosing among them."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ivector_torch.backend.fusion import FAMILIARITY, IS_NARROW, Fusion
+from ivector_torch.backend.scorer import group_means
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.model import Model
+from ivector_torch.model.embedders import Embedder, Embeddings, StatisticsExtractor, UBMLikelihood
+
+Pairs = tuple[Tensor, Tensor] | None  # positions of models and of tests; None: every model against every test
+GENDERS = ("f", "m")
+
+
+class Combiner(Model):
+    @property
+    def count(self) -> int:
+        """How many subsystems it reads."""
+        raise NotImplementedError
+
+    @property
+    def score_count(self) -> int:
+        """How many scores they give it, since a subsystem may have two scorers."""
+        raise NotImplementedError
+
+    def measures(self, embedders: Sequence[Embedder]) -> list[Embedder]:
+        """What it needs measured of each recording, as the columns of `Embeddings.routing`."""
+        return []
+
+    def prepare(self, embeddings: Embeddings, groups: Tensor | None) -> Any:
+        """What it needs to know of each model, or of each test."""
+        return None
+
+    def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
+        """It takes `score_count` tensors from `scores`, which computes each only when it is asked for."""
+        raise NotImplementedError
+
+
+class _Nesting(Combiner):
+    """Its parts are combiners, which read consecutive runs of the subsystems."""
+
+    parts: Any
+
+    @property
+    def count(self) -> int:
+        return sum(part.count for part in self.parts)
+
+    @property
+    def score_count(self) -> int:
+        return sum(part.score_count for part in self.parts) or self.count
+
+    @property
+    def ranges(self) -> list[slice]:
+        return [slice(*ends) for ends in pairwise(accumulate((part.count for part in self.parts), initial=0))]
+
+    def _prepare_parts(self, embeddings: Embeddings, groups: Tensor | None) -> list[Any]:
+        return [
+            p.prepare(embeddings.of_subsystems(own), groups) for p, own in zip(self.parts, self.ranges, strict=True)
+        ]
+
+    def _part_scores(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Iterator[Tensor]:
+        return (part(scores, *sides, pairs) for part, *sides in zip(self.parts, models, tests, strict=True))
+
+
+class WeightedSum(_Nesting):
+    """Of the subsystems' scores, or of those of other combiners. With a single term it is a calibration."""
+
+    trainable = ("weights", "offset")
+    weights: Tensor
+    offset: Tensor
+
+    def __init__(self, weights: Tensor, offset: Tensor, parts: Sequence[Combiner] = ()) -> None:
+        if weights.dim() != 1 or offset.dim() or len(parts) not in (0, len(weights)):
+            raise InputError("a weighted sum needs a weight for each term, and one offset")
+        super().__init__(weights=weights, offset=offset, parts=nn.ModuleList(parts))
+
+    @staticmethod
+    def of(weights: Sequence[float], offset: float = 0.0, parts: Sequence[Combiner] = ()) -> "WeightedSum":
+        return WeightedSum(torch.tensor(weights, dtype=torch.float64), torch.tensor(offset, dtype=torch.float64), parts)
+
+    @staticmethod
+    def mean_of(count: int) -> "WeightedSum":
+        return WeightedSum.of([1 / count] * count)
+
+    @property
+    def count(self) -> int:
+        return super().count or len(self.weights)
+
+    def measures(self, embedders: Sequence[Embedder]) -> list[Embedder]:
+        return [m for part, own in zip(self.parts, self.ranges, strict=True) for m in part.measures(embedders[own])]
+
+    def prepare(self, embeddings: Embeddings, groups: Tensor | None) -> Any:
+        return self._prepare_parts(embeddings, groups)
+
+    def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
+        terms = self._part_scores(scores, models, tests, pairs) if len(self.parts) else scores
+        return sum((weight * term for weight, term in zip(self.weights, terms, strict=False)), self.offset)
+
+
+class FusedScores(Combiner):
+    """Weighs the scores of each trial by the durations, bands and channels of its two sides."""
+
+    fusion: Fusion
+    subsystems: int
+    # [2, V + 2], after adapting: for wide-band and for narrow-band trials, the weights of `terms` and an offset
+    domain_weights: Tensor | None
+
+    def __init__(self, fusion: Fusion, subsystems: int, domain_weights: Tensor | None = None) -> None:
+        super().__init__(fusion=fusion, subsystems=subsystems, domain_weights=domain_weights)
+
+    @property
+    def count(self) -> int:
+        return self.subsystems
+
+    @property
+    def score_count(self) -> int:
+        return len(self.fusion.robust)
+
+    def prepare(self, embeddings: Embeddings, groups: Tensor | None) -> Any:
+        return group_means(self.fusion.traits(torch.cat(embeddings.items, 1), embeddings.conditions), groups)[0]
+
+    def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
+        terms = self.terms(scores, models, tests, pairs)
+        if self.domain_weights is None:
+            return terms[..., 0].contiguous()
+        wide, narrow = (terms @ self.domain_weights[:, :-1].T + self.domain_weights[:, -1]).unbind(-1)
+        familiarity = torch.minimum(*_sides(models[:, FAMILIARITY], tests[:, FAMILIARITY], pairs))
+        return terms[..., 0].lerp(narrow.where(self.is_narrow(models, tests, pairs), wide), familiarity)
+
+    def terms(self, scores: Iterator[Tensor], models: Tensor, tests: Tensor, pairs: Pairs) -> Tensor:
+        """[..., V + 1]: the fusion's ratio, and then the scores that it is made of."""
+        raw = torch.stack([column.to(self.fusion.output) for column in islice(scores, self.score_count)], -1)
+        return torch.cat([self.fusion(raw, models, tests, pairs)[..., None], raw], -1)
+
+    def is_narrow(self, models: Tensor, tests: Tensor, pairs: Pairs) -> Tensor:
+        return torch.maximum(*_sides(models[:, IS_NARROW], tests[:, IS_NARROW], pairs)) > 0
+
+
+def _sides(models: Tensor, tests: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]:
+    """A value of each model and of each test, laid out as the scores are."""
+    return (models[pairs[0]], tests[pairs[1]]) if pairs else (models[:, None], tests)
+
+
+class GenderRouter(_Nesting):
+    """A trial is scored by the part for its enrolment's gender: that of the label, or else of the likelier UBM."""
+
+    def __init__(self, parts: Sequence[Combiner]) -> None:
+        if len(parts) != len(GENDERS):
+            raise InputError("routing by gender needs one part for each")
+        super().__init__(parts=nn.ModuleList(parts))
+
+    def measures(self, embedders: Sequence[Embedder]) -> list[Embedder]:
+        extractors = [embedders[own][0] for own in self.ranges]
+        return [UBMLikelihood(one.frontend, one.ubm) for one in extractors if isinstance(one, StatisticsExtractor)]
+
+    def prepare(self, embeddings: Embeddings, groups: Tensor | None) -> Any:
+        return group_means(embeddings.routing, groups)[0], self._prepare_parts(embeddings, groups)
+
+    def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
+        if models[0].shape[1] != len(GENDERS):
+            raise InputError("a gender-dependent model needs audio to enrol from, or spk2gender beside the embeddings")
+        is_first = models[0].argmax(1) == 0
+        first, second = self._part_scores(scores, models[1], tests[1], pairs)
+        return first.where(is_first[pairs[0]] if pairs else is_first[:, None], second)
+
+
+def with_genders(embeddings: Embeddings, genders: Sequence[str | None]) -> Embeddings:
+    """A label outweighs the UBMs' guess. Bare vectors have no guess, and so need a label for every utterance."""
+    labels = torch.tensor([[gender == one for one in GENDERS] for gender in genders]).to(embeddings.conditions)
+    if embeddings.routing.shape[1]:
+        return Embeddings(embeddings.items, embeddings.conditions, embeddings.routing + 1e6 * labels)
+    return Embeddings(embeddings.items, embeddings.conditions, labels) if all(genders) else embeddings

@@ -1,0 +1,262 @@
+"""Embedders turn audio, or its timed frames, into what a scorer reads. `Embeddings` holds that for a whole system."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ivector_torch.backend.scorer import Items, concatenate
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.frames import Frames
+from ivector_torch.core.linalg import kernel, sum_by
+from ivector_torch.core.memory import send
+from ivector_torch.core.model import Model
+from ivector_torch.frontend import BaseFrontend, SpeechDetector
+from ivector_torch.frontend.frontend import call_module
+from ivector_torch.gmm import Aligner, Statistics
+from ivector_torch.model.analyzer import Analyzer, Batch, Piece
+from ivector_torch.tv import Subspace
+
+
+class Embedder(Model):
+    """It summarises each piece of audio in a form that adds up over a long recording, and then finishes the sum."""
+
+    @property
+    def sample_rate(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def dimension(self) -> int:
+        """Of its vectors; 0 if it gives statistics or frames instead."""
+        return 0
+
+    @property
+    def frontends(self) -> list[BaseFrontend]:
+        """Those whose frames it reads."""
+        return []
+
+    @property
+    def summary_identity(self) -> str:
+        """The same for embedders that can share a summary."""
+        return self.identity
+
+    def summarize(self, piece: Piece, for_training: bool = False) -> Any:
+        raise NotImplementedError
+
+    def finish(self, summary: Any) -> Items:
+        return summary
+
+
+class PrecomputedEmbedder(Embedder):
+    """Stands for whatever made the embeddings that a system was trained on."""
+
+    size: int
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size=size)
+
+    @property
+    def sample_rate(self) -> int:
+        raise InputError("this model was trained on embeddings, so it reads embeddings and not audio or features")
+
+    @property
+    def dimension(self) -> int:
+        return self.size
+
+    @property
+    def frontends(self) -> list[BaseFrontend]:
+        raise InputError("this model was trained on embeddings, so it reads embeddings and not audio or features")
+
+
+class ModuleEmbedder(Embedder):
+    """A user's own `module`, which turns a waveform [1, samples] at `rate` into [1, size]."""
+
+    module: nn.Module
+    rate: int
+    size: int
+    placement: Tensor
+
+    def __init__(self, module: nn.Module, rate: int, size: int) -> None:
+        super().__init__(module=module, rate=rate, size=size)
+        self.register_buffer("placement", torch.empty(0), persistent=False)  # follows .to()
+
+    @property
+    def sample_rate(self) -> int:
+        return self.rate
+
+    @property
+    def dimension(self) -> int:
+        return self.size
+
+    def summarize(self, piece: Piece, for_training: bool = False) -> Tensor:
+        wants_gradients = self.requires_grad or any(waveform.requires_grad for waveform in piece.waveforms)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and wants_gradients):
+            vectors = [call_module(self.module, waveform, self.placement, 1) for waveform in piece.waveforms]
+        if wrong := [len(vector) for vector in vectors if len(vector) != self.size]:
+            raise InputError(
+                f"{type(self.module).__name__} gave {wrong[0]} dimensions, and the model reads {self.size}"
+            )
+        return piece.share * torch.stack(vectors) if vectors else self.placement.new_empty(0, self.size)
+
+
+class StatisticsExtractor(Embedder):
+    """Gives Baum-Welch statistics, which GSV-SVM and JFA score."""
+
+    frontend: BaseFrontend
+    ubm: Aligner
+
+    def __init__(self, frontend: BaseFrontend, ubm: Aligner) -> None:
+        super().__init__(frontend=frontend, ubm=ubm)
+
+    @property
+    def sample_rate(self) -> int:
+        return self.frontend.sample_rate
+
+    @property
+    def frontends(self) -> list[BaseFrontend]:
+        return [self.frontend]
+
+    @property
+    def summary_identity(self) -> str:
+        return f"{self.frontend.identity} {self.ubm.identity}"
+
+    def summarize(self, piece: Piece, for_training: bool = False) -> Any:
+        return self.ubm.statistics(piece.frames[self.frontend.identity], second_order=for_training)
+
+
+class IVectorExtractor(StatisticsExtractor):
+    subspace: Subspace
+
+    def __init__(self, frontend: BaseFrontend, ubm: Aligner, subspace: Subspace) -> None:
+        super().__init__(frontend, ubm)
+        self.subspace = subspace
+        subspace.partners = [ubm]
+
+    @property
+    def dimension(self) -> int:
+        return self.subspace.rank
+
+    def finish(self, summary: Statistics) -> Tensor:
+        return self.subspace(summary)
+
+    def forward(self, features: Frames | Tensor) -> Tensor:
+        """The i-vectors [B, R] of packed frames, of a batch [B, frames, D], or of one utterance [frames, D]."""
+        if isinstance(features, Tensor):
+            features = Frames.pack([features] if features.dim() == 2 else features.unbind())
+        return self.subspace(self.ubm.statistics(features, second_order=False))
+
+
+class FrameExtractor(StatisticsExtractor):
+    """Gives the frames themselves, which GMM-UBM scores."""
+
+    @property
+    def summary_identity(self) -> str:
+        return self.identity
+
+    def summarize(self, piece: Piece, for_training: bool = False) -> Frames:
+        return piece.frames[self.frontend.identity]
+
+
+class UBMLikelihood(FrameExtractor):
+    """Gives each utterance's mean log-likelihood [B, 1], which tells the genders' UBMs apart."""
+
+    @kernel
+    def summarize(self, piece: Piece, for_training: bool = False) -> Any:
+        frames, device = piece.frames[self.frontend.identity], self.ubm.means.device
+        each = self.ubm.log_likelihood(frames.values).detach()
+        totals = sum_by(each.double(), torch.repeat_interleave(frames.lengths), len(frames))
+        return piece.share * (totals / send(frames.lengths, device)).to(each.dtype).nan_to_num()[:, None]
+
+
+def only_ivectors(embedders: Sequence[Embedder], need: str) -> list[IVectorExtractor]:
+    """The embedders, if all give i-vectors. `need` opens the error, and says what they are needed for."""
+    extractors = [embedder for embedder in embedders if isinstance(embedder, IVectorExtractor)]
+    if len(extractors) < len(embedders):
+        raise InputError(f"{need}, and this system has another kind of embedder")
+    return extractors
+
+
+def analyzer_of(frontends: Sequence[BaseFrontend], detector: SpeechDetector | None) -> Analyzer:
+    distinct = list({frontend.identity: frontend for frontend in frontends}.values())
+    return Analyzer(distinct, detector, lambda: distinct[0].sample_rate, distinct[0].placement)
+
+
+def analyzer_for(embedders: Sequence[Embedder], detector: SpeechDetector | None) -> Analyzer:
+    if frontends := [frontend for embedder in embedders for frontend in embedder.frontends]:
+        return analyzer_of(frontends, detector)
+    return Analyzer([], detector, lambda: embedders[0].sample_rate, embedders[0].get_buffer("placement"))
+
+
+def summaries(batch: Batch, embedders: Sequence[Embedder], for_training: bool = False) -> list[Any]:
+    """Each embedder's summary of the batch, from one pass over its pieces."""
+    keys = [embedder.summary_identity for embedder in embedders]
+    distinct = dict(zip(keys, embedders, strict=True))
+    totals = batch.total(lambda piece: [embedder.summarize(piece, for_training) for embedder in distinct.values()])
+    return [dict(zip(distinct, totals, strict=True))[key] for key in keys]
+
+
+CONDITIONS = 2
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    items: list[Any]  # for each subsystem: vectors [N, R], or for the compared systems statistics or frames
+    conditions: Tensor  # [N, CONDITIONS], as `Batch` gives them; NaN where they are not known
+    routing: Tensor  # [N, K]: what a combiner that routes trials has measured, such as each gender's likelihood
+
+    @staticmethod
+    def of_vectors(vectors: Tensor, embedders: Sequence[Embedder]) -> "Embeddings":
+        """From the embedders' vectors side by side, [N, R]."""
+        sizes = [embedder.dimension for embedder in embedders]
+        if not all(sizes):
+            raise InputError("this system scores statistics or frames, so it needs audio and not embeddings")
+        if vectors.shape[1:] != (sum(sizes),) or not vectors.isfinite().all():
+            raise InputError(
+                f"the model reads finite embeddings [N, {sum(sizes)}], and these are {list(vectors.shape)}"
+            )
+        unknown = torch.full((len(vectors), CONDITIONS), torch.nan, device=vectors.device)
+        return Embeddings(list(vectors.split(sizes, 1)), unknown, unknown[:, :0])
+
+    @staticmethod
+    def concatenate(parts: Sequence["Embeddings"]) -> "Embeddings":
+        items = [concatenate(column) for column in zip(*(part.items for part in parts), strict=True)]
+        return Embeddings(items, torch.cat([p.conditions for p in parts]), torch.cat([p.routing for p in parts]))
+
+    @property
+    def speech_seconds(self) -> Tensor:
+        return self.conditions[:, 0]
+
+    @property
+    def bands(self) -> Tensor:
+        """Where each recording's speech ends, in hertz."""
+        return self.conditions[:, 1]
+
+    def of_subsystems(self, which: slice) -> "Embeddings":
+        return Embeddings(self.items[which], self.conditions, self.routing)
+
+    def to(self, device: torch.device | str) -> "Embeddings":
+        return Embeddings(
+            [items.to(device) for items in self.items], self.conditions.to(device), self.routing.to(device)
+        )
+
+    def __len__(self) -> int:
+        return len(self.conditions)
+
+    def __getitem__(self, index: Tensor | slice) -> "Embeddings":
+        return Embeddings([items[index] for items in self.items], self.conditions[index], self.routing[index])
+
+
+def as_tensors(items: Items) -> dict[str, Tensor]:
+    """For a file of tensors."""
+    fields = {"vectors": items} if isinstance(items, Tensor) else vars(items)
+    return {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+
+
+def from_tensors(tensors: dict[str, Tensor]) -> Items:
+    if "vectors" in tensors:
+        return tensors["vectors"]
+    if "counts" in tensors:
+        return Statistics(tensors["counts"], tensors["first"], tensors.get("second"))
+    return Frames(tensors["values"], tensors["lengths"].cpu(), tensors.get("times"))

@@ -1,0 +1,182 @@
+"""From files, bytes and tensors to mono recordings, with a cause for each one that is unusable."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO, NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ivector_torch.core.errors import InputError, UnusableAudio
+from ivector_torch.core.memory import send_all
+from ivector_torch.frontend.filters import remove_offset, resample_all
+from ivector_torch.io.audio.channels import to_mono
+from ivector_torch.io.audio.clips import Clip
+from ivector_torch.io.audio.read import RATES, read_audio, read_blocks, read_encoded, read_header
+from ivector_torch.io.lists.listings import StoredFeatures
+
+Audio = str | os.PathLike[str] | Clip | bytes | BinaryIO | Tensor | np.ndarray
+Recordings = Audio | Sequence[Audio]
+
+PIECE_SECONDS = 600  # a longer recording is analysed in pieces, so that memory does not grow with its length
+_SHORT_FILE_BYTES = 2**20  # no codec fits much more than a piece into this, so the header need not be read first
+_MAX_CHANNELS = 64
+
+
+class Recording(NamedTuple):
+    name: str
+    samples: Tensor  # mono; int16, or floats with full scale at 1
+    rate: int
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / self.rate
+
+    def at_rate(self, rate: int, like: Tensor) -> Tensor:
+        return all_at_rate([self], rate, like)[0]
+
+
+def all_at_rate(recordings: Sequence[Recording], rate: int, like: Tensor) -> list[Tensor]:
+    """The samples as a front end takes them: at its rate, and without an offset."""
+    waveforms = [remove_offset(one.samples, one.rate) for one in recordings]
+    for other in sorted({one.rate for one in recordings} - {rate}):
+        rows = [row for row, one in enumerate(recordings) if one.rate == other]
+        for row, samples in zip(rows, resample_all([waveforms[row] for row in rows], other, rate, like), strict=True):
+            waveforms[row] = samples
+    return waveforms
+
+
+class LongRecording(NamedTuple):
+    name: str
+    seconds: float
+    rate: int
+    blocks: Callable[[int], Iterator[Tensor]]  # the samples in blocks of so many seconds; it can be called again
+
+    def pieces(self) -> Iterator[Recording]:
+        """Of about equal length. All but the last are whole seconds long."""
+        seconds = math.ceil(self.seconds / math.ceil(self.seconds / (PIECE_SECONDS / 2)))
+        return (Recording(self.name, samples, self.rate) for samples in self.blocks(seconds))
+
+
+class StaticFeatures(NamedTuple):
+    name: str
+    values: Tensor  # [frames, dimensions], as stored
+    speech: Tensor | None
+
+    @property
+    def seconds(self) -> float:
+        """For planning batches, at the usual 10 ms a frame."""
+        return len(self.values) / 100
+
+
+Loaded = Recording | LongRecording | StaticFeatures | str  # the text says why the recording is unusable
+
+
+def load(
+    audio: Audio | Recording, name: str = "audio", sample_rate: int | None = None, channel: int | None = None
+) -> Recording | LongRecording | str:
+    """The recording, or why it is unusable. A tensor is [samples] or [channels, samples], of floats or integers."""
+    try:
+        recording = decode(audio, name, sample_rate, channel)
+    except UnusableAudio as problem:
+        return str(problem)
+    if isinstance(recording, LongRecording):
+        return recording
+    name, samples, rate = recording
+    if recording.seconds < 0.1:
+        return f"{name}: too short: {len(samples)} samples ({math.floor(1000 * recording.seconds)} ms)"
+    if not any((part != samples[0]).any() for part in (samples[::97], samples)):  # the first test nearly always ends it
+        return f"{name}: silent: every sample is the same"
+    if recording.seconds > PIECE_SECONDS:
+        return LongRecording(name, recording.seconds, rate, lambda seconds: iter(samples.split(seconds * rate)))
+    return recording
+
+
+def decode(
+    audio: Audio | Recording, name: str, sample_rate: int | None, channel: int | None
+) -> Recording | LongRecording:
+    if isinstance(audio, Recording):
+        return audio
+    if isinstance(audio, Tensor | np.ndarray):
+        if int(sample_rate or 0) not in RATES:
+            raise InputError(f"{name}: samples need sample_rate=, from {RATES[0]} to {RATES[-1]} Hz")
+        return Recording(name, _mono_samples(audio, name, channel), int(sample_rate or 0))
+    if not isinstance(audio, str | os.PathLike | Clip):
+        if not is_single(audio):
+            raise InputError(f"{name}: expected a path, a Clip, bytes, a file object or samples, not {type(audio)}")
+        return Recording(name, *read_encoded(audio, name, channel))
+    clip = as_clip(audio, channel)
+    is_small = not clip.is_command and os.path.isfile(clip.path) and os.path.getsize(clip.path) < _SHORT_FILE_BYTES
+    is_short = is_small or (clip.end is not None and clip.end - clip.start <= PIECE_SECONDS)
+    if not is_short and (header := read_header(clip)).seconds > PIECE_SECONDS:
+        return LongRecording(clip.name, header.seconds, header.rate, lambda seconds: read_blocks(clip, seconds))
+    return Recording(clip.name, *read_audio(clip))
+
+
+def as_clip(audio: str | os.PathLike[str] | Clip, channel: int | None) -> Clip:
+    """`channel` applies unless the clip names its own."""
+    clip = audio if isinstance(audio, Clip) else Clip(os.fspath(audio))
+    return clip._replace(path=os.fspath(clip.path), channel=channel if clip.channel is None else clip.channel)
+
+
+def _mono_samples(audio: Tensor | np.ndarray, name: str, channel: int | None) -> Tensor:
+    samples = torch.atleast_2d(audio if isinstance(audio, Tensor) else torch.from_numpy(audio.copy()))
+    if samples.dim() != 2 or len(samples) > _MAX_CHANNELS:
+        raise InputError(f"{name}: expected [samples] or [channels, samples], not {list(samples.shape)}")
+    if not samples.is_floating_point() and samples.dtype != torch.int16:
+        limits = torch.iinfo(samples.dtype)
+        samples = (samples.float() - (limits.max + limits.min + 1) / 2) / ((limits.max - limits.min + 1) / 2)
+    return to_mono(samples, channel, name)
+
+
+def load_features(stored: StoredFeatures) -> StaticFeatures | str:
+    name, values = f"{stored.features.path}:{stored.features.offset}", stored.features.read()
+    speech = stored.speech.read() if stored.speech else None
+    if not values.size or not np.isfinite(values).all():
+        return f"{name}: holds no frames, or NaN or infinite values"
+    if values.ndim != 2:
+        raise InputError(f"{name}: is a vector, not a matrix of features")
+    if speech is not None and speech.shape != values.shape[:1]:
+        raise InputError(f"{name}: has {len(values)} frames, but vad.scp gives {list(speech.shape)} decisions")
+    decisions = None if speech is None else torch.from_numpy(speech > 0)
+    return StaticFeatures(name, torch.from_numpy(values).float(), decisions)
+
+
+def on_the_host(recordings: Sequence[Audio]) -> list[Audio]:
+    """Samples are checked one recording at a time. Those on a GPU come over in one copy, so that no check waits."""
+    away = {row: one for row, one in enumerate(recordings) if isinstance(one, Tensor) and one.is_cuda}
+    copies = send_all([one.flatten() for one in away.values()], torch.device("cpu"))
+    here = {row: copy.view(one.shape) for (row, one), copy in zip(away.items(), copies, strict=True)}
+    return [here.get(row, one) for row, one in enumerate(recordings)]
+
+
+def is_single(audio: object) -> bool:
+    """Whether this is one file, in any of its forms, though it may be iterable."""
+    return isinstance(audio, str | os.PathLike | Clip | bytes | bytearray | memoryview) or hasattr(audio, "read")
+
+
+def as_list(
+    audio: Recordings, rows_are_channels: bool = False, lengths: Sequence[int] | Tensor | None = None
+) -> list[Audio]:
+    """The rows of a matrix are recordings, unless they are channels. `lengths` cuts the padding off each recording."""
+    if isinstance(audio, Tensor | np.ndarray):
+        if audio.ndim > 1 and audio.shape[-1] <= 8 < audio.shape[-2]:
+            raise InputError(f"audio of shape {list(audio.shape)} looks like [samples, channels]: put the samples last")
+        listed: list = [audio] if audio.ndim <= 1 + rows_are_channels else list(audio)
+    else:
+        listed = [audio] if is_single(audio) else list(cast(Sequence[Audio], audio))
+    if lengths is None:
+        return listed
+    counts = torch.as_tensor(lengths).flatten()
+    sizes = torch.tensor([one.shape[-1] if isinstance(one, Tensor | np.ndarray) else -1 for one in listed])
+    if (
+        counts.is_floating_point()
+        or counts.shape != sizes.shape
+        or not ((counts.cpu() <= sizes) & (counts.cpu() >= 0)).all()
+    ):
+        raise InputError(
+            f"lengths must give each of the {len(listed)} waveforms its number of samples, as an integer up to its size"
+        )
+    return [one[..., :count] for one, count in zip(listed, counts.tolist(), strict=True)]

@@ -1,0 +1,235 @@
+"""The i-vector of audio that is still arriving.
+
+The front ends and the speech detector look at a whole recording: its level, its noise floor and its mean. A stream
+gives them a window of the latest audio as that recording. When the window is full, the statistics of its older frames
+are settled, and it moves on. The vector comes from the settled statistics and those of the window's other frames.
+
+Windows start and end at fixed times, so the result cannot depend on the chunks, or on when the vector is read.
+"""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ivector_torch.core.errors import InputError
+from ivector_torch.core.frames import Frames
+from ivector_torch.core.linalg import fitting
+from ivector_torch.core.memory import send
+from ivector_torch.frontend.padded import full_scale
+from ivector_torch.gmm import Statistics
+from ivector_torch.io.audio.read import RATES
+from ivector_torch.model.embedders import Embeddings, IVectorExtractor, only_ivectors
+from ivector_torch.model.recordings import Recording, decode, load
+from ivector_torch.model.system import Verifier
+
+# Times are counted in ticks. On the development sets, these lengths give the EER of whole recordings.
+_TICKS_PER_SECOND = 4
+_WINDOW, _MOVE = 32, 16
+_LOOKAHEAD = 4  # A frame is settled only when so much audio has followed it.
+_EARLY = 16  # Until then the vector follows every tick, and later every second one, when a tick matters less.
+
+_BATCH_WINDOWS = 32
+_FORGETTING_FRAMES = 16  # So many frames in a row share one weight.
+
+
+class _Window(NamedTuple):
+    samples: Tensor
+    start: float  # In seconds from its first sample. The frames before this are settled already.
+    end: float  # The frames before this are settled now. It is infinite where the window is only read.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sums:
+    """Of the speech up to K points in time."""
+
+    statistics: list[Statistics]  # K rows for each extractor
+    speech: Tensor  # [K, 2]: the seconds of speech, and the sum of their bands
+
+    def __getitem__(self, rows: Tensor | slice) -> "_Sums":
+        return _Sums([own[rows] for own in self.statistics], self.speech[rows])
+
+
+class Stream:
+    """`push` samples as they come, and read `vector` at any time. Memory does not grow with the audio."""
+
+    def __init__(self, system: Verifier, sample_rate: int = 16000, half_life: float | None = None) -> None:
+        """After `half_life` seconds of later speech, a frame counts half. None: nothing is forgotten."""
+        self._extractors = only_ivectors(system.embedders, "only i-vectors can be streamed")
+        if sample_rate not in RATES:
+            raise InputError(f"sample_rate={sample_rate!r}: must be a whole number from {RATES[0]} to {RATES[-1]} Hz")
+        if half_life is not None and not half_life > 0:
+            raise InputError(f"half_life={half_life}: must be a positive number of seconds")
+        self.sample_rate, self.half_life = int(sample_rate), half_life or math.inf
+        self._analyzer = dataclasses.replace(system.analyzer, guard=system.guard)
+        self._tick_samples = self.sample_rate // _TICKS_PER_SECOND
+        self._pushed = 0  # samples
+        self._chunks = [torch.zeros(0)]  # the audio from the window's start
+        self._window_start = 0  # in ticks
+        means = [extractor.ubm.means.detach() for extractor in self._extractors]
+        nothing = [Statistics(own.new_zeros(1, len(own)), torch.zeros_like(own)[None]) for own in means]
+        self._settled = _Sums(nothing, means[0].new_zeros(1, 2))
+        self._latest: tuple[int, Embeddings] | None = None  # with its tick
+
+    @torch.no_grad()
+    def push(self, samples: Tensor | np.ndarray) -> None:
+        """Add any number of mono samples: floats with full scale at 1, or integers."""
+        self._append(samples)
+        if (tick := self._tick_at(self._pushed)) > self._window_start + _WINDOW:
+            deque(self._add_in_batches(self._full_windows(tick)), maxlen=0)
+
+    @property
+    def vector(self) -> Tensor:
+        """The i-vector [R] of the speech so far. Before any speech it is the prior's mean, which is zero."""
+        return torch.cat(self.embeddings.items, 1)[0]
+
+    @property
+    def speech_seconds(self) -> float:
+        """How much speech `vector` rests on. What was forgotten does not count."""
+        return float(self.embeddings.speech_seconds)
+
+    @property
+    @torch.no_grad()
+    def embeddings(self) -> Embeddings:
+        """The vector with its duration and band, which a system needs for calibrated scores."""
+        tick = self._tick_at(self._pushed)
+        if self._latest is None or self._latest[0] != tick:
+            self._latest = tick, self._embeddings_at([tick])
+        return self._latest[1]
+
+    @torch.no_grad()
+    def trace(self, samples: Tensor | np.ndarray, positions: Sequence[int]) -> Tensor:
+        """`push`, and return what `vector` was at some `positions` inside these samples, [K, R], in batches.
+
+        Positions count samples from the start of the stream.
+        """
+        if len(positions) and not self._pushed <= min(positions) <= max(positions) <= self._pushed + len(samples):
+            raise InputError(
+                f"positions must lie in these samples, from {self._pushed} to {self._pushed + len(samples)}"
+            )
+        self._append(samples)
+        ticks, rows = np.unique([self._tick_at(one) for one in (*positions, self._pushed)], return_inverse=True)
+        found = self._embeddings_at(ticks.tolist())
+        self._latest = int(ticks[-1]), found[-1:]
+        return torch.cat(found.items, 1)[torch.from_numpy(rows[:-1])]
+
+    def _append(self, samples: Tensor | np.ndarray) -> None:
+        if not isinstance(samples, Tensor | np.ndarray):
+            raise InputError(f"a stream takes samples as a tensor or an array, not {type(samples).__name__}")
+        if sum(size > 1 for size in samples.shape) > 1:
+            raise InputError(f"a stream takes the samples of one channel, not {list(samples.shape)}")
+        if len(samples := samples.reshape(-1)):
+            recording = decode(samples, "the chunk", self.sample_rate, None)
+            assert isinstance(recording, Recording)
+            scale = full_scale(recording.samples)
+            self._chunks.append(recording.samples.to("cpu", torch.float32) * scale)  # The caller may reuse its buffer.
+            self._pushed += len(samples)
+
+    def _tick_at(self, position: int) -> int:
+        """The last tick at which the vector changes, up to so many samples."""
+        tick = position // self._tick_samples
+        return tick if tick < _EARLY else tick - tick % 2
+
+    def _embeddings_at(self, ticks: Sequence[int]) -> Embeddings:
+        def windows() -> Iterator[_Window]:
+            for tick in ticks:
+                yield from self._full_windows(tick)
+                yield self._window_until(tick, math.inf)
+
+        found = []
+        for sums in self._add_in_batches(windows()):
+            vectors = [one.finish(own) for one, own in zip(self._extractors, sums.statistics, strict=True)]
+            seconds, bands = sums.speech.float().T
+            conditions = torch.stack([seconds, bands / seconds], 1)
+            found.append(Embeddings(vectors, conditions, conditions[:, :0]))
+        return Embeddings.concatenate(found)
+
+    def _full_windows(self, tick: int) -> Iterator[_Window]:
+        """Those that end before `tick`. The window moves on as each is taken."""
+        while tick > self._window_start + _WINDOW:
+            yield self._window_until(self._window_start + _WINDOW, _WINDOW - _LOOKAHEAD)
+            self._chunks[0] = self._chunks[0][_MOVE * self._tick_samples :]
+            self._window_start += _MOVE
+
+    def _window_until(self, tick: int, settled_ticks: float) -> _Window:
+        if len(self._chunks) > 1:
+            self._chunks = [torch.cat(self._chunks)]
+        seconds = self._tick_samples / self.sample_rate
+        start = _WINDOW - _LOOKAHEAD - _MOVE if self._window_start else 0
+        samples = self._chunks[0][: (tick - self._window_start) * self._tick_samples]
+        return _Window(samples, start * seconds, settled_ticks * seconds)
+
+    def _add_in_batches(self, windows: Iterator[_Window]) -> Iterator[_Sums]:
+        while batch := list(islice(windows, _BATCH_WINDOWS)):
+            yield self._add(batch)
+        self._chunks[0] = self._chunks[0].clone()  # A view would keep all of a long chunk alive.
+
+    @fitting
+    def _add(self, windows: list[_Window]) -> _Sums:
+        """Settle the full windows, and return the sums at the end of each of the others."""
+        own = self._sums_within(windows)
+        # Row 0 stands for what is settled already. Each row is its own sums plus the settled rows before it.
+        settles = send(torch.tensor([True, *(math.isfinite(one.end) for one in windows)]), own.speech.device)
+        speech = torch.cat([self._settled.speech, own.speech])
+        settled_seconds = (speech[:, 0] * settles).cumsum(0)
+        ages = (settled_seconds + speech[:, 0] * ~settles)[:, None] - settled_seconds
+        weights = (self._weight(ages.clamp_min(0)) * settles).tril(-1).fill_diagonal_(1)
+        pairs = zip(self._settled.statistics, own.statistics, strict=True)
+        # Speech fades while it lasts, so its seconds count with their mean weight.
+        fading = own.speech[:, :1] * (math.log(2) / self.half_life)
+        speech[1:] *= torch.where(fading > 0, -torch.expm1(-fading) / fading, 1)
+        sums = _Sums([_mixed(weights, Statistics.concatenate(pair)) for pair in pairs], weights @ speech)
+        self._settled = sums[settles.nonzero()[-1]]
+        return sums[~settles]
+
+    def _sums_within(self, windows: list[_Window]) -> _Sums:
+        """Of each window's frames from its `start` to its `end`. A window without speech adds nothing."""
+        batch = self._analyzer([load(Recording("stream", one.samples, self.sample_rate)) for one in windows])
+        (piece,), like = batch.pieces, self._settled.speech
+        spoken = torch.tensor([row for row in range(len(windows)) if row not in batch.problems], dtype=torch.long)
+        bounds = torch.tensor([(one.start, one.end) for one in windows])[spoken]
+        frames = {name: _between(own, bounds) for name, own in piece.frames.items()}
+        first = self._extractors[0].frontend.identity
+        seconds = batch.conditions[:, 0] * send(frames[first].lengths / piece.frames[first].lengths, like.device)
+        speech = torch.stack([seconds, seconds * batch.conditions[:, 1]], 1).to(like)
+        places = send(torch.eye(len(windows))[:, spoken], like.device).to(like)  # [windows, those with speech]
+        statistics = [self._statistics(one, frames[one.frontend.identity], seconds, places) for one in self._extractors]
+        return _Sums(statistics, places @ speech)
+
+    def _statistics(self, extractor: IVectorExtractor, frames: Frames, seconds: Tensor, places: Tensor) -> Statistics:
+        """Of each row of `frames`, which lasts `seconds`, in the window that `places` gives it."""
+        if math.isfinite(self.half_life):
+            owners = torch.repeat_interleave(-(-frames.lengths // _FORGETTING_FRAMES))  # of each short run of frames
+            done = (torch.arange(len(owners)) - torch.searchsorted(owners, owners)) * _FORGETTING_FRAMES
+            left = frames.lengths[owners] - done
+            lengths = left.clamp_max(_FORGETTING_FRAMES)
+            later_share = send((left - lengths / 2) / frames.lengths[owners], seconds.device)
+            frames, places = (
+                Frames(frames.values, lengths),
+                places[:, owners] * self._weight(later_share * seconds[owners]),
+            )
+        return _mixed(places, extractor.ubm.statistics(frames, second_order=False))
+
+    def _weight(self, age: Tensor) -> Tensor:
+        """Of speech that `age` seconds of speech have followed."""
+        return torch.exp2(-age / self.half_life)
+
+
+def _between(frames: Frames, bounds: Tensor) -> Frames:
+    """Each row's frames from one time to another. `bounds` is [B, 2]."""
+    assert frames.times is not None
+    owners = torch.repeat_interleave(frames.lengths)
+    start, end = bounds[owners].T
+    keep = (start <= (times := frames.times.cpu())) & (times < end)
+    return Frames(frames.values[keep], owners[keep].bincount(minlength=len(frames)))
+
+
+def _mixed(weights: Tensor, statistics: Statistics) -> Statistics:
+    """Weighted sums [K, B] of the B rows."""
+    return Statistics(weights @ statistics.counts, torch.tensordot(weights, statistics.first, 1))

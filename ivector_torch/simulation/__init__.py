@@ -1,0 +1,1 @@
+"""Simulated recording channels, copies of speech through them, and the synthetic corpus."""

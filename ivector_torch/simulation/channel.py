@@ -1,0 +1,231 @@
+"""Simulated recording channels: a room, other talkers, clipping, coding noise, a filter and additive noise.
+
+Recordings of similar length pass through their channels together, on the device that holds `talkers`. Each draws its
+randomness from its own seed, so the result does not depend on the batch.
+"""
+
+import functools
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate, normalize
+
+from ivector_torch.core.linalg import fitting, seeded_normal
+from ivector_torch.core.memory import block_size, send
+from ivector_torch.core.parallel import map_blocks
+from ivector_torch.core.spans import round_up, spans
+from ivector_torch.frontend.padded import stacked
+from ivector_torch.kernels.signals import long_inverse, long_transform
+
+BANDS = 48
+OFF = -60.0  # dB: a level at which an effect is left out
+_QUANTISATION_DB = -75.0
+_TELEPHONE_HZ, _STOP_BAND_DB = (3800, 4000), -80.0  # Between these, a line at 8 kHz falls to its stop band.
+_SWINGS_PER_SECOND = 6
+_HUM_SHARPNESS = 40
+_TALKERS = (3, 8)  # in babble, at least and at most
+_CURVE_POINTS = 1025  # A spectral shape is drawn at so many frequencies, and is straight between them.
+_NOISE_STARTS = 2**20
+
+
+class Channel(NamedTuple):
+    """Levels are in dB, relative to the speech."""
+
+    decay: float  # the room's T60, in seconds
+    reverb: float
+    babble: float
+    clipped: float  # the share of the samples
+    noise: float
+    response: Tensor  # [BANDS]
+    noise_spectrum: Tensor  # [BANDS]
+    noise_swing: float = 0.0  # the standard deviation of the noise's level over time
+    hum_hz: float = 0.0  # if set, the noise gathers at the multiples of this frequency, as an engine's does
+    room: int | None = None  # the seed of the room's echoes; None gives each recording its own
+    telephone: bool = False  # whether the sound is carried at 8 kHz
+    coding_noise: float = OFF  # noise that follows the signal, which is ITU-T P.810's model of a waveform codec
+
+
+class Passage(NamedTuple):
+    """A recording on its way through a channel."""
+
+    samples: Tensor
+    channel: Channel
+    seed: int
+
+
+def band_position(bins: int) -> Tensor:
+    """Where each FFT bin lies among the bands, which are narrower at low frequencies."""
+    return (BANDS - 1) * torch.log1p(torch.linspace(0, 5, bins)) / math.log(6)
+
+
+@fitting
+def simulate(passages: Sequence[Passage], rate: int, talkers: Tensor) -> list[Tensor]:
+    """The samples of each after its channel. Babble is drawn from `talkers`, a stretch of speech."""
+    by_size = defaultdict(list)
+    for position, (samples, channel, _) in enumerate(passages):
+        # The room's tail has faded by 40 dB where the transform wraps it round to the start.
+        with_tail = len(samples) + int(rate * (0.1 + 2 / 3 * channel.decay * (channel.reverb > OFF)))
+        by_size[round_up(with_tail, 2 ** (with_tail.bit_length() - 2))].append(position)
+    batches = [
+        (size, positions[some])
+        for size, positions in by_size.items()
+        for some in spans(len(positions), block_size(size, talkers.device))
+    ]
+
+    def heard(batch: tuple[int, list[int]]) -> list[Tensor]:
+        return _Batch([passages[position] for position in batch[1]], batch[0], rate, talkers).heard()
+
+    found: dict[int, Tensor] = {}
+    for (_, positions), results in zip(batches, map_blocks(heard, batches, talkers.device), strict=True):
+        found.update(zip(positions, results, strict=True))
+    return [found[position] for position in range(len(passages))]
+
+
+class _Batch:
+    """Passages that share a transform size. Signals are [B, size], and spectra [B, size / 2 + 1]."""
+
+    def __init__(self, passages: Sequence[Passage], size: int, rate: int, talkers: Tensor) -> None:
+        self.passages, self.size, self.rate, self.talkers = passages, size, rate, talkers
+        self.channels = [passage.channel for passage in passages]
+        self.lengths = [len(passage.samples) for passage in passages]
+
+    def heard(self) -> list[Tensor]:
+        spectra = long_transform(stacked([one.samples for one in self.passages], self.talkers, 0, self.size).float())
+        self._where(lambda one: one.reverb > OFF, _Batch._reverberated, spectra)
+        self._where(lambda one: max(one.babble, one.coding_noise) > OFF or one.clipped > 0, _Batch._distorted, spectra)
+        response = self._curves([channel.response for channel in self.channels]) * self._line()
+        spectra *= _stretched(response, spectra.shape[1])
+        noise = self._noise(spectra)
+        self._where(lambda one: one.hum_hz > 0, _Batch._humming, noise)
+        self._where(lambda one: one.noise_swing > 0, _Batch._swinging, noise)
+        sounds = long_inverse(spectra.add_(noise)).flatten()
+        return list(sounds.split([part for length in self.lengths for part in (length, self.size - length)])[::2])
+
+    def _where(self, has: Callable[[Channel], bool], effect: "Callable[[_Batch, Tensor], Tensor]", of: Tensor) -> None:
+        """Apply an effect, in place, to the rows whose channel has it."""
+        if rows := [row for row, channel in enumerate(self.channels) if has(channel)]:
+            part = _Batch([self.passages[row] for row in rows], self.size, self.rate, self.talkers)
+            index = self._column(rows)[:, 0]
+            of.index_copy_(0, index, effect(part, of.index_select(0, index)))
+
+    def _reverberated(self, spectra: Tensor) -> Tensor:
+        """A room gives the direct sound, then after a gap a diffuse tail whose treble dies sooner."""
+        seeds = [seed if channel.room is None else channel.room for _, channel, seed in self.passages]
+        gaps, dampings = self._column([_uniform(seed, "room", 2) for seed in seeds])[:, 0].split(1, 1)
+        decays = self._column([channel.decay for channel in self.channels])
+        length = min(self.size, int(self.rate * max(channel.decay for channel in self.channels)))
+        time = torch.arange(-1, length - 1, device=spectra.device) / self.rate - 0.01 * gaps
+        log_fade = time.clamp(min=0).minimum(decays) * (-math.log2(1000) / decays)
+        noise, is_ringing = self._white("echoes", length + 1, seeds), (time >= 0) & (time < decays - 0.02)
+        bass, treble = noise[:, 1:] + noise[:, :-1], noise.diff()
+        tail = normalize(bass.addcmul_(treble, (log_fade * dampings**2).exp2_()).mul_(log_fade.exp2_()) * is_ringing)
+        tail *= self._column([10 ** (channel.reverb / 20) for channel in self.channels])
+        tail[:, 0] = 1
+        return spectra.mul_(long_transform(tail, self.size))
+
+    def _distorted(self, spectra: Tensor) -> Tensor:
+        """The effects that are not linear filters."""
+        sounds = long_inverse(spectra)
+        self._where(lambda one: one.babble > OFF, _Batch._with_babble, sounds)
+        self._where(lambda one: one.clipped > 0, _Batch._clipped, sounds)
+        self._where(lambda one: one.coding_noise > OFF, _Batch._coded, sounds)
+        return long_transform(sounds)
+
+    def _with_babble(self, sounds: Tensor) -> Tensor:
+        (least, most), talkers = _TALKERS, self.talkers
+        talkers = talkers.repeat(2 * self.size // len(talkers) + 1) if len(talkers) < 2 * self.size else talkers
+        draws = self._column([_uniform(seed, "babble", 1 + most) for *_, seed in self.passages])[:, 0]
+        starts = (draws[:, 1:].double() * (len(talkers) - self.size)).long()
+        is_talking = torch.arange(most, device=sounds.device) <= least - 1 + draws[:, :1] * (most - least + 1)
+        voices = talkers.unfold(0, self.size, 1).index_select(0, starts.flatten()).unflatten(0, starts.shape)
+        babble = (is_talking[:, None].to(voices) @ voices)[:, 0] * self._is_real()
+        levels = self._column([10 ** (channel.babble / 20) for channel in self.channels])
+        return sounds.addcmul_(normalize(babble), levels * sounds.norm(dim=1, keepdim=True))
+
+    def _clipped(self, sounds: Tensor) -> Tensor:
+        count = 2000  # samples that show the distribution
+        positions = (torch.arange(count, device=sounds.device) / count * self._column(self.lengths)).long()
+        ranks = self._column([int((1 - channel.clipped) * (count - 1)) for channel in self.channels])
+        limits = sounds.gather(1, positions).abs().sort().values.gather(1, ranks)
+        limits = limits.where(limits > 0, math.inf)
+        return sounds.clamp_(-limits, limits)
+
+    def _coded(self, sounds: Tensor) -> Tensor:
+        levels = self._column([10 ** (channel.coding_noise / 20) for channel in self.channels])
+        return sounds.addcmul_(sounds, self._white("codec", self.size).mul_(levels))
+
+    def _noise(self, spectra: Tensor) -> Tensor:
+        """The spectra of each channel's noise and of quantisation, at their levels below the speech in `spectra`."""
+        bins, shape = spectra.shape[1], self._curves([channel.noise_spectrum for channel in self.channels]).square()
+        shape *= self._column([10 ** (channel.noise / 10) for channel in self.channels]) / shape.mean(1, keepdim=True)
+        speech = torch.view_as_real(spectra).flatten(1).norm(dim=1, keepdim=True)
+        level = speech * self._column([math.sqrt(self.size / (2 * bins * length)) for length in self.lengths])
+        gains = (shape + 10 ** (_QUANTISATION_DB / 10)).sqrt() * self._line() * level
+        return torch.view_as_complex(self._white("noise", 2 * bins).unflatten(1, (-1, 2))).mul_(_stretched(gains, bins))
+
+    def _humming(self, noise: Tensor) -> Tensor:
+        hertz = torch.linspace(0, self.rate / 2, noise.shape[1], device=noise.device)
+        offsets = (hertz / self._column([channel.hum_hz for channel in self.channels])).add_(0.5).frac_().sub_(0.5)
+        comb = offsets.mul_(_HUM_SHARPNESS).square_().add_(1).reciprocal_().add_(0.02)
+        return noise.mul_(_with_unit_power(comb))
+
+    def _swinging(self, noise: Tensor) -> Tensor:
+        """The noise with a level that rises and falls at random, and the same mean power."""
+        swings = self._column([channel.noise_swing for channel in self.channels])
+        gains = 10 ** (swings / 20 * self._white("swings", 2 + self.size * _SWINGS_PER_SECOND // self.rate))
+        return long_transform(long_inverse(noise).mul_(_with_unit_power(_stretched(gains, self.size))))
+
+    def _curves(self, decibels: list[Tensor]) -> Tensor:
+        """Gains [B, points] at evenly spaced frequencies, from levels [BANDS]."""
+        levels, position = (send(one, self.talkers.device) for one in (torch.stack(decibels), _CURVE_POSITIONS))
+        low = position.long().clamp_max(BANDS - 2)
+        return 10 ** (torch.lerp(levels[:, low], levels[:, low + 1], position - low) / 20)
+
+    def _line(self) -> Tensor:
+        """The gains [B, points] of the telephone lines among the channels, and ones for the others."""
+        (low, high), hertz = _TELEPHONE_HZ, torch.linspace(0, self.rate / 2, _CURVE_POINTS, device=self.talkers.device)
+        decibels = _STOP_BAND_DB * ((hertz - low) / (high - low)).clamp(0, 1) ** 2
+        return 10 ** (decibels / 20 * self._column([float(channel.telephone) for channel in self.channels]))
+
+    def _white(self, purpose: str, length: int, seeds: Sequence[int] | None = None) -> Tensor:
+        """Gaussian noise [B, length]. Each row is a stretch of one long table, which is faster than drawing it."""
+        seeds = seeds or [passage.seed for passage in self.passages]
+        starts = self._column([int(_NOISE_STARTS * _uniform(seed, purpose, 1)[0]) for seed in seeds])[:, 0]
+        table = _noise_table(self.talkers.device)
+        table = table.repeat(length // _NOISE_STARTS + 1) if length > _NOISE_STARTS else table
+        return table.unfold(0, length, 1).index_select(0, starts)
+
+    def _is_real(self) -> Tensor:
+        return torch.arange(self.size, device=self.talkers.device) < self._column(self.lengths)
+
+    def _column(self, values: Sequence[object]) -> Tensor:
+        """[B, 1, ...] on the device."""
+        return send(torch.tensor(values), self.talkers.device)[:, None]
+
+
+_CURVE_POSITIONS = band_position(_CURVE_POINTS)
+
+
+def _uniform(seed: int, purpose: str, count: int) -> list[float]:
+    generator = random.Random(f"{seed} {purpose}")
+    return [generator.random() for _ in range(count)]
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _noise_table(device: torch.device) -> Tensor:
+    return seeded_normal(0, torch.empty(0, dtype=torch.float32, device=device), 2 * _NOISE_STARTS)
+
+
+def _stretched(curves: Tensor, size: int) -> Tensor:
+    """[B, points] to [B, size], straight between the points."""
+    return interpolate(curves[None], size, mode="linear", align_corners=True)[0]
+
+
+def _with_unit_power(gains: Tensor) -> Tensor:
+    return gains.mul_(math.sqrt(gains.shape[1]) / gains.norm(dim=1, keepdim=True))

@@ -1,0 +1,1 @@
+"""Models and enrolled speakers on disk, and models that other tools trained."""

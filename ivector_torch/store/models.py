@@ -1,0 +1,360 @@
+"""Models on disk: tensors in model.safetensors, and in model.json how they fit together.
+
+A node of the JSON names one of `TYPES` and gives its constructor's arguments, so loading runs no code from the file.
+Of a user's own module only the state is stored, and the user passes the module in again.
+Those names and arguments are the format: changing one needs a new FORMAT_VERSION and a migration.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+import json
+import os
+import warnings
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import safetensors
+import torch
+from safetensors.torch import load, save
+from torch import Tensor, nn
+
+from ivector_torch.backend import PLDA, SVM, Cosine, EmbeddingNorm, NormOptions, Projection, ScoreNorm
+from ivector_torch.backend.fusion import ChannelTraits, Fusion
+from ivector_torch.core.errors import InputError, UnknownToThisRelease, needs_newer_release
+from ivector_torch.core.model import Model
+from ivector_torch.core.parallel import protect_forked_children
+from ivector_torch.frontend import EnergyDetector, Frontend, FrontendOptions, SileroDetector
+from ivector_torch.frontend.frontend import ModuleFrontend
+from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions
+from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
+from ivector_torch.io.atomic import (
+    MODEL_DESCRIPTION,
+    appearing,
+    followed,
+    locked,
+    remove_partial_files,
+    replacing,
+    require_outside_models,
+    require_writable,
+    write_durably,
+)
+from ivector_torch.io.atomic import MODEL_DESCRIPTION as DESCRIPTION
+from ivector_torch.io.atomic import MODEL_TENSOR_FILES as TENSOR_FILES
+from ivector_torch.model.baselines import GMMUBM, JFA, SupervectorSVM
+from ivector_torch.model.combiners import FusedScores, GenderRouter, WeightedSum
+from ivector_torch.model.embedders import (
+    FrameExtractor,
+    IVectorExtractor,
+    ModuleEmbedder,
+    PrecomputedEmbedder,
+    StatisticsExtractor,
+)
+from ivector_torch.model.system import Verifier
+from ivector_torch.model.views import Subsystem
+from ivector_torch.store import checks, migration
+from ivector_torch.tv import Subspace
+
+NAME = "bundled"
+FOLDER = Path(__file__).parents[1] / NAME
+
+
+def model_folder(model: str | os.PathLike[str] | None) -> Path:
+    """None and the text `bundled` mean the bundled model. A `Path` always means the folder that it names."""
+    if model == NAME and Path(NAME, MODEL_DESCRIPTION).exists():
+        warnings.warn(f"{NAME} names the package's model; for the folder of that name, give ./{NAME}", stacklevel=3)
+    return FOLDER if model is None or model == NAME else Path(model).expanduser()
+
+
+_LEAST_VALUES = 2000  # a smaller tensor is not worth rounding
+
+
+class Quantized(Model):
+    """Stands for the tensor codes × steps, and becomes that when it is loaded."""
+
+    codes: Tensor  # integers
+    steps: Tensor  # one for each row of the codes, or one for all
+
+    def __init__(self, codes: Tensor, steps: Tensor) -> None:
+        super().__init__(codes=codes, steps=steps)
+
+    @staticmethod
+    def of(values: Tensor, dtype: torch.dtype, by_row: bool) -> "Quantized":
+        largest = values.abs().amax(-1, keepdim=True) if by_row else values.abs().max()
+        steps = largest.clamp_min(1e-12) / torch.iinfo(dtype).max
+        return Quantized((values / steps).round().to(dtype), steps)
+
+    def values(self) -> Tensor:
+        return self.codes * self.steps
+
+
+def quantized(node: Any, tensors: dict[str, Tensor]) -> Any:
+    """A stored model's description with T in 8 bits and the back ends' matrices in 16. `tensors` changes to match.
+
+    T is estimated far less precisely than that. The matrices have a single step, which keeps them symmetric.
+    """
+    if isinstance(node, list):
+        return [quantized(item, tensors) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if (name := node.get("tensor")) is None:
+        return {key: quantized(value, tensors) for key, value in node.items()}
+    if (values := tensors.get(name)) is not None:  # a shared tensor is met twice
+        is_subspace = values.dim() == 3
+        if values.numel() < _LEAST_VALUES or not (is_subspace or values.dtype == torch.float64):
+            return node
+        parts = Quantized.of(tensors.pop(name), torch.int8 if is_subspace else torch.int16, is_subspace).arguments()
+        tensors.update({f"{name}.{key}": part for key, part in parts.items()})
+    return {"type": "Quantized", "codes": {"tensor": f"{name}.codes"}, "steps": {"tensor": f"{name}.steps"}}
+
+
+FORMAT, FORMAT_VERSION = "ivector_torch model", 2
+MAX_DESCRIPTION_BYTES = 2**24
+TYPES: dict[str, Any] = {
+    cls.__name__: cls
+    for cls in (
+        *(Verifier, Subsystem, WeightedSum, GenderRouter, FusedScores, Fusion, ChannelTraits),
+        *(EnergyDetector, SileroDetector, Quantized),
+        *(IVectorExtractor, StatisticsExtractor, FrameExtractor, ModuleEmbedder, PrecomputedEmbedder),
+        *(Frontend, FrontendOptions, ModuleFrontend, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
+        *(KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions),
+        *(Projection, Cosine, PLDA, SVM, ScoreNorm, EmbeddingNorm, NormOptions, GMMUBM, SupervectorSVM, JFA),
+    )
+}
+
+
+def take_apart(root: Any) -> tuple[Any, dict[str, Tensor]]:
+    """A model, or a list of them, as JSON and as tensors on the CPU."""
+    tensors: dict[str, Tensor] = {}
+    names: dict[int, str] = {}  # a tensor that two parts share is stored once
+    modules: dict[int, Any] = {}  # the nodes of the user's own, in order of appearance
+
+    def describe(value: Any, name: str) -> Any:
+        if isinstance(value, Tensor):
+            if names.setdefault(id(value), name) == name:
+                tensors[name] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            return {"tensor": names[id(value)]}
+        if isinstance(value, list | tuple | nn.ModuleList):
+            return [describe(item, f"{name}.{index}") for index, item in enumerate(value)]
+        if isinstance(value, nn.Module) and not isinstance(value, Model):
+            if id(value) not in modules:
+                state = {key: describe(one, f"{name}.{key}") for key, one in value.state_dict(keep_vars=True).items()}
+                modules[id(value)] = {"user_module": len(modules), "name": type(value).__name__, "state": state}
+            return modules[id(value)]
+        if isinstance(value, Model) or dataclasses.is_dataclass(value):
+            if TYPES.get(type(value).__name__) is not type(value):
+                raise InputError(
+                    f"{name}: a {type(value).__name__} cannot be stored; only the package's own models can"
+                )
+            arguments = value.arguments() if isinstance(value, Model) else vars(value)
+            return {"type": type(value).__name__} | {k: describe(v, f"{name}.{k}") for k, v in arguments.items()}
+        return value
+
+    return describe(root, "model"), tensors
+
+
+def put_together(
+    node: Any, tensors: dict[str, Tensor], checked: bool = False, modules: Sequence[nn.Module] = ()
+) -> Any:
+    """The reverse of `take_apart`. What comes from a user's file must be `checked`."""
+    if isinstance(node, list):
+        return [put_together(item, tensors, checked, modules) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "tensor" in node:
+        if checked:
+            tensors[node["tensor"]] = checks.checked_tensor(node["tensor"], tensors[node["tensor"]])
+        return tensors[node["tensor"]]
+    if "user_module" in node:
+        return _with_stored_state(node, tensors, modules)
+    if (cls := TYPES.get(node["type"])) is None:
+        raise UnknownToThisRelease(f"the type {node['type']!r:.60}")
+    arguments = {key: put_together(value, tensors, checked, modules) for key, value in node.items() if key != "type"}
+    if checked:
+        known = (
+            cls.__dataclass_fields__ if dataclasses.is_dataclass(cls) else inspect.signature(cls.__init__).parameters
+        )
+        if unknown := [name for name in arguments if name not in known]:
+            raise UnknownToThisRelease(f"the setting {cls.__name__}.{unknown[0]:.60}")
+        checks.check_arguments(cls, arguments)
+    part = cls(**arguments)
+    if checked:
+        checks.check_part(part)
+    return part.values() if isinstance(part, Quantized) else part
+
+
+class _ModuleMismatch(Exception):
+    """The file is whole, but the modules that the user passed are not those that it was fitted with."""
+
+
+def _with_stored_state(node: dict[str, Any], tensors: dict[str, Tensor], modules: Sequence[nn.Module]) -> nn.Module:
+    name = f"{node['name']!s:.60}"
+    if node["user_module"] not in range(len(modules)):
+        raise _ModuleMismatch(
+            f"was fitted with your own module {name}. Load it in Python and pass one in, as you did to fit: "
+            "IVectorSystem.load(folder, embedder=module), or frontend=module"
+        )
+    module, state = (
+        modules[node["user_module"]],
+        {key: put_together(one, tensors) for key, one in dict(node["state"]).items()},
+    )
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        raise _ModuleMismatch(f"its weights are those of a {name}, and do not fit the module: {error}") from None
+    return module
+
+
+def require_replaceable(folder: Path) -> None:
+    """Refuse a folder in which storing a model would harm anything but the model that is there."""
+    require_outside_models(followed(folder).parent, str(folder))
+    ours = (DESCRIPTION, *TENSOR_FILES)
+    if folder.exists() and not (folder.is_dir() and all(f.name in ours or f.name[0] == "." for f in folder.iterdir())):
+        raise InputError(f"{folder}: holds other files than a model's, so it will not be replaced")
+    for path in (folder / name for name in ours):
+        if path.is_symlink():  # a model's files change together, so following one link would break the other model
+            raise InputError(f"{path}: is a link, so it will not be replaced. Link to the model's whole folder instead")
+        require_writable(path)
+
+
+def save_model(folder: Path, system: Verifier, compact: bool = False) -> None:
+    """Whenever this stops, `folder` holds the old model or the new one, whole. `compact` rounds its large tensors."""
+    require_replaceable(folder)
+    tree, tensors = take_apart(Verifier(**system.arguments()).replace(info=None))
+    del tree["info"]  # it stands outside the checksum
+    if compact:
+        tree = quantized(tree, tensors)
+        tree["calibrated_for"] = put_together(tree, tensors).marked_calibrated(system.calibrated).calibrated_for
+    content = save(tensors)
+    description = {"format": FORMAT, "format_version": FORMAT_VERSION, "crc32": zlib.crc32(content)}
+    description |= {"system_crc32": _checksum(tree), "info": system.info, "system": tree}
+    if folder.exists():
+        with locked(folder / ".lock", f"{folder}: another process is storing a model here", patience=600):
+            _write_files(folder, description, content)
+    else:
+        with appearing(followed(folder)) as partial:
+            _write_files(partial, description, content)
+
+
+def _write_files(folder: Path, description: dict[str, Any], content: bytes) -> None:
+    remove_partial_files(folder)
+    name, other = TENSOR_FILES
+    with contextlib.suppress(InputError):
+        old = read_description(folder)
+        if (old["tensors"] == name) == (old["crc32"] != description["crc32"]):
+            name, other = other, name
+    text = json.dumps({"tensors": name} | description, indent=1)
+    with replacing(folder / name, like=folder / other if (folder / other).exists() else None) as partial:
+        write_durably(partial, content)
+    with replacing(folder / DESCRIPTION) as partial:
+        write_durably(partial, text.encode())
+    (folder / other).unlink(missing_ok=True)
+
+
+def _checksum(tree: Any) -> int:
+    return zlib.crc32(json.dumps(tree, sort_keys=True).encode())
+
+
+def checksum(folder: Path) -> str:
+    """Tells stored models apart by their content, without reading the tensors."""
+    description = read_description(folder)
+    return f"{description['crc32']} {description['system_crc32']}"
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    path = folder / DESCRIPTION
+    if not path.is_file():
+        hint = f"; did you mean {folder / 'model'}?" if (folder / "model" / DESCRIPTION).is_file() else ""
+        raise InputError(f"{folder}: not a stored model, since {DESCRIPTION} is missing{hint}")
+    try:
+        with open(path, "rb") as file:
+            description = json.loads(file.read(MAX_DESCRIPTION_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: damaged: {error}") from None
+    if not isinstance(description, dict) or description.get("format") != FORMAT:
+        raise InputError(f"{path}: not the description of an ivector_torch model")
+    version = description.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise needs_newer_release(path, f"format version {version}")
+    if version == 1:
+        description |= {"system": description.get("subsystems"), "system_crc32": description.get("subsystems_crc32")}
+    whole = (
+        version in range(1, FORMAT_VERSION + 1)
+        and description.get("tensors") in TENSOR_FILES
+        and isinstance(description.get("info"), dict)
+        and "crc32" in description
+    )
+    if not whole or description.get("system_crc32") != _checksum(description.get("system")):
+        raise InputError(f"{path}: damaged or edited: a field is missing, or the checksum does not match")
+    return description
+
+
+def _read_files(folder: Path) -> tuple[dict[str, Any], bytes]:
+    """The description, and the tensors that it names. If another process replaces the model meanwhile, start again."""
+
+    def written() -> tuple[int, int] | None:
+        with contextlib.suppress(OSError):
+            status = (folder / DESCRIPTION).stat()
+            return status.st_ino, status.st_mtime_ns
+        return None
+
+    while True:
+        before, description = written(), read_description(folder)
+        path = folder / description["tensors"]
+        try:
+            content = path.read_bytes()
+            if zlib.crc32(content) == description["crc32"]:
+                return description, content
+            problem = f"{path}: damaged or from another model: its checksum is not the one in {DESCRIPTION}"
+        except (FileNotFoundError, IsADirectoryError):
+            problem = f"{folder}: incomplete, since {path.name} is missing"
+        if written() == before:
+            raise InputError(problem)
+
+
+def load_model(folder: Path, modules: Sequence[nn.Module] = ()) -> Verifier:
+    """What `save_model` was given, on the CPU."""
+    protect_forked_children()
+    description, content = _read_files(folder)
+    try:
+        with torch.inference_mode(False):
+            own = [copy.deepcopy(module).to("cpu", torch.float32).requires_grad_(False) for module in modules]
+            system = _build(description, load(content), own)
+        if unused := [type(one).__name__ for one in own if one not in set(system.modules())]:
+            raise _ModuleMismatch(f"was not fitted with a module such as {unused[0]}")
+    except _ModuleMismatch as error:
+        raise InputError(f"{folder}: {error}") from None
+    except UnknownToThisRelease as error:
+        raise needs_newer_release(folder / DESCRIPTION, str(error)) from None
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        setting = f"{error.title}.{'.'.join(map(str, problem['loc']))}={problem['input']!r:.60}"
+        if problem["type"] == "literal_error" and isinstance(problem["input"], str):
+            raise needs_newer_release(folder / DESCRIPTION, f"the choice {setting}") from None
+        raise InputError(f"{folder / DESCRIPTION}: damaged: {setting}: {problem['msg']}") from None
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError, safetensors.SafetensorError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise InputError(f"{folder / DESCRIPTION}: damaged: {cause}") from None
+    return system
+
+
+def _build(description: dict[str, Any], tensors: dict[str, Tensor], modules: Sequence[nn.Module]) -> Verifier:
+    tree, info = description["system"], description["info"]
+    if description["format_version"] > 1:
+        system = put_together(tree, tensors, True, modules)
+        checks.check_system(system, info)
+        return system.replace(info=info)
+    nodes = map(migration.subsystem_node, tree)
+    parts = [{name: put_together(node, tensors, True) for name, node in part.items()} for part in nodes]
+    for arguments in parts:
+        checks.check_arguments(Subsystem, arguments)
+    system = migration.from_version_1(tree, parts, info)
+    for part in (*system.subsystems, system):
+        checks.check_part(part)
+    checks.check_system(system, info)
+    system = system.replace(subsystems=[migration.with_basis_free_cohort(part) for part in system.subsystems])
+    return system.marked_calibrated(bool(info.get("calibrated")))

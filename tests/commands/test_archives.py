@@ -1,0 +1,197 @@
+"""Many recordings at once: identifying into a CSV, clustering, and answers as JSON."""
+
+import csv
+import itertools
+import json
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from helpers import command_module, run_with
+
+from ivector_torch import InputError, Speakers
+from ivector_torch.backend.clustering import Dendrogram, agglomerate, separation
+from ivector_torch.commands import cli
+from ivector_torch.io.lists.table import as_text
+from ivector_torch.model import scoring
+
+NAMES = ["=1+1", "007", 'Zoë; "Z", 王']
+
+
+@pytest.fixture
+def known(system, recordings, tmp_path, monkeypatch):
+    """Three speakers, who are also in the file `known` of the working folder."""
+    monkeypatch.chdir(tmp_path)
+    speakers = Speakers(system)
+    for number, name in enumerate(NAMES):
+        speakers.enroll(name, recordings[4 * number : 4 * number + 3])
+    speakers.save("known")
+    return speakers
+
+
+@pytest.fixture
+def run(trained, capsys):
+    def run(name, *keys):
+        capsys.readouterr()
+        run_with(name, f"model={trained}/model", *keys)
+        return capsys.readouterr().out
+
+    return run
+
+
+def rows_of(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return {row["id"]: row for row in csv.DictReader(file)}
+
+
+def test_identify_gives_each_recording_a_row_and_stops_for_none(known, recordings, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("ivector_torch.model.speakers._BLOCK_SCORES", 20)
+    good = {"@a": recordings[3], "1e5": recordings[7], "é": recordings[11], "stranger": recordings[20]}
+    soundfile.write("noise.wav", np.random.default_rng(0).normal(0, 0.1, 16000), 8000)
+    soundfile.write("call.wav", np.stack([soundfile.read(recordings[i])[0][:9000] for i in (0, 4)], 1), 8000)
+    (tmp_path / "broken.wav").write_bytes(b"RIFF")
+    causes = {"noise": "no speech", "call": "channels differ", "broken": "broken.wav", "lost": "no such audio file"}
+    paths = {name: tmp_path / f"{name}.wav" for name in causes} | good
+    (tmp_path / "wav.scp").write_text("".join(f"{name} {path}\n" for name, path in paths.items()), "utf-8")
+
+    assert "4 unusable" in run("identify", "speakers=known", "test=.", "out=out")
+    assert (tmp_path / "out/identified.csv").read_bytes().startswith(b"\xef\xbb\xbfid,speaker,probability,speech_")
+    rows = rows_of("out/identified.csv")
+    assert list(rows) == [*causes, "'@a", "'1e5", "é", "stranger"]
+    for name, cause in causes.items():
+        assert cause in rows[name]["cause"] and not rows[name]["speaker"] + rows[name]["probability"]
+    for name, path in good.items():
+        row, found = rows[as_text(name)], known.identify(path)
+        assert (row["speaker"], row["closest"]) == (as_text(found.speaker or ""), as_text(found.ranking[0].name))
+        assert float(row["probability"]) == pytest.approx(found.probability, abs=1e-3)
+        assert 1 < float(row["speech_seconds"]) < 3 and not row["cause"]
+    assert {row["speaker"] for row in rows.values()} == {"", "'=1+1", "'007", NAMES[2]}
+
+    with pytest.raises(InputError, match="overwrite=true"):
+        run("identify", "speakers=known", "test=call.wav", "channel=0", "out=out")
+    run("identify", "speakers=known", "test=call.wav", "channel=0", "out=out", "overwrite=true")
+    assert rows_of("out/identified.csv")["call.wav"]["closest"] == "'=1+1"
+    monkeypatch.setattr("ivector_torch.model.recordings.PIECE_SECONDS", 1)  # The call now counts as long.
+    monkeypatch.setattr("ivector_torch.model.recordings._SHORT_FILE_BYTES", 0)
+    for name in ("noise", "broken", "call"):
+        assert "1 unusable" in run("identify", "speakers=known", f"test={name}.wav", f"out={name}")
+
+
+def test_two_speakers_in_one_recording_are_said_with_a_command_that_works(known, recordings, run, tmp_path):
+    (tmp_path / "calls").mkdir()
+    for name, paths in (("one.wav", recordings[:4]), ("Zoë's (2).wav", [*recordings[:4], *recordings[4:8]])):
+        soundfile.write(tmp_path / "calls" / name, np.concatenate([soundfile.read(path)[0] for path in paths]), 8000)
+    one, two = "calls/one.wav", '"calls/Zoë\'s (2).wav"'
+    for enroll, test, expected in ((one, one, False), (one, two, True), (two, one, True)):
+        answer = json.loads(run("verify", f"enroll={enroll}", f"test={test}", "format=json"))
+        assert answer["several_speakers"] is expected == any("diarize" in caution for caution in answer["cautions"])
+    for ask in (known.identify, lambda path: known.system.decide(one, path)):
+        with pytest.warns(UserWarning, match=r"\(2\).wav seems to hold more than one speaker.*diarize") as caught:
+            ask(two.strip('"'))
+        assert len(caught) == 1
+    assert "more than one speaker" in run("identify", "speakers=known", f"test={two}")
+    run("identify", "speakers=known", "test=calls", "channel=0", "out=out")
+    flagged, single = rows_of("out/identified.csv").values()
+    assert (flagged["several_speakers"], single["several_speakers"]) == ("yes", "")
+    name, *keys = shlex.split(flagged["caution"].partition("ivector-torch ")[2])
+    run_with(name, *(cli._quoted_if_unambiguous(command_module(name).Config, key) for key in keys), "out=turns")
+    assert "=1+1" in (tmp_path / "turns/diarization.rttm").read_text() and "data.channel=0" in keys
+
+
+def test_text_stays_text_in_a_spreadsheet():
+    changed = "=A1 +1 -x @x ＝1 'x #N/A 007 1e5 1.50 1,000 20% $5 (5) 123456789012 1-2 2024-05-17 1/2/24 12:30"
+    for text in [
+        *changed.split(),
+        "MARCH1",
+        "TRUE",
+        "\t=1",
+        " =1",
+        "=1\n+2",
+        "2024-05-17 10:15",
+        "3 May",
+        "9 am",
+        "5 ",
+    ]:
+        assert as_text(text) == f"'{text}"
+    for text in ["", "alice", "May", "0", "1089", "1089-134686-0000", "007.wav", "id10270/x/00001.wav", "a=b", "1e"]:
+        assert as_text(text) == text
+
+
+def test_json_holds_the_answer_and_nothing_else(known, recordings, run, trained, capsys, monkeypatch):
+    pair, system = (f"enroll={recordings[0]}", f"test={recordings[3]}", "prior=0.2"), known.system
+    answer, score = json.loads(run("verify", *pair, "format=json")), system.verify(recordings[0], recordings[3])
+    assert answer["score"] == pytest.approx(score) and answer["same_speaker"] == (score >= np.log(4))
+    assert answer["probability"] == pytest.approx(1 / (1 + 4 * np.exp(-score)))
+    assert f"probability {answer['probability']:.3f}" in run("verify", *pair)
+
+    monkeypatch.setattr("ivector_torch.store.models.FOLDER", trained / "model")
+    run_with("identify", "speakers=known", f"test={recordings[11]}", "format=json")
+    printed, found = capsys.readouterr(), known.identify(recordings[11])
+    assert "bundled" in printed.err and json.loads(printed.out)["speaker"] == found.speaker == NAMES[2]
+    assert json.loads(printed.out)["ranking"] == [candidate._asdict() for candidate in found.ranking]
+    with pytest.raises(InputError, match="for one recording"):
+        run("identify", "speakers=known", "test=.", "format=json")
+
+
+@pytest.mark.parametrize(("threshold", "count"), [(0.0, None), (0.7, None), (9.0, None), (0, 1), (0, 5), (0, 14)])
+def test_agglomeration_merges_the_clusters_with_the_best_mean_score(threshold, count):
+    scores = torch.randn(14, 14, dtype=torch.float64).triu(1)
+    full, clusters = (scores + scores.T).numpy(), [[member] for member in range(14)]
+    while len(clusters) > (count or 1):
+        mean, a, b = max((full[np.ix_(a, b)].mean(), a, b) for a, b in itertools.combinations(clusters, 2))
+        if count is None and mean < threshold:
+            break
+        clusters = sorted([sorted(a + b), *(own for own in clusters if own not in (a, b))])
+    expected = [next(number for number, own in enumerate(clusters) if member in own) for member in range(14)]
+    assert agglomerate(scores, threshold, count).tolist() == expected
+    assert agglomerate(scores[tuple(torch.triu_indices(14, 14, 1))], threshold, count).tolist() == expected
+
+
+@pytest.mark.parametrize("shift", [0.0, 2.5])
+def test_the_best_cut_follows_a_shift_of_all_scores(shift, monkeypatch):
+    monkeypatch.setattr("ivector_torch.backend.clustering._BLOCK_COLUMNS", 4)
+    speakers = torch.tensor([0, 0, 1, 0, 2, 1, 1, 3, 3, 0])
+    scores = (3 * (speakers[:, None] == speakers) - 1 + shift + 0.3 * torch.randn(10, 10)).triu(1)
+    assert Dendrogram(scores).best_cut([0.5, 1.5, 2.5, 3.5]).equal(speakers)
+    full, labels, margins = (scores + scores.T).double().numpy(), speakers.numpy(), []
+    for item in np.flatnonzero(labels != 2):
+        means = {label: full[item, (labels == label) & (np.arange(10) != item)].mean() for label in range(4)}
+        margins.append(means.pop(labels[item]) - max(means.values()))
+    assert separation(scores + scores.T, speakers) == pytest.approx(sum(margins) / 10, rel=1e-5)
+
+
+def test_ties_do_not_change_the_number_of_clusters():
+    assert [len(agglomerate(torch.ones(6, 6), count=count).unique()) for count in range(1, 7)] == [1, 2, 3, 4, 5, 6]
+    assert agglomerate(torch.zeros(0)).tolist() == agglomerate(torch.zeros(1, 1)).tolist() == [0]
+
+
+def test_cluster_groups_recordings_by_speaker(system, recordings, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(scoring, "_BLOCK_ROWS", 5)
+    (audio := tmp_path / "audio").mkdir()
+    for number, path in enumerate(recordings[:8]):
+        shutil.copy(path, audio / f"take {number:02}.wav")
+    (audio / "broken.wav").write_bytes(b"RIFF")
+    run("cluster", f"data.eval={audio}", "num_speakers=2", f"out={tmp_path}")
+    expected = [f"take%20{number:02}.wav speaker{1 + number // 4}" for number in range(8)]
+    assert (tmp_path / "utt2spk").read_text().splitlines() == expected
+    assert "broken.wav" in (tmp_path / "skipped.txt").read_text()
+    with pytest.raises(InputError, match="overwrite=true"):
+        run("cluster", f"data.eval={audio}", f"out={tmp_path}")
+
+    with pytest.raises(InputError, match="has unusable audio"):
+        run("cluster", f"data.eval={audio}/broken.wav", f"out={tmp_path}/none")
+
+    tree = Dendrogram(system.compare(recordings[:12], recordings[:12]))
+    assert system.cluster(recordings[:12]).equal(tree.best_cut(scoring._THRESHOLDS))
+    assert system.cluster(system.embed(recordings[:8]), 2).tolist() == [0, 0, 0, 0, 1, 1, 1, 1]
+    for call, message in [
+        (lambda: system.cluster(["absent.wav"] * 20_001), "at most 20,000"),
+        (lambda: system.cluster(recordings[:2], 3), "num_speakers=3"),
+        (lambda: system.cluster([]), "at least one"),
+        (lambda: system.marked_calibrated(False).cluster(recordings), "needs num_speakers"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()

@@ -1,0 +1,119 @@
+"""The commands as separate processes."""
+
+import dataclasses
+import subprocess
+import sys
+import zipfile
+from html.parser import HTMLParser
+
+import kaldiio
+import numpy as np
+import pytest
+from helpers import ROOT, SMALL, close, command_module, metrics_of, scores_of
+
+from ivector_torch import IVectorSystem, commands
+from ivector_torch.commands.cli import explained_keys, help_text
+from ivector_torch.training.recipe import flattened
+
+
+def test_the_main_job_runs_from_a_wheel_and_adapting_helps(command, tmp_path, tmp_path_factory, monkeypatch):
+    built = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", built], cwd=ROOT, check=True)
+    zipfile.ZipFile(next(built.glob("*.whl"))).extractall(built / "site")
+    monkeypatch.setenv("PYTHONPATH", str(built / "site"))
+    assert "synthetic" in command("train", "+adapt=iterative").stdout
+    (out,) = (tmp_path / "runs").iterdir()
+    metrics = metrics_of(out)
+    assert metrics["eer"] < 0.85 * metrics["unadapted"]["eer"] and metrics["unadapted"]["eer"] < 0.3
+    assert len(scores_of(out)) == metrics["targets"] + metrics["nontargets"]
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+def test_extract_writes_what_embed_gives(command, trained, recordings, tmp_path):
+    (tmp_path / "audio").mkdir()
+    for name, path in zip(("a b.wav", "ü.wav"), recordings, strict=False):
+        (tmp_path / "audio" / name).write_bytes(path.read_bytes())
+    command("extract", f"model={trained}/model", "data.eval=audio", "out=out")
+    arrays, archive = np.load(tmp_path / "out/ivectors.npz"), kaldiio.load_scp(str(tmp_path / "out/ivectors.scp"))
+    assert arrays["ids"].tolist() == ["a b.wav", "ü.wav"] and list(archive) == ["a%20b.wav", "ü.wav"]
+    assert np.array_equal(np.stack(list(archive.values())), arrays["vectors"])
+    close(arrays["vectors"], IVectorSystem.load(trained / "model").embed(recordings[:2]))
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_evaluate_agrees_with_the_run_and_its_report_keeps_text_as_text(command, trained, tmp_path):
+    names = ["<script>alert(1)</script>", '"onload="x']
+    rows = [
+        (e, t, "target" if e[:7] == t[:7] else "nontarget", names[i % 2]) for i, (e, t) in enumerate(scores_of(trained))
+    ]
+    (tmp_path / "key").write_text("".join(" ".join(row) + "\n" for row in reversed(rows)))
+    command("evaluate", f"scores={trained}/scores.txt", "data.trials=key", "out=out")
+    found, expected = metrics_of(tmp_path / "out"), metrics_of(trained)
+    del found["min_dcf"]["sre16"], expected["min_dcf"]["sre16"]  # it equalises the conditions, which one key lacks
+    assert found["eer"] == expected["eer"] and found["min_dcf"] == expected["min_dcf"]
+    assert sum(found["conditions"][name]["targets"] for name in names) == expected["targets"]
+    page = Page((tmp_path / "out/report.html").read_text())
+    assert all(name in page.text for name in names) and "svg" in page.tags
+    assert "script" not in page.tags and not {"src", "href", "onload"} & page.attributes
+
+
+def test_a_sweep_gives_each_job_a_folder_and_shares_the_cache(command, corpus, tmp_path):
+    printed = command("train", "-m", *SMALL, f"data.train={corpus}/source", "tv.iterations=1,2", "out=sweep").stdout
+    assert printed.count("cached    UBM") == 1
+    assert [IVectorSystem.load(tmp_path / f"sweep/{n}/model").info["recipe"]["tv"]["iterations"] for n in (0, 1)] == [
+        1,
+        2,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("score model=x", "data.eval is missing"),
+        ("evaluate scores=none data.trials=absent", "absent: no such file"),
+        ("evaluate scores=données,1", "inner quotes"),
+        ("evaluate out=1e5", "inner quotes"),
+        ("evaluate typo=1", "typo"),
+        ("train +adapt=best", "choose from auto, center"),
+    ],
+)
+def test_a_mistake_gets_a_few_lines_and_leaves_nothing(line, message, command, tmp_path):
+    printed = command(*line.split(), status=1).stderr
+    assert message in printed and len(printed.splitlines()) < 10
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_opens_with_the_purpose_and_an_example(command):
+    printed = command("train", "--help").stdout
+    assert printed.startswith("Train a speaker") and "adapt: auto, center" in printed
+
+
+@pytest.mark.parametrize("name", commands.COMMANDS)
+def test_help_explains_every_key(name):
+    module = command_module(name)
+    explained = {key: meaning for key, _, meaning in explained_keys(module.Config())}
+    assert list(explained) == list(flattened(dataclasses.asdict(module.Config())))
+    assert [key for key, meaning in explained.items() if not meaning] == []
+    assert f"ivector-torch {name} " in help_text(module.__doc__, module.Config)
+
+
+def test_one_program_lists_the_commands_and_runs_them(tmp_path):
+    def run(*words):
+        return subprocess.run([sys.executable, "-m", "ivector_torch", *words], cwd=ROOT, capture_output=True, text=True)
+
+    assert [line.split()[0] for line in run().stdout.splitlines() if line[:2] == "  "] == list(commands.COMMANDS)
+    assert "absent: no such file" in run("evaluate", "scores=absent", f"out={tmp_path}").stderr
+    assert "there is no command 'scor'" in run("scor").stderr

@@ -1,0 +1,65 @@
+import math
+import sys
+from importlib.metadata import distribution
+
+import pytest
+import soundfile
+import torch
+from sounds import SOUNDS
+
+from ivector_torch.frontend import SileroDetector
+from ivector_torch.frontend.filters import resample
+from ivector_torch.frontend.silero import CHUNK, RATE, Silero
+from ivector_torch.simulation import synthetic
+
+
+@pytest.fixture(scope="module")
+def detector():
+    return SileroDetector()
+
+
+@pytest.fixture(scope="module")
+def voices(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("voices")
+    synthetic.write_corpus(folder, parts={"source": synthetic.Part(6, 1, False, True)})
+    return [torch.from_numpy(soundfile.read(path, dtype="float32")[0]) for path in sorted(folder.rglob("*.wav"))]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.load")
+def test_the_network_agrees_with_the_package_across_blocks(voices, monkeypatch):
+    monkeypatch.setattr(Silero, "_block_chunks", 14)
+    batch = torch.stack([resample(voice, synthetic.RATE, RATE)[: 40 * CHUNK] for voice in voices[:2]])
+    original = torch.jit.load(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit")))
+    torch.testing.assert_close(Silero().probabilities(batch), original.audio_forward(batch, RATE), atol=1e-4, rtol=0)
+
+
+def test_building_it_leaves_global_state_alone():
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
+    Silero()
+    assert torch.equal(state, torch.get_rng_state())
+    assert "silero_vad" not in sys.modules and torch.get_num_threads() == threads
+
+
+def test_speech_is_found_at_any_level_and_in_any_batch(detector, voices):
+    together = detector(voices, synthetic.RATE)
+    for voice, speech in zip(voices, together, strict=True):
+        assert len(speech) == math.ceil(len(voice) / 80)
+        assert speech.float().mean() > 0.7
+        for gain in (2.0**-20, 2.0**15):
+            assert torch.equal(detector([voice * gain], synthetic.RATE)[0], speech)
+
+
+@pytest.mark.parametrize("name", SOUNDS)
+def test_a_sound_is_refused_alone_and_left_out_beside_speech(detector, voices, name):
+    sound, voice = torch.tensor(SOUNDS[name]).float(), resample(voices[0], synthetic.RATE, RATE)
+    sound *= voice.std() / sound.std()
+    alone, before, after = detector([sound, torch.cat([sound, voice]), torch.cat([voice, sound])], RATE)
+    assert not alone.any()
+    assert before[:300].sum() <= 15 and after[-300:].sum() <= 50
+    assert before[300:].float().mean() > 0.6
+
+
+@pytest.mark.parametrize("length", [0, 1, 200, 600, 16000])
+def test_silence_of_any_length_has_no_speech(detector, length):
+    (speech,) = detector([torch.zeros(length, dtype=torch.int16)], RATE)
+    assert len(speech) == math.ceil(length / 160) and not speech.any()
