@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ivector_torch.core.memory import memory_budget
     from ivector_torch.io.audio.clips import Clip
     from ivector_torch.model.speakers import Speakers
-    from ivector_torch.system import IVectorSystem
+    from ivector_torch.model.system import IVectorSystem
 
 __all__ = ["Clip", "Frames", "IVectorSystem", "InputError", "Speakers", "memory_budget"]
 
@@ -18,7 +18,7 @@ _HOMES = {
     "Clip": "io.audio.clips",
     "Speakers": "model.speakers",
     "Frames": "core.frames",
-    "IVectorSystem": "system",
+    "IVectorSystem": "model.system",
     "memory_budget": "core.memory",
 }
 

@@ -139,7 +139,7 @@ class EmbeddingNorm(BaseNorm):
         if torch.is_grad_enabled() and self.embeddings.requires_grad:
             return prepare()
         # The scorer keeps the rows, so that they are dropped together with the basis that they are in.
-        return scorer.derived(f"cohort {self.fingerprint()}", prepare)
+        return scorer._derived(f"cohort {self.fingerprint()}", prepare)
 
 
 def _prepare(scorer: Scorer, items: Items, speakers: Tensor | None) -> Cohort:

@@ -55,7 +55,7 @@ class PLDA(Scorer):
 
     def _coordinates(self, projected: Tensor, groups: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Each group's mean in the diagonal basis, its size, and ψ."""
-        psi, basis = self.derived("diagonal", self._diagonal_form)
+        psi, basis = self._derived("diagonal", self._diagonal_form)
         means, sizes = group_means((projected.to(self.mean) - self.mean) @ basis, groups)
         if self.renormalize:
             means = means * (means.square() / (psi + 1 / sizes)).mean(1, keepdim=True).rsqrt()
@@ -95,7 +95,7 @@ class PLDA(Scorer):
     @kernel
     def projected_from_probes(self, probes: Tensor) -> Tensor:
         """Projected embeddings [N, K] for which `probe_projected` gives these rows."""
-        psi, basis = self.derived("diagonal", self._diagonal_form)
+        psi, basis = self._derived("diagonal", self._diagonal_form)
         if probes.shape[1] != (len(psi) if self.scoring == "cosine" else 2 * len(psi) + 1):
             raise InputError(f"rows of {probes.shape[1]} values are not of a PLDA with {len(psi)} speaker directions")
         coordinates = probes[:, : len(psi)].to(basis)

@@ -47,7 +47,7 @@ def fingerprint(*inputs: object) -> str:
 
 
 if TYPE_CHECKING:  # `evaluate` starts without torch
-    from ivector_torch.system import IVectorSystem
+    from ivector_torch.model.system import IVectorSystem
 
 MODEL, RECORD, LOCK = "model", ".results.json", ".lock"
 _REMEDY = "Choose another out=, or add overwrite=true"

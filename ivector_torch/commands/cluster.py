@@ -12,6 +12,7 @@ from ivector_torch.commands.outputs import SKIPPED, list_skipped, required
 from ivector_torch.core.options import Count, option_set
 from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
 from ivector_torch.io.lists.table import listed
+from ivector_torch.model.extraction import speech_check_of
 from ivector_torch.model.scoring import cluster_recordings, require_clusterable
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_for
@@ -41,7 +42,7 @@ def run(config: Config) -> None:
         dataset = Dataset.of("data.eval", corpus, job.run, forgives=True)
         inputs = fingerprint("cluster", stored, dataset.key, config.num_speakers)
         job.claim(Claim("cluster", inputs, (UTT2SPK, SKIPPED), [model, data], stored))
-        (embedded,) = embed_for([system], dataset, system.guard)
+        (embedded,) = embed_for([system], dataset, speech_check_of(system))
         if not embedded.utterances:
             dataset.require_all_usable()
         if not job.run.world.leads:

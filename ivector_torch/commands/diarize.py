@@ -29,11 +29,12 @@ from ivector_torch.evaluation.der import (
 from ivector_torch.io.lists.corpus import Corpus, ReadingOptions, read_corpus
 from ivector_torch.io.lists.listings import Utterance
 from ivector_torch.io.lists.rttm import read_reference, require_distinct_fields, write_rttm
+from ivector_torch.model.extraction import analyzer_of
 from ivector_torch.model.recordings import LongRecording, Recording
 from ivector_torch.model.speakers import Speakers
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset, by_recording, located
 from ivector_torch.store import models
-from ivector_torch.system import IVectorSystem
 
 RTTM, REFERENCE = "diarization.rttm", "reference.rttm"
 METRICS, REPORT = METRIC_FILES
@@ -71,7 +72,7 @@ def run(config: Config) -> None:
         inputs = fingerprint("diarize", stored, dataset.key, known and file_checksum(known), config.num_speakers)
         job.claim(Claim("diarize", inputs, (RTTM, *METRIC_FILES, SKIPPED), [model, data, known], stored))
         if job.run.world.leads:
-            system.analyzer.warn_if_narrow(dataset.rates)
+            analyzer_of(system).warn_if_narrow(dataset.rates)
         if not (turns := _diarize_all(system, dataset, speakers, config.num_speakers)):
             dataset.require_all_usable()
         if job.run.world.leads:

@@ -14,6 +14,7 @@ from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import as_tuple, option_set
 from ivector_torch.io.atomic import followed, locked, require_outside_models, require_writable
 from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
+from ivector_torch.model.extraction import speech_check_of
 from ivector_torch.model.speakers import Speakers
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_for
@@ -48,7 +49,9 @@ def run(config: Config) -> None:
             names = [config.name or utterance.speaker or "" for utterance in corpus.utterances]
             if unnamed := [u.id for u, name in zip(corpus.utterances, names, strict=True) if not name]:
                 raise InputError(f"{corpus.path}: no speaker for {first_few(unnamed)}. If it is one speaker, set name=")
-            (embedded,) = embed_for([system], dataset := Dataset.of("data.enroll", corpus, job.run), system.guard)
+            (embedded,) = embed_for(
+                [system], dataset := Dataset.of("data.enroll", corpus, job.run), speech_check_of(system)
+            )
             dataset.require_all_usable()
             added = names, embedded.embeddings
         if not job.run.world.leads:

@@ -14,10 +14,11 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import Count, Positive, option_set
 from ivector_torch.io.lists.corpus import read_corpus
 from ivector_torch.io.lists.vectors import ONLINE_FILES, ONLINE_SCP, VECTOR_FILES, write_online_vectors, write_vectors
+from ivector_torch.model.extraction import analyzer_of, embedder_fingerprint
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import online_vectors, vectors_of
 from ivector_torch.store import models
-from ivector_torch.system import IVectorSystem
 
 _REMEDY = "\nskip_unusable=true extracts the others"
 
@@ -71,7 +72,7 @@ def _write_whole(job: Job, system: IVectorSystem, dataset: Dataset, config: Conf
     _check_usable(dataset, config)
     if job.run.world.leads:
         ids, values = [utterance.id for utterance in utterances], vectors.float().cpu().numpy()
-        write_vectors(job.out.path, job.out.stage, ids, values, system.embedder_fingerprint())
+        write_vectors(job.out.path, job.out.stage, ids, values, embedder_fingerprint(system))
     return f"{len(vectors):,} vectors of {vectors.shape[1]} dimensions to {job.out.path}/ivectors.*"
 
 
@@ -79,7 +80,7 @@ def _write_online(job: Job, system: IVectorSystem, dataset: Dataset, config: Con
     """The same for matrices, which go to the file as they come."""
     if job.run.world.size > 1:
         raise InputError("online=true runs in one process. Split the data, and start a command for each part")
-    system.analyzer.warn_if_narrow(dataset.rates)
+    analyzer_of(system).warn_if_narrow(dataset.rates)
     found = online_vectors(system, dataset, config.period, config.half_life)
     matrices = ((utterance.id, matrix.numpy()) for utterance, matrix in found)
     write_online_vectors(job.out.path, job.out.stage, [one.id for one in dataset.utterances], matrices, config.period)

@@ -19,8 +19,9 @@ from ivector_torch.diarization.several import SeveralSpeakers, embed_and_check
 from ivector_torch.io.audio.encoded import is_audio
 from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
 from ivector_torch.io.lists.table import write_csv
+from ivector_torch.model.extraction import analyzer_of, embeddings_from, measures_of, speech_check_of
 from ivector_torch.model.speakers import Identification, Speakers
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.console import Console, format_table
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import EmbeddedCorpus, embed_dataset, embed_for
@@ -120,16 +121,18 @@ def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None
         console.say(f"Wrote {len(rows):,} recordings to {out.path / IDENTIFIED}: {counts}")
 
 
-def _embed_and_check_all(system: Verifier, dataset: Dataset) -> tuple[EmbeddedCorpus, list[bool]]:
+def _embed_and_check_all(system: IVectorSystem, dataset: Dataset) -> tuple[EmbeddedCorpus, list[bool]]:
     """The usable recordings, and whether each seems to hold several speakers, from one pass."""
     if dataset.kind == "embeddings" or not (check := SeveralSpeakers.of(system)):
-        (found,) = embed_for([system], dataset, system.guard)
+        (found,) = embed_for([system], dataset, speech_check_of(system))
         return found, [False] * len(found.utterances)
     if dataset.run.world.leads:
-        system.analyzer.warn_if_narrow(dataset.rates)
-    found = embed_dataset(dataset, system.measures + check, system.detector, guard=system.guard)
+        analyzer_of(system).warn_if_narrow(dataset.rates)
+    found = embed_dataset(dataset, measures_of(system) + check, system.detector, guard=speech_check_of(system))
     *items, flags = found.embeddings.items
-    return found._replace(embeddings=system.gathered(items, found.embeddings.conditions)), flags[:, 0].bool().tolist()
+    return found._replace(embeddings=embeddings_from(system, items, found.embeddings.conditions)), flags[
+        :, 0
+    ].bool().tolist()
 
 
 def _rows(speakers: Speakers, dataset: Dataset, config: Config, reading: ReadingOptions) -> dict[str, Row]:

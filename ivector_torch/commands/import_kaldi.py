@@ -13,7 +13,6 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import as_tuple, option_set
 from ivector_torch.runs.console import Console
 from ivector_torch.store.kaldi import import_kaldi
-from ivector_torch.system import IVectorSystem
 
 
 @option_set
@@ -27,7 +26,7 @@ def run(config: Config) -> None:
     if not config.kaldi:
         raise InputError("kaldi is missing: it names the folder with final.ie, final.ubm and mfcc.conf")
     out = OutputFolder(config.out, config.overwrite)
-    system = IVectorSystem.of(import_kaldi(*(Path(folder).expanduser() for folder in as_tuple(config.kaldi))))
+    system = import_kaldi(*(Path(folder).expanduser() for folder in as_tuple(config.kaldi)))
     system.info["fingerprint"] = identity = system.subsystems[0].identity
     with out:
         out.claim(Claim("import_kaldi", identity, RESULT_FILES, model=identity, stores_model=True))

@@ -13,17 +13,18 @@ from typing import Any
 from ivector_torch.commands.job import notes_on
 from ivector_torch.commands.train import TrainData
 from ivector_torch.core.errors import InputError
+from ivector_torch.core.model import tensors_of
 from ivector_torch.core.options import option_set
 from ivector_torch.io.lists.corpus import read_corpus
 from ivector_torch.io.lists.listings import Embedding
 from ivector_torch.model.combiners import GENDERS
 from ivector_torch.model.embedders import StatisticsExtractor
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.console import Console
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import check_audio
 from ivector_torch.runs.run import RunOptions, start_run
 from ivector_torch.store import models
-from ivector_torch.system import IVectorSystem
 
 
 @option_set
@@ -45,7 +46,7 @@ def run(config: Config) -> None:
 
 
 def describe_model(system: IVectorSystem) -> list[str]:
-    megabytes = sum(tensor.nbytes for tensor in system.tensors()) / 2**20
+    megabytes = sum(tensor.nbytes for tensor in tensors_of(system)) / 2**20
     lines = [
         f"scores: {'log-likelihood ratios' if system.calibrated else 'not calibrated'}; {megabytes:.1f} MB of tensors"
     ]

@@ -18,10 +18,10 @@ from ivector_torch.core.options import Natural, option_set
 from ivector_torch.io.atomic import followed, remove_partial_files
 from ivector_torch.io.lists.corpus import ReadingOptions
 from ivector_torch.model.embedders import Embeddings
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.scoring import has_unknown_band
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.run import Run, RunOptions, joined_world, start_run
 from ivector_torch.store import models
-from ivector_torch.system import IVectorSystem
 
 _BUNDLED = "Using the bundled model; model=RUN/model chooses another."
 _UNLABELLED = "data.train has no speaker labels: the scores are centred cosines, and are not calibrated."
@@ -99,7 +99,7 @@ class QuestionOptions:
         return IVectorSystem.load(chosen_model(self.model, self.format == "json"), choose_device(self.device))
 
     def several_speakers_caution(
-        self, system: Verifier, name: str | Path, data: str | Path, reading: ReadingOptions
+        self, system: IVectorSystem, name: str | Path, data: str | Path, reading: ReadingOptions
     ) -> str:
         """About the recording `name`, with the command line that diarizes `data` as it was read here."""
         keys = {"data.eval": data, "model": self.model, "speakers": self.speakers if system.calibrated else None}
@@ -116,12 +116,12 @@ def print_json(answer: dict[str, Any]) -> None:
     print(json.dumps(answer, allow_nan=False))
 
 
-def weak_evidence(system: Verifier, recordings: Embeddings, scores: list[float]) -> list[str | None]:
+def weak_evidence(system: IVectorSystem, recordings: Embeddings, scores: list[float]) -> list[str | None]:
     """For each score, why it should not be relied on, if it should not.
 
     There is a recording for each score, or there is one score that rests on all the recordings.
     """
-    bands = recordings.bands.where(system.has_unknown_band(recordings), math.inf).view(len(scores), -1).amin(1)
+    bands = recordings.bands.where(has_unknown_band(system, recordings), math.inf).view(len(scores), -1).amin(1)
     are_short = (recordings.speech_seconds < _SHORT_SECONDS).view(len(scores), -1).any(1)
     is_calibrated = system.calibrated
 

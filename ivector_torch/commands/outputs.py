@@ -12,7 +12,7 @@ from ivector_torch.io.lists.trials import write_scores
 from ivector_torch.runs.console import Console, format_table
 
 if TYPE_CHECKING:  # `evaluate` starts without torch
-    from ivector_torch.system import IVectorSystem
+    from ivector_torch.model.system import IVectorSystem
 
 SCORE_FILES, METRIC_FILES = ("scores.txt", "scores.unadapted.txt"), ("metrics.json", "report.html")
 RESULT_FILES, SKIPPED = (*SCORE_FILES, *METRIC_FILES), "skipped.txt"

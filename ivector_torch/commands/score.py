@@ -12,7 +12,7 @@ from ivector_torch.commands.outputs import COSINE, RESULT_FILES, SKIPPED, list_s
 from ivector_torch.core.options import option_set
 from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, summarize
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.store import models
 from ivector_torch.training.backends import are_pretrained, plain_cosine
 from ivector_torch.training.scoring import TrialOptions, TrialSet
@@ -49,7 +49,7 @@ def fingerprint_of(tests: TrialSet) -> str:
     return fingerprint(tests.dataset.key, *tests.protocol[1:])
 
 
-def evaluate_systems(tests: TrialSet, systems: Mapping[str, Verifier], options: MetricOptions) -> list[Result]:
+def evaluate_systems(tests: TrialSet, systems: Mapping[str, IVectorSystem], options: MetricOptions) -> list[Result]:
     """Each named system's scores, with metrics if the trials have a key. Others' embeddings also get their cosine."""
     final = list(systems.values())[-1]
     if tests.protocol.trials.labels is not None and are_pretrained(final.embedders):

@@ -16,6 +16,7 @@ from ivector_torch.core.options import Probability, as_tuple, option_set
 from ivector_torch.diarization.several import embed_and_check
 from ivector_torch.io.lists.corpus import ReadingOptions
 from ivector_torch.model.embedders import Embeddings
+from ivector_torch.model.scoring import score_one
 from ivector_torch.model.speakers import Speakers
 
 
@@ -49,7 +50,7 @@ def run(config: Config) -> None:
     paths = [*(Path(path).expanduser() for path in enrolled if known is None), test]
     embedded, flags = embed_and_check(system, paths, channel=config.channel)
     speaker, tested = embedded[:-1] if known is None else known.embeddings_of(enrolled[0]), embedded[-1:]
-    score, reading = system.score_one(speaker, tested), ReadingOptions(channel=config.channel)
+    score, reading = score_one(system, speaker, tested), ReadingOptions(channel=config.channel)
     cautions = [
         *(config.several_speakers_caution(system, path, path, reading) for path in compress(paths, flags)),
         *weak_evidence(system, Embeddings.concatenate([speaker, tested]), [score]),

@@ -32,7 +32,7 @@ class Model(nn.Module):
 
     def __init__(self, **parts: Any) -> None:
         super().__init__()
-        self._derived: dict[str, Any] = {}
+        self._derived_values: dict[str, Any] = {}
         self._derived_from: list[tuple[int, int]] = []
         self._tensor_names: list[str] = []
         self.add_parts(**parts)
@@ -49,72 +49,80 @@ class Model(nn.Module):
             else:
                 self.register_buffer(name, part)
 
-    def arguments(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in inspect.signature(type(self).__init__).parameters if name != "self"
-        }
+    def _arguments(self) -> dict[str, Any]:
+        names = [name for name in inspect.signature(type(self).__init__).parameters if name != "self"]
+        return {name: getattr(self, "_calibrated_for" if name == "calibrated_for" else name) for name in names}
 
     def replace(self, **changes: Any) -> Self:
         """A new model with some parts changed. The others are shared."""
-        return type(self)(**self.arguments() | changes)
-
-    def tensors(self) -> list[Tensor]:
-        """Parameters and buffers, each once, in the order of the constructors' arguments."""
-        found: dict[int, Tensor] = {}
-        _gather_tensors(self, found)
-        return list(found.values())
+        return type(self)(**arguments_of(self) | changes)
 
     @property
     def requires_grad(self) -> bool:
-        return any(tensor.requires_grad for tensor in self.tensors())
+        return any(tensor.requires_grad for tensor in tensors_of(self))
 
-    def derived(self, name: str, build: Callable[[], T]) -> T:
+    def _derived(self, name: str, build: Callable[[], T]) -> T:
         """A function of the model's tensors, built on first use and again whenever one of them has changed."""
         if torch.compiler.is_compiling():
             return build()
-        tensors = self.tensors()
+        tensors = tensors_of(self)
         if any(tensor.requires_grad for tensor in tensors):
-            self._derived = {}  # some optimisers change a weight without counting a new version of it
+            self._derived_values = {}  # some optimisers change a weight without counting a new version of it
             return build()
         versions = [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
-        if versions != self._derived_from or name not in self._derived:
+        if versions != self._derived_from or name not in self._derived_values:
             gradients = torch.is_grad_enabled()
             # Not as inference tensors: a later call may want gradients through them.
             with _building(os.getpid()), torch.inference_mode(False), torch.set_grad_enabled(gradients):
                 if versions != self._derived_from:
-                    self._derived, self._derived_from = {}, versions
-                if name not in self._derived:
-                    self._derived[name] = build()
-        return self._derived[name]
+                    self._derived_values, self._derived_from = {}, versions
+                if name not in self._derived_values:
+                    self._derived_values[name] = build()
+        return self._derived_values[name]
 
     def forget_derived(self) -> None:
         """Free the derived tensors of this model and its parts, which can be several times the size of the model."""
         for part in self.modules():
             if isinstance(part, Model):
-                part._derived = {}
+                part._derived_values = {}
 
     def fingerprint(self) -> str:
         """A digest of the tensors that is the same on every device, and in single or double precision.
 
         Stored subspaces and files of enrolled speakers hold these digests, so the way to compute them cannot change.
         """
-        return self.derived("fingerprint", lambda: _digest_of(self.tensors()))
+        return self._derived("fingerprint", lambda: _digest_of(tensors_of(self)))
 
     @property
     def identity(self) -> str:
         """The same for models that compute the same: see `identity_of`."""
-        return self.derived("identity", lambda: hashlib.sha256(ascii(identity_of(self)).encode()).hexdigest()[:16])
+        return self._derived("identity", lambda: hashlib.sha256(ascii(identity_of(self)).encode()).hexdigest()[:16])
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._derived = {}
+        self._derived_values = {}
         return super()._apply(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._derived = {}
+        self._derived_values = {}
         super()._load_from_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_derived": {}}
+        return super().__getstate__() | {"_derived_values": {}}
+
+
+def arguments_of(model: Model) -> dict[str, Any]:
+    return model._arguments()
+
+
+def tensors_of(model: Model) -> list[Tensor]:
+    """Parameters and buffers, each once, in the order of the constructors' arguments."""
+    tensors: dict[int, Tensor] = {}
+    _gather_tensors(model, tensors)
+    return list(tensors.values())
+
+
+def joint_fingerprint(fingerprints: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16]
 
 
 def _gather_tensors(module: nn.Module, found: dict[int, Tensor]) -> None:
@@ -143,7 +151,7 @@ def identity_of(value: Any) -> Any:
     if isinstance(value, str | int | float):
         return value
     if isinstance(value, Model):
-        settings = {name: part for name, part in value.arguments().items() if not isinstance(part, Tensor)}
+        settings = {name: part for name, part in arguments_of(value).items() if not isinstance(part, Tensor)}
         return [type(value).__name__, identity_of(settings), value.fingerprint()]
     if isinstance(value, list | tuple | nn.ModuleList):
         return [identity_of(part) for part in value]

@@ -11,12 +11,12 @@ from ivector_torch.backend import PLDA, Projection
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import send
 from ivector_torch.model.analyzer import Piece
-from ivector_torch.model.embedders import IVectorExtractor, analyzer_for
+from ivector_torch.model.embedders import IVectorExtractor, embedder_analyzer
+from ivector_torch.model.extraction import speech_check_of
 from ivector_torch.model.recordings import LongRecording, Recording
-from ivector_torch.model.system import Verifier
-from ivector_torch.model.views import Subsystem
+from ivector_torch.model.system import IVectorSystem
+from ivector_torch.model.views import Subsystem, roles_of
 from ivector_torch.model.windows import analyse_one, cell_sums, frame_times, ivectors_of, sums_between
-from ivector_torch.training.sizes import roles_of
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,10 @@ def pauses_before(starts: Tensor, ends: Tensor) -> Tensor:
 
 
 @fitting
-def speech_cells(system: Verifier, recording: Recording | LongRecording, settings: Settings) -> Cells:
+def speech_cells(system: IVectorSystem, recording: Recording | LongRecording, settings: Settings) -> Cells:
     """Silero says where the speech is, also for a system that was trained with another detector."""
     parts = _subsystems_for_cells(system)
-    analyzer = analyzer_for([part.embedder for part in parts], system.guard or system.detector)
+    analyzer = embedder_analyzer([part.embedder for part in parts], speech_check_of(system) or system.detector)
     analyzer = dataclasses.replace(analyzer, measures_band=False)
     found = [_cells_of(parts, piece, settings) for piece in analyse_one(analyzer, recording).pieces]
     starts, ends, *views = (torch.cat(column) for column in zip(*found, strict=True))
@@ -103,7 +103,7 @@ def speech_cells(system: Verifier, recording: Recording | LongRecording, setting
     return Cells(starts, ends, centred_directions(views, send(ends - starts, system.device).float()))
 
 
-def _subsystems_for_cells(system: Verifier) -> list[Subsystem]:
+def _subsystems_for_cells(system: IVectorSystem) -> list[Subsystem]:
     """The default system's four small views tell one recording's voices apart nearly as well as all its views do."""
     roles = roles_of(len(system.subsystems))
     small = [part for part, role in zip(system.subsystems, roles, strict=True) if role.is_small]

@@ -7,7 +7,10 @@ The constants were chosen on the unlabelled parts of four corpora, for a false a
 """
 
 import dataclasses
+import os
+import warnings
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -21,8 +24,9 @@ from ivector_torch.diarization.cells import Settings, centred_directions, voice_
 from ivector_torch.frontend import BaseFrontend
 from ivector_torch.model.analyzer import Piece
 from ivector_torch.model.embedders import Embedder, Embeddings, IVectorExtractor, summaries
+from ivector_torch.model.extraction import analyzer_of, embeddings_from, is_vectors, measures_of, speech_check_of
 from ivector_torch.model.recordings import Audio
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.windows import cell_sums, extractors_of, ivectors_of
 
 _SHORTEST_EXCERPT, _LONGEST_EXCERPT = 1.0, 1.5  # in seconds of speech
@@ -36,13 +40,13 @@ _LEAST_SHARE = 0.25  # A long recording is flagged if the pieces that hold this 
 class SeveralSpeakers(Embedder):
     """Gives [B, 1]: 1 for each recording that seems to hold more than one speaker, and 0 for the others."""
 
-    system: Verifier
+    system: IVectorSystem
 
-    def __init__(self, system: Verifier) -> None:
+    def __init__(self, system: IVectorSystem) -> None:
         super().__init__(system=system)
 
     @staticmethod
-    def of(system: Verifier) -> "list[Embedder]":
+    def of(system: IVectorSystem) -> "list[Embedder]":
         """To add to the system's measures. There is none for a system without i-vectors."""
         return [SeveralSpeakers(system)] if all(isinstance(one, IVectorExtractor) for one in system.embedders) else []
 
@@ -90,7 +94,9 @@ class SeveralSpeakers(Embedder):
         pooled = [ivectors_of(e, (groups.to(own) @ own).flatten(0, 1)) for e, own in zip(extractors, sums, strict=True)]
         seconds = (sizes * send(excerpts.seconds, system.device)[:, None]).flatten()
         conditions = torch.stack([seconds, torch.full_like(seconds, torch.nan)], 1)
-        routing = conditions.new_zeros(len(seconds), len(system.measures) - len(extractors))  # Either gender will do.
+        routing = conditions.new_zeros(
+            len(seconds), len(measures_of(system)) - len(extractors)
+        )  # Either gender will do.
         voices, pairs = Embeddings(pooled, conditions, routing), torch.arange(len(sizes), device=system.device)
         ratios = system.score(system.enroll(voices[0::2]), voices[1::2], (pairs, pairs))
         return are_large & (ratios < _CLEAR_RATIO) & (distances - _RATIO_WEIGHT * ratios > _LEAST_DISTANCE)
@@ -129,14 +135,29 @@ class _Excerpts(NamedTuple):
 
 @torch.no_grad()
 def embed_and_check(
-    system: Verifier, recordings: Sequence[Audio], sample_rate: int | None = None, channel: int | None = None
+    system: IVectorSystem, recordings: Sequence[Audio], sample_rate: int | None = None, channel: int | None = None
 ) -> tuple[Embeddings, list[bool]]:
     """What `system.embeddings` gives, and whether each recording seems to hold several speakers, from one pass."""
     if not (check := SeveralSpeakers.of(system)):
         return system.embeddings(recordings, sample_rate, channel), [False] * len(recordings)
-    measures, embedded, flags = system.measures + check, [], []
-    for batch in dataclasses.replace(system.analyzer, guard=system.guard).batches(recordings, sample_rate, channel):
+    measures, embedded, flags = measures_of(system) + check, [], []
+    for batch in dataclasses.replace(analyzer_of(system), guard=speech_check_of(system)).batches(
+        recordings, sample_rate, channel
+    ):
         items = [one.finish(own) for one, own in zip(measures, summaries(batch, measures), strict=True)]
         flags.append(items.pop())
-        embedded.append(system.gathered(items, batch.conditions))
+        embedded.append(embeddings_from(system, items, batch.conditions))
     return Embeddings.concatenate(embedded), concatenate(flags)[:, 0].bool().tolist()
+
+
+def embed_single_speakers(
+    system: IVectorSystem, recordings: Sequence[Audio], sample_rate: int | None = None, channel: int | None = None
+) -> Embeddings:
+    """For a question that takes each recording for one speaker's. It warns of each that seems to hold several."""
+    if any(is_vectors(system, recording, sample_rate) for recording in recordings):
+        return system.embeddings(recordings, sample_rate, channel)
+    embeddings, flags = embed_and_check(system, recordings, sample_rate, channel)
+    for position, recording in compress(enumerate(recordings), flags):
+        name = recording if isinstance(recording, str | os.PathLike) else f"audio {position}"
+        warnings.warn(f"{name} seems to hold more than one speaker. `diarize` says who speaks when", stacklevel=4)
+    return embeddings

@@ -23,24 +23,25 @@ from ivector_torch.diarization.cells import Cells, Settings, pauses_before, spee
 from ivector_torch.diarization.clustering import Voices, find_speakers
 from ivector_torch.model.analyzer import in_batches
 from ivector_torch.model.embedders import Embeddings
+from ivector_torch.model.extraction import analyzer_of, embed_batch, speech_check_of
 from ivector_torch.model.recordings import LongRecording, Recording, load
 from ivector_torch.model.speakers import Speakers
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.windows import extractors_of
 
 _TURN_SECONDS = 10.0  # At most so much is taken of one turn.
 
 
 def embed_voices(
-    system: Verifier, recording: Recording | LongRecording, turns: Sequence[Turn], seconds: float
+    system: IVectorSystem, recording: Recording | LongRecording, turns: Sequence[Turn], seconds: float
 ) -> tuple[list[str], Embeddings]:
     """From about `seconds` of each voice. Returns the voices that have enough speech, and a row for each of them."""
-    analyzer, voices, embedded = dataclasses.replace(system.analyzer, guard=system.guard), [], []
+    analyzer, voices, embedded = dataclasses.replace(analyzer_of(system), guard=speech_check_of(system)), [], []
     samples = [Recording(voice, own, recording.rate) for voice, own in _samples(recording, turns, seconds).items()]
     for group in in_batches(samples, lambda one: one.seconds):
         batch = analyzer(list(map(load, group)))
         voices += [one.name for position, one in enumerate(group) if position not in batch.problems]
-        embedded.append(system.embedded(batch))
+        embedded.append(embed_batch(system, batch))
     return voices, Embeddings.concatenate(embedded)
 
 
@@ -85,7 +86,7 @@ MOST_SPEAKERS = 100  # The largest `num_speakers`.
 _NEVER = -1e6  # A score that no mean with others lifts to zero.
 
 
-def require_diarizable(system: Verifier, speakers: Speakers | None, num_speakers: int | None) -> None:
+def require_diarizable(system: IVectorSystem, speakers: Speakers | None, num_speakers: int | None) -> None:
     extractors_of(system)
     if num_speakers is not None and not (
         isinstance(num_speakers, numbers.Integral) and 1 <= num_speakers <= MOST_SPEAKERS
@@ -106,7 +107,7 @@ def require_diarizable(system: Verifier, speakers: Speakers | None, num_speakers
 
 @torch.no_grad()
 def diarize(
-    system: Verifier, recording: Recording | LongRecording, speakers: Speakers | None, num_speakers: int | None
+    system: IVectorSystem, recording: Recording | LongRecording, speakers: Speakers | None, num_speakers: int | None
 ) -> list[Turn]:
     """In order of time, and without overlap. The arguments have passed `require_diarizable`."""
     settings = Settings()
@@ -116,7 +117,7 @@ def diarize(
 
 @fitting
 def find_turns(
-    system: Verifier, recording: Recording | LongRecording, cells: Cells, count: int | None, settings: Settings
+    system: IVectorSystem, recording: Recording | LongRecording, cells: Cells, count: int | None, settings: Settings
 ) -> list[Turn]:
     """From the recording's cells. With `count` there are that many speakers."""
     settings = settings.for_single_view() if len(system.subsystems) == 1 else settings
@@ -133,7 +134,11 @@ def find_turns(
 
 
 def _margins_by_score(
-    system: Verifier, recording: Recording | LongRecording, turns: list[Turn], distances: Tensor, settings: Settings
+    system: IVectorSystem,
+    recording: Recording | LongRecording,
+    turns: list[Turn],
+    distances: Tensor,
+    settings: Settings,
 ) -> Tensor:
     """[S, S]: positive for two voices that are fairly close, and that the whole system takes for one speaker's.
 

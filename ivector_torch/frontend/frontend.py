@@ -201,7 +201,7 @@ class Frontend(BaseFrontend):
 
     @property
     def analysis(self) -> Analysis:
-        return self.derived("analysis", lambda: design_analysis(self.options, self.sample_rate, self.placement))
+        return self._derived("analysis", lambda: design_analysis(self.options, self.sample_rate, self.placement))
 
     @property
     def own_detector(self) -> SpeechDetector | None:

@@ -159,7 +159,7 @@ class KaldiFrontend(BaseFrontend):
     def _statics(self, waveforms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """`mfcc` of each, [B, T, statics] with at least one frame of zeros at the end, and their lengths [B]."""
         options = self._mfcc_options
-        window, size, mel, dct = self.derived("tables", self._tables)
+        window, size, mel, dct = self._derived("tables", self._tables)
         frame, hop = len(window), int(options.sample_frequency * 0.001 * options.frame_shift)
         samples = send_all(waveforms, window.device, window.dtype)
         signal, firsts, counts = _laid_out(samples, frame, hop, options.snip_edges)

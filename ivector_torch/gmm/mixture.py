@@ -45,7 +45,7 @@ class DiagonalGMM(Aligner):
     @property
     def centre(self) -> Tensor:
         """The mixture's mean [D]. Squares are taken about it, so an offset in the features costs no precision."""
-        return self.derived("centre", lambda: (self.weights[:, None] * self.means.detach()).sum(0))
+        return self._derived("centre", lambda: (self.weights[:, None] * self.means.detach()).sum(0))
 
     @property
     def block_frames(self) -> int:
@@ -65,7 +65,7 @@ class DiagonalGMM(Aligner):
 
         Base 2 because exp2 is the cheapest exponential; Gaussians first because the statistics then need no transpose.
         """
-        return matmul(self.derived("coefficients", lambda: self.coefficients_about(self.centre)), expanded.mT)
+        return matmul(self._derived("coefficients", lambda: self.coefficients_about(self.centre)), expanded.mT)
 
     def coefficients_about(self, centre: Tensor) -> Tensor:
         """[C, 2D + 1], for frames that were expanded about `centre`."""
@@ -184,7 +184,7 @@ class ShortlistGMM(DiagonalGMM):
 
     def choose(self, expanded: Tensor) -> Tensor:
         """Each frame's list: [..., 2D + 1] to [...]."""
-        coefficients = self.derived("selection", lambda: self.selector.coefficients_about(self.centre).T.contiguous())
+        coefficients = self._derived("selection", lambda: self.selector.coefficients_about(self.centre).T.contiguous())
         return matmul(expanded.detach(), coefficients).argmax(-1)
 
     def densities(self, expanded: Tensor) -> Densities:
@@ -193,7 +193,7 @@ class ShortlistGMM(DiagonalGMM):
         def masks() -> Tensor:
             return self.means.new_full((len(self.lists), len(self.means)), -math.inf).scatter_(1, self.lists, 0)
 
-        return Densities.of(self.log2_joint(expanded) + self.derived("masks", masks)[self.choose(expanded)].mT)
+        return Densities.of(self.log2_joint(expanded) + self._derived("masks", masks)[self.choose(expanded)].mT)
 
     @property
     def batch_limits(self) -> tuple[int, int]:
@@ -203,6 +203,6 @@ class ShortlistGMM(DiagonalGMM):
     def moments(self, utterances: Sequence[Tensor], second_order: bool) -> Moments:
         if not is_tuned_for(self.means):
             return super().moments(utterances, second_order)
-        tuned = self.derived("kernel", lambda: ShortlistKernel(self.lists, self.coefficients_about(self.centre)))
+        tuned = self._derived("kernel", lambda: ShortlistKernel(self.lists, self.coefficients_about(self.centre)))
         expanded, lengths = self.expand(torch.cat(list(utterances))), torch.tensor([len(one) for one in utterances])
         return Moments(*tuned.moments(expanded, self.choose(expanded), lengths, second_order))

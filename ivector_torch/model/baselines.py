@@ -181,7 +181,7 @@ class JFA(Scorer):
 
     def _factors(self, statistics: Statistics) -> tuple[Tensor, ...]:
         """Each utterance's y and x, from their joint posterior."""
-        joint = self.derived("joint", lambda: concatenate_subspaces(self.voices, self.channels))
+        joint = self._derived("joint", lambda: concatenate_subspaces(self.voices, self.channels))
         return joint(statistics).split([self.voices.rank, self.channels.rank], 1)
 
     @kernel

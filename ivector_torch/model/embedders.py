@@ -178,14 +178,14 @@ def only_ivectors(embedders: Sequence[Embedder], need: str) -> list[IVectorExtra
     return extractors
 
 
-def analyzer_of(frontends: Sequence[BaseFrontend], detector: SpeechDetector | None) -> Analyzer:
+def frontend_analyzer(frontends: Sequence[BaseFrontend], detector: SpeechDetector | None) -> Analyzer:
     distinct = list({frontend.identity: frontend for frontend in frontends}.values())
     return Analyzer(distinct, detector, lambda: distinct[0].sample_rate, distinct[0].placement)
 
 
-def analyzer_for(embedders: Sequence[Embedder], detector: SpeechDetector | None) -> Analyzer:
+def embedder_analyzer(embedders: Sequence[Embedder], detector: SpeechDetector | None) -> Analyzer:
     if frontends := [frontend for embedder in embedders for frontend in embedder.frontends]:
-        return analyzer_of(frontends, detector)
+        return frontend_analyzer(frontends, detector)
     return Analyzer([], detector, lambda: embedders[0].sample_rate, embedders[0].get_buffer("placement"))
 
 

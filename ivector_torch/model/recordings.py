@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import BinaryIO, NamedTuple, cast
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,7 +15,9 @@ from ivector_torch.frontend.filters import remove_offset, resample_all
 from ivector_torch.io.audio.channels import to_mono
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.read import RATES, read_audio, read_blocks, read_encoded, read_header
-from ivector_torch.io.lists.listings import StoredFeatures
+
+if TYPE_CHECKING:  # the list readers import Arrow, which is slow
+    from ivector_torch.io.lists.listings import StoredFeatures
 
 Audio = str | os.PathLike[str] | Clip | bytes | BinaryIO | Tensor | np.ndarray
 Recordings = Audio | Sequence[Audio]
@@ -131,7 +133,7 @@ def _mono_samples(audio: Tensor | np.ndarray, name: str, channel: int | None) ->
     return to_mono(samples, channel, name)
 
 
-def load_features(stored: StoredFeatures) -> StaticFeatures | str:
+def load_features(stored: "StoredFeatures") -> StaticFeatures | str:
     name, values = f"{stored.features.path}:{stored.features.offset}", stored.features.read()
     speech = stored.speech.read() if stored.speech else None
     if not values.size or not np.isfinite(values).all():

@@ -1,10 +1,8 @@
-"""Scoring embeddings with a whole system: enrolled speakers against tests, and all pairs for clustering.
+"""Scoring embeddings with a whole system: enrolled speakers against tests, and all pairs for clustering."""
 
-PLDA's own rule takes the recordings for independent, and so grows ever surer of a channel that they share with a
-stranger. Their mean cannot do that.
-"""
-
+import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +11,71 @@ from ivector_torch.backend.clustering import Dendrogram
 from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.spans import spans
-from ivector_torch.model.combiners import Pairs
+from ivector_torch.frontend import band
+from ivector_torch.model.combiners import FusedScores, Pairs, WeightedSum
 from ivector_torch.model.embedders import Embeddings
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.extraction import analyzer_of
+from ivector_torch.model.views import Prepared
+
+if TYPE_CHECKING:
+    from ivector_torch.model.system import IVectorSystem
+
+MOST_RECORDINGS = 20_000  # Their pairs take 20 bytes each, which is 4 GB.
+_BLOCK_ROWS = 256
+# Log-likelihood ratios at which merging may stop. In a new domain all ratios shift, so no single one serves: on the
+# development sets, the best lay between 0.5 for telephone speech and 3.5 for spoken commands.
+_THRESHOLDS = (0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5)
 
 
-def pooled_scores(score_recordings: Callable[[Pairs], Tensor], groups: Tensor, pairs: Pairs) -> Tensor:
-    """[speakers, tests], or the scores of some `pairs` of them. `groups` gives each recording's speaker."""
+class SpeakerModels(NamedTuple):
+    """Enrolled speakers, ready to be scored any number of times."""
+
+    of_subsystems: list[Prepared]
+    of_combiner: Any
+    has_unknown_band: Tensor  # [models]
+    groups: Tensor | None  # each row's model, if the rows are single recordings whose scores are pooled
+
+
+def enroll_speakers(system: "IVectorSystem", embeddings: Embeddings, groups: Tensor | None) -> SpeakerModels:
+    unknown_share, sizes = group_means(has_unknown_band(system, embeddings)[:, None].float(), groups)
+    pooled, merged = (groups, None) if system.pools_enrolments and sizes.max() > 1 else (None, groups)
+    prepared = [view.enroll(items, merged) for view, items in zip(system.subsystems, embeddings.items, strict=True)]
+    return SpeakerModels(prepared, system.combiner.prepare(embeddings, merged), unknown_share[:, 0] > 0, pooled)
+
+
+def score_trials(system: "IVectorSystem", models: SpeakerModels, tests: Embeddings, pairs: Pairs) -> Tensor:
+    def score_rows(wanted: Pairs) -> Tensor:
+        sides = zip(system.subsystems, models.of_subsystems, tests.items, strict=True)
+        columns = (
+            column for view, enrolled, items in sides for column in view.scores(enrolled, view.probe(items), wanted)
+        )
+        return system.combiner(columns, models.of_combiner, system.combiner.prepare(tests, None), wanted)
+
+    groups = models.groups
+    scores = score_rows(pairs) if groups is None else _pooled_scores(score_rows, groups.to(system.device), pairs)
+    enrolled, tested = models.has_unknown_band, has_unknown_band(system, tests)
+    if not ((enrolled.any() or tested.any()) and system.calibrated):
+        return scores
+    return band.without_confidence(
+        scores, enrolled[pairs[0]] | tested[pairs[1]] if pairs else enrolled[:, None] | tested
+    )
+
+
+@torch.no_grad()
+def score_one(system: "IVectorSystem", enrolled: Embeddings, test: Embeddings) -> float:
+    """One test against the one speaker of all the `enrolled` utterances."""
+    score = float(system.score(system.enroll(enrolled, torch.zeros(len(enrolled), dtype=torch.long)), test))
+    if not math.isfinite(score):
+        raise InputError("the score is not finite: the model's weights are out of range")
+    return score
+
+
+def _pooled_scores(score_recordings: Callable[[Pairs], Tensor], groups: Tensor, pairs: Pairs) -> Tensor:
+    """[speakers, tests], or the scores of some `pairs` of them. `groups` gives each recording's speaker.
+
+    A speaker gets the mean of their recordings' scores. PLDA's own rule takes the recordings for independent, and so
+    grows ever surer of a channel that they share with a stranger.
+    """
     if pairs is None:
         return group_means(score_recordings(None), groups)[0]
     sizes = groups.bincount()
@@ -29,14 +85,40 @@ def pooled_scores(score_recordings: Callable[[Pairs], Tensor], groups: Tensor, p
     return group_means(score_recordings((recordings, pairs[1][trials]))[:, None], trials)[0][:, 0]
 
 
-MOST_RECORDINGS = 20_000  # Their pairs take 20 bytes each, which is 4 GB.
-_BLOCK_ROWS = 256
-# Log-likelihood ratios at which merging may stop. In a new domain all ratios shift, so no single one serves: on the
-# development sets, the best lay between 0.5 for telephone speech and 3.5 for spoken commands.
-_THRESHOLDS = (0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5)
+def is_fused(system: "IVectorSystem") -> bool:
+    """Whether its calibration was learned through simulated channels."""
+    return any(isinstance(part, FusedScores) for part in system.combiner.modules())
 
 
-def require_clusterable(system: Verifier, recordings: int, num_speakers: int | None) -> None:
+def marked_calibrated(system: "IVectorSystem", calibrated: bool = True) -> "IVectorSystem":
+    return system.replace(calibrated_for=system.fingerprint() if calibrated else "")
+
+
+def recalibrated(system: "IVectorSystem", scale: float, offset: float) -> "IVectorSystem":
+    """The system whose scores are scale × this one's + offset, and count as log-likelihood ratios."""
+    return marked_calibrated(system.replace(combiner=WeightedSum.of([scale], offset, [system.combiner])))
+
+
+def with_known_bands(system: "IVectorSystem", bands: Tensor) -> "IVectorSystem":
+    """The system that also vouches for `bands` [N], because it was adapted or calibrated on them."""
+    if bands.isnan().any():
+        return system
+    return system.replace(least_known_band=min(band.least_known_band(bands), _band_limit(system)))
+
+
+def has_unknown_band(system: "IVectorSystem", embeddings: Embeddings) -> Tensor:
+    """Which recordings [N] are narrower than the audio that the system has seen."""
+    return band.is_unknown_band(embeddings.bands, 0 if embeddings.bands.isnan().all() else _band_limit(system))
+
+
+def _band_limit(system: "IVectorSystem") -> float:
+    if system.least_known_band is not None:
+        return system.least_known_band
+    edges = [frontend.highest_frequency for frontend in analyzer_of(system).frontends] or [system.sample_rate / 2]
+    return band.least_known_band(torch.tensor([max(edges)]))
+
+
+def require_clusterable(system: "IVectorSystem", recordings: int, num_speakers: int | None) -> None:
     """It needs no audio, so it can refuse before the work."""
     if not recordings:
         raise InputError("clustering needs at least one recording")
@@ -52,16 +134,16 @@ def require_clusterable(system: Verifier, recordings: int, num_speakers: int | N
 
 
 @torch.no_grad()
-def cluster_recordings(system: Verifier, embeddings: Embeddings, num_speakers: int | None = None) -> Tensor:
+def cluster_recordings(system: "IVectorSystem", embeddings: Embeddings, num_speakers: int | None = None) -> Tensor:
     """Each recording's speaker [N], from 0, on the CPU."""
     require_clusterable(system, len(embeddings), num_speakers)
     tree = Dendrogram(pair_scores(system, embeddings))
     return tree.cut(count=num_speakers) if num_speakers else tree.best_cut(_THRESHOLDS)
 
 
-def pair_scores(system: Verifier, embeddings: Embeddings) -> Tensor:
+def pair_scores(system: "IVectorSystem", embeddings: Embeddings) -> Tensor:
     """The upper triangle of all scores, row by row, on the CPU. The guard on unknown bands is left out."""
-    unguarded, rows = system.marked_calibrated(False), []
+    unguarded, rows = marked_calibrated(system, False), []
     for block in spans(len(embeddings), _BLOCK_ROWS):
         scores = unguarded.score(unguarded.enroll(embeddings[block]), embeddings[block.start :])
         rows.append(scores[torch.ones_like(scores, dtype=torch.bool).triu(1)].float().cpu())

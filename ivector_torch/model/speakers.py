@@ -12,9 +12,10 @@ import torch
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.spans import spans
 from ivector_torch.model.embedders import Embeddings
+from ivector_torch.model.extraction import embedder_fingerprint, joined_vectors
 from ivector_torch.model.recordings import Audio, Recordings
-from ivector_torch.model.system import SpeakerModels, Verifier
-from ivector_torch.store import speakers_file
+from ivector_torch.model.scoring import SpeakerModels, score_one
+from ivector_torch.model.system import IVectorSystem
 
 _SAME_CONTENT = 0.02  # the distance between two vectors over their length. Separate takes lie ten times further apart
 _BLOCK_SCORES = 2**21  # of enrolment utterances against tests, at a time
@@ -40,7 +41,7 @@ class Identification(NamedTuple):
 class Speakers:
     """It keeps each enrolment utterance's embedding, so it also serves the system after that is recalibrated."""
 
-    def __init__(self, system: Verifier) -> None:
+    def __init__(self, system: IVectorSystem) -> None:
         self.system = system
         self._owners: list[str] = []  # the speaker of each utterance
         self._embeddings: Embeddings | None = None
@@ -67,7 +68,7 @@ class Speakers:
         if len(names) != len(embeddings) or not all(isinstance(name, str) and name for name in names):
             raise InputError(f"each of the {len(embeddings)} utterances needs a speaker's name, as text")
         self._embeddings = Embeddings.concatenate([self._enrolled(), embeddings]) if self._owners else embeddings
-        self._owners, self._embedder = [*self._owners, *names], self.system.embedder_fingerprint()
+        self._owners, self._embedder = [*self._owners, *names], embedder_fingerprint(self.system)
         repeated = self._repeated(set(names))
         self._keep([row for row in range(len(self._owners)) if row not in repeated])
 
@@ -83,7 +84,7 @@ class Speakers:
     @torch.no_grad()
     def verify(self, name: str, test: Audio, sample_rate: int | None = None, channel: int | None = None) -> float:
         enrolled = self.embeddings_of(name)
-        return self.system.score_one(enrolled, self.system.embeddings_of_single_speakers([test], sample_rate, channel))
+        return score_one(self.system, enrolled, self.system._embed_single_speakers([test], sample_rate, channel))
 
     @torch.no_grad()
     def identify(
@@ -95,7 +96,7 @@ class Speakers:
         channel: int | None = None,
     ) -> Identification:
         """The likeliest speaker. `unknown_prior` is the probability, before listening, that it is none of them."""
-        tested = self.system.embeddings_of_single_speakers([test], sample_rate, channel)
+        tested = self.system._embed_single_speakers([test], sample_rate, channel)
         return self.identify_embedded(tested, top, unknown_prior)
 
     def identify_embedded(self, test: Embeddings, top: int = 5, unknown_prior: float = 0.5) -> Identification:
@@ -112,7 +113,7 @@ class Speakers:
                 "identifying needs an enrolled speaker, top of 1 or more, and unknown_prior from 0 to below 1"
             )
         names, models = self._models(fingerprint := self.system.fingerprint())
-        is_calibrated = self.system.calibrated_for == fingerprint
+        is_calibrated = self.system._calibrated_for == fingerprint
         unknown = math.log(len(names) * unknown_prior / (1 - unknown_prior)) if unknown_prior else -math.inf
 
         def answer(best: list[float], positions: list[int], total: float) -> Identification:
@@ -133,21 +134,25 @@ class Speakers:
         return answers
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        from ivector_torch.store import speakers_file
+
         if not overwrite and os.path.exists(path):
             raise InputError(f"{path}: already exists; pass overwrite=True to replace it")
-        embedder = self._embedder if self._owners else self.system.embedder_fingerprint()
+        embedder = self._embedder if self._owners else embedder_fingerprint(self.system)
         speakers_file.write(Path(path), self._owners, self._embeddings, embedder)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], system: Verifier) -> "Speakers":
+    def load(cls, path: str | os.PathLike[str], system: IVectorSystem) -> "Speakers":
+        from ivector_torch.store import speakers_file
+
         speakers = cls(system)
         speakers._owners, speakers._embeddings = speakers_file.read(Path(path), system)
-        speakers._embedder = system.embedder_fingerprint()
+        speakers._embedder = embedder_fingerprint(system)
         return speakers
 
     def _enrolled(self) -> Embeddings:
         assert self._embeddings is not None
-        if self._embedder != self.system.embedder_fingerprint():
+        if self._embedder != embedder_fingerprint(self.system):
             raise InputError("these speakers were enrolled with another extractor, or before its weights changed")
         return self._embeddings.to(self.system.device)
 
@@ -158,7 +163,7 @@ class Speakers:
             if owner in names:
                 rows_of[owner].append(row)
         for rows in (torch.tensor(own) for own in rows_of.values() if len(own) > 1):
-            vectors = self.system.vectors(embeddings[rows]).double()
+            vectors = joined_vectors(self.system, embeddings[rows]).double()
             is_same = torch.cdist(vectors, vectors) <= _SAME_CONTENT * vectors.norm(dim=1)
             repeated.update(rows[is_same.triu(1).any(1).cpu()].tolist())
         return repeated
@@ -179,7 +184,7 @@ class Speakers:
         # The rows are in each scorer's eigenbasis, so they last only as long as the scorers' derived tensors.
         state = (
             fingerprint,
-            [one.derived("lifetime", object) for part in self.system.subsystems for one in part.scorers],
+            [one._derived("lifetime", object) for part in self.system.subsystems for one in part.scorers],
         )
         if self._prepared is None or self._prepared[0] != state:
             numbers = {name: number for number, name in enumerate(self.names)}

@@ -26,8 +26,9 @@ from ivector_torch.frontend.padded import full_scale
 from ivector_torch.gmm import Statistics
 from ivector_torch.io.audio.read import RATES
 from ivector_torch.model.embedders import Embeddings, IVectorExtractor, only_ivectors
+from ivector_torch.model.extraction import analyzer_of, speech_check_of
 from ivector_torch.model.recordings import Recording, decode, load
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.system import IVectorSystem
 
 # Times are counted in ticks. On the development sets, these lengths give the EER of whole recordings.
 _TICKS_PER_SECOND = 4
@@ -59,7 +60,7 @@ class _Sums:
 class Stream:
     """`push` samples as they come, and read `vector` at any time. Memory does not grow with the audio."""
 
-    def __init__(self, system: Verifier, sample_rate: int = 16000, half_life: float | None = None) -> None:
+    def __init__(self, system: IVectorSystem, sample_rate: int = 16000, half_life: float | None = None) -> None:
         """After `half_life` seconds of later speech, a frame counts half. None: nothing is forgotten."""
         self._extractors = only_ivectors(system.embedders, "only i-vectors can be streamed")
         if sample_rate not in RATES:
@@ -67,7 +68,7 @@ class Stream:
         if half_life is not None and not half_life > 0:
             raise InputError(f"half_life={half_life}: must be a positive number of seconds")
         self.sample_rate, self.half_life = int(sample_rate), half_life or math.inf
-        self._analyzer = dataclasses.replace(system.analyzer, guard=system.guard)
+        self._analyzer = dataclasses.replace(analyzer_of(system), guard=speech_check_of(system))
         self._tick_samples = self.sample_rate // _TICKS_PER_SECOND
         self._pushed = 0  # samples
         self._chunks = [torch.zeros(0)]  # the audio from the window's start

@@ -1,53 +1,57 @@
-"""A trained system, from audio to scores and decisions."""
+"""The public class: a whole system that is trained, adapted, calibrated, stored and used from Python.
 
+Its methods hand their work to the layers above, which they import only when they are called. So loading a model and
+scoring with it start quickly.
+"""
+
+import copy
 import dataclasses
-import hashlib
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ivector_torch.backend import Scorer
-from ivector_torch.backend.scorer import group_means
-from ivector_torch.core.errors import InputError
-from ivector_torch.core.memory import send_all
-from ivector_torch.core.model import Model
-from ivector_torch.frontend import BaseFrontend, SileroDetector, SpeechDetector, band
+from ivector_torch.core.errors import InputError, UnusableAudio
+from ivector_torch.core.model import Model, joint_fingerprint, tensors_of
+from ivector_torch.core.trials import Turn
+from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.gmm import Aligner
-from ivector_torch.model.analyzer import Analyzer, Batch
-from ivector_torch.model.combiners import Combiner, FusedScores, GenderRouter, Pairs, WeightedSum
-from ivector_torch.model.embedders import (
-    Embedder,
-    Embeddings,
-    PrecomputedEmbedder,
-    analyzer_for,
-    only_ivectors,
-    summaries,
-)
-from ivector_torch.model.recordings import Audio, Recordings, as_list
-from ivector_torch.model.scoring import pooled_scores
-from ivector_torch.model.views import Prepared, Subsystem
+from ivector_torch.model import scoring
+from ivector_torch.model.combiners import Combiner, GenderRouter, Pairs, WeightedSum
+from ivector_torch.model.embedders import Embedder, Embeddings, only_ivectors, summaries
+from ivector_torch.model.extraction import analyzer_of, as_recordings, embed_any, embed_batch, joined_vectors
+from ivector_torch.model.recordings import Audio, LongRecording, Recording, Recordings, as_list, load
+from ivector_torch.model.views import Subsystem
 from ivector_torch.tv import Subspace
 
+if TYPE_CHECKING:
+    from ivector_torch.model.speakers import Speakers
+    from ivector_torch.model.stream import Stream
+    from ivector_torch.training.fit import EmbedderChoice
+    from ivector_torch.training.inputs import Data
+    from ivector_torch.training.inputs import Speakers as SpeakerLabels
+    from ivector_torch.training.scoring import TrialSet
 
-class SpeakerModels(NamedTuple):
-    """Enrolled speakers, ready to be scored any number of times."""
-
-    of_subsystems: list[Prepared]
-    of_combiner: Any
-    has_unknown_band: Tensor  # [models]
-    groups: Tensor | None  # each row's model, if the rows are single recordings whose scores are pooled
+Options = Mapping[str, Any] | None
+Lengths = Sequence[int] | Tensor | None
 
 
-class Verifier(Model):
-    """Audio is a path, a `Clip`, a file's bytes, a file object, or samples with `sample_rate=`.
+class IVectorSystem(Model):
+    """A speaker recogniser, from audio to scores and decisions. Get one from `load` or `fit`.
 
-    Several recordings are a list. A system that was trained on embeddings takes embeddings in their place.
+    A recording is a path, a `Clip`, a file's bytes, a file object, or samples with `sample_rate=`. Several are a list.
+    `channel` chooses one of several channels, from 0. A system that was trained on embeddings takes those instead.
+
+    `fit`, `refit`, `adapt` and `calibrate` each return a new system, with frozen weights of its own. Their data is
+    anything that the key `data.train` takes, or a list of recordings with `speakers` beside it. `options` holds the
+    commands' keys and groups, such as `{"recipe": "fast", "tv.rank": 50}`. `info` says how a system was made.
     """
 
     subsystems: Any
@@ -71,9 +75,9 @@ class Verifier(Model):
         """By default the scores add. `calibrated_for` is the fingerprint at which they are log-likelihood ratios."""
         if not subsystems:
             raise InputError("a system needs at least one subsystem")
-        device = subsystems[0].scorer.tensors()[0].device
+        device = tensors_of(subsystems[0].scorer)[0].device
         combiner = combiner or WeightedSum.of([1.0] * len(subsystems))
-        if (combiner.count, combiner.score_count) != (len(subsystems), sum(len(part.scorers) for part in subsystems)):
+        if (combiner.count, combiner.score_count) != (len(subsystems), sum(len(view.scorers) for view in subsystems)):
             raise InputError(
                 f"the combiner reads {combiner.score_count} scores of {combiner.count} subsystems, which these "
                 f"{len(subsystems)} do not give"
@@ -89,134 +93,150 @@ class Verifier(Model):
         )
         self.eval()  # a user's module may have dropout
 
-    @property
-    def embedders(self) -> list[Embedder]:
-        return [part.embedder for part in self.subsystems]
+    # Storing
 
-    @property
-    def measures(self) -> list[Embedder]:
-        """The embedders, and then what the combiner needs measured."""
-        return self.embedders + self.combiner.measures(self.embedders)
+    @staticmethod
+    def load(
+        folder: str | os.PathLike[str] | None = None,
+        device: torch.device | str = "cpu",
+        *,
+        frontend: nn.Module | None = None,
+        embedder: "EmbedderChoice" = None,
+    ) -> "IVectorSystem":
+        """Open a stored model. Without a folder, or with the text `bundled`, it is the one that comes with the package.
 
-    @property
-    def analyzer(self) -> Analyzer:
-        knows_narrow_band = (self.least_known_band or math.inf) < 4000
-        return dataclasses.replace(analyzer_for(self.embedders, self.detector), knows_narrow_band=knows_narrow_band)
+        A model that was fitted with modules of your own needs them again. Copies of them get the stored weights.
+        """
+        from ivector_torch.store import models
 
-    @property
-    def guard(self) -> SpeechDetector | None:
-        """What refuses sound without speech in questions about single recordings, unless the detector does."""
-        return None if isinstance(self.detector, SileroDetector) else SileroDetector().to(self.device)
+        given = [frontend, *(embedder if isinstance(embedder, list | tuple) else [embedder])]
+        modules = [module for module in given if isinstance(module, nn.Module)]
+        return models.load_model(models.model_folder(folder), modules).to(device)
 
-    @property
-    def frontend(self) -> BaseFrontend:
-        """Of the first subsystem, as are `ubm`, `subspace` and `scorer`."""
-        return self.subsystems[0].embedder.frontend
+    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Store the model in a folder, whole or not at all. Replacing another one takes `overwrite=True`."""
+        from ivector_torch.store import models
 
-    @property
-    def ubm(self) -> Aligner:
-        return self.subsystems[0].embedder.ubm
+        if not overwrite and (Path(folder) / models.DESCRIPTION).exists():
+            raise InputError(f"{folder}: already holds a model; pass overwrite=True to replace it")
+        models.save_model(Path(folder), self)
 
-    @property
-    def subspace(self) -> Subspace | None:
-        return getattr(self.subsystems[0].embedder, "subspace", None)
+    # Training
 
-    @property
-    def scorer(self) -> Scorer:
-        return self.subsystems[0].scorer
+    @staticmethod
+    def fit(
+        data: "Data",
+        speakers: "SpeakerLabels" = None,
+        sample_rate: int | None = None,
+        options: Options = None,
+        *,
+        frontend: nn.Module | None = None,
+        embedder: "EmbedderChoice" = None,
+        verbose: bool = False,
+    ) -> "IVectorSystem":
+        """Train a system on labelled speech.
 
-    @property
-    def sample_rate(self) -> int:
-        return self.embedders[0].sample_rate
+        `frontend` is a module of your own that turns `[1, samples]` into frames, and `embedder` one that gives a
+        vector. `embedder=["ivector", module]` fuses that with the i-vectors.
+        """
+        from ivector_torch.training import fit, inputs, recipe
 
-    @property
-    def device(self) -> torch.device:
-        return self.calibration_digest.device
+        with inputs.open_call(data, options, sample_rate, verbose, None) as call:
+            chosen = inputs.without_adaptation(recipe.recipe_of(call.keys))
+            source = call.dataset("data.train", data, speakers, genders=chosen.gender_dependent)
+            return fit.fit(source, fit.plan(source, chosen, frontend, embedder))
 
-    @property
-    def gender_dependent(self) -> bool:
-        return any(isinstance(part, GenderRouter) for part in self.combiner.modules())
+    def refit(
+        self,
+        data: "Data",
+        speakers: "SpeakerLabels" = None,
+        sample_rate: int | None = None,
+        options: Options = None,
+        *,
+        verbose: bool = False,
+    ) -> "IVectorSystem":
+        """Keep the embedders, and train the back ends, cohorts and calibration again, as after fine-tuning."""
+        from ivector_torch.training import fit, inputs, recipe
 
-    @property
-    def is_fused(self) -> bool:
-        """Whether its calibration was learned through simulated channels."""
-        return any(isinstance(part, FusedScores) for part in self.combiner.modules())
+        with inputs.open_call(data, options, sample_rate, verbose, self.device) as call:
+            chosen = inputs.without_adaptation(recipe.inherited_recipe(self.info, call.keys))
+            source = call.dataset("data.train", data, speakers, genders=self.gender_dependent)
+            return fit.refit(self._frozen_copy(call.run.device), source, chosen)
 
-    @property
-    def reads_embeddings(self) -> bool:
-        return isinstance(self.embedders[0], PrecomputedEmbedder)
+    def adapt(
+        self,
+        new: "Data",
+        method: str | Sequence[str] | None = "auto",
+        source: "Data | tuple[Data, SpeakerLabels] | None" = None,
+        sample_rate: int | None = None,
+        options: Options = None,
+        *,
+        verbose: bool = False,
+    ) -> "IVectorSystem":
+        """Adapt to the domain of the unlabelled audio `new`.
 
-    def embedder_fingerprint(self) -> str:
-        """Systems that share it give the same embeddings. Files of enrolled speakers hold it, so it cannot change."""
-        return _digest(
-            ["embeddings"] if self.reads_embeddings else [embedder.fingerprint() for embedder in self.embedders]
-        )
+        `method` is what `+adapt=` takes. Some methods need the labelled `source` again: a corpus, or a pair of
+        recordings and their speakers. The result's `info["notes"]` says what was done.
+        """
+        from ivector_torch.training import adapt, inputs, recipe
 
-    def fingerprint(self) -> str:
-        """Of all the weights."""
-        parts = (part for subsystem in self.subsystems for part in subsystem.children())
-        return self.derived("fingerprint", lambda: _digest([part.fingerprint() for part in (*parts, self.combiner)]))
+        with inputs.open_call(new, {"adapt": method, **(options or {})}, sample_rate, verbose, self.device) as call:
+            chosen, labelled = recipe.inherited_recipe(self.info, call.keys), None
+            if source is not None:
+                labelled = call.dataset("data.train", *inputs.with_speakers(source), genders=self.gender_dependent)
+            unlabelled = call.dataset("data.adapt", new, labels=False)
+            return adapt.adapt(self._frozen_copy(call.run.device), unlabelled, labelled, chosen)
 
-    @property
-    def calibrated_for(self) -> str:
-        return bytes(self.calibration_digest.tolist()).decode().strip()
+    def calibrate(
+        self,
+        data: "Data | TrialSet",
+        speakers: "SpeakerLabels" = None,
+        sample_rate: int | None = None,
+        options: Options = None,
+        *,
+        prior: float = 0.1,
+        verbose: bool = False,
+    ) -> "IVectorSystem":
+        """Make the scores log-likelihood ratios in the domain of labelled `data`, at their best near `prior`."""
+        from ivector_torch.training import calibrate, inputs
 
-    @property
-    def calibrated(self) -> bool:
-        """Whether the scores are natural log-likelihood ratios. That ends as soon as any weight changes."""
-        return bool(self.calibrated_for) and self.calibrated_for == self.fingerprint()
+        with inputs.open_call(data, options, sample_rate, verbose, self.device) as call:
+            prior = call.keys.pop("prior", prior)
+            if call.keys:
+                raise InputError(f"{next(iter(call.keys))}: calibrating has no such key")
+            tests = call.trials(data, speakers, self.gender_dependent)
+            return calibrate.calibrate(self._frozen_copy(call.run.device), tests, prior)
 
-    def marked_calibrated(self, calibrated: bool = True) -> Self:
-        return self.replace(calibrated_for=self.fingerprint() if calibrated else "")
-
-    def recalibrated(self, scale: float, offset: float) -> Self:
-        """The system whose scores are scale × this one's + offset, and count as log-likelihood ratios."""
-        return self.replace(combiner=WeightedSum.of([scale], offset, [self.combiner])).marked_calibrated()
-
-    def knowing(self, bands: Tensor) -> Self:
-        """The system that also vouches for `bands` [N], because it was adapted or calibrated on them."""
-        if bands.isnan().any():
-            return self
-        return self.replace(least_known_band=min(band.least_known_band(bands), self._band_limit()))
-
-    def has_unknown_band(self, embeddings: Embeddings) -> Tensor:
-        """Which recordings [N] are narrower than the audio that the system has seen."""
-        return band.is_unknown_band(embeddings.bands, 0 if embeddings.bands.isnan().all() else self._band_limit())
-
-    def _band_limit(self) -> float:
-        if self.least_known_band is not None:
-            return self.least_known_band
-        edges = [frontend.highest_frequency for frontend in self.analyzer.frontends] or [self.sample_rate / 2]
-        return band.least_known_band(torch.tensor([max(edges)]))
+    # Vectors
 
     def embed(
-        self,
-        audio: Recordings,
-        sample_rate: int | None = None,
-        channel: int | None = None,
-        lengths: Sequence[int] | Tensor | None = None,
+        self, audio: Recordings, sample_rate: int | None = None, channel: int | None = None, lengths: Lengths = None
     ) -> Tensor:
         """One vector per recording, [N, R], on the system's device. A single recording gives [1, R].
 
         One tensor is [batch, samples], of which `lengths` are real; with `channel`, it is [channels, samples].
+        Calling the system does the same.
         """
-        listed, analyzer = as_list(audio, channel is not None, lengths), self.analyzer
+        listed, analyzer = as_list(audio, channel is not None, lengths), analyzer_of(self)
         batches = dataclasses.replace(analyzer, measures_band=False).batches(listed, sample_rate, channel)
-        return torch.cat([self.vectors(self.embedded(batch)) for batch in batches])
+        return torch.cat([joined_vectors(self, embed_batch(self, batch)) for batch in batches])
 
     forward = embed
 
+    def embeddings(self, audio: Recordings, sample_rate: int | None = None, channel: int | None = None) -> Embeddings:
+        """What `enroll` and `score` read: the vectors, with each recording's seconds of speech and its band.
+
+        It also takes vectors from `embed`, which lack those two.
+        """
+        return embed_any(self, audio, sample_rate, channel)
+
     def posterior(
-        self,
-        audio: Recordings,
-        sample_rate: int | None = None,
-        channel: int | None = None,
-        lengths: Sequence[int] | Tensor | None = None,
+        self, audio: Recordings, sample_rate: int | None = None, channel: int | None = None, lengths: Lengths = None
     ) -> tuple[Tensor, Tensor]:
         """The i-vectors [N, R] that `embed` gives, and their covariances [N, R, R], with a block for each view."""
         extractors = only_ivectors(self.embedders, "only i-vectors have a posterior")
         means, covariances = [], []
-        for batch in self.analyzer.batches(as_list(audio, channel is not None, lengths), sample_rate, channel):
+        for batch in analyzer_of(self).batches(as_list(audio, channel is not None, lengths), sample_rate, channel):
             pairs = list(zip(extractors, summaries(batch, extractors), strict=True))
             means.append(torch.cat([extractor.subspace(statistics) for extractor, statistics in pairs], 1))
             blocks = [extractor.subspace.covariances(statistics) for extractor, statistics in pairs]
@@ -225,43 +245,42 @@ class Verifier(Model):
             covariances.append(torch.cat(rows, 1))
         return torch.cat(means), torch.cat(covariances)
 
-    def compare(
+    def windows(
         self,
-        enrolments: Recordings | Sequence[Recordings],
-        tests: Recordings,
+        audio: Audio,
+        window: float = 1.5,
+        hop: float = 0.25,
         sample_rate: int | None = None,
         channel: int | None = None,
-    ) -> Tensor:
-        """Every enrolment against every test, [E, T]. Either side may be recordings, or vectors from `embed`.
+    ) -> tuple[Tensor, Tensor]:
+        """The middles [N] in seconds and the vectors [N, R] of one recording's windows, where they hold speech."""
+        from ivector_torch.model.windows import windows
 
-        An enrolment that is itself a list is one speaker's model of several recordings.
-        """
-        listed = self._listed(enrolments, sample_rate, channel is not None)  # type: ignore[arg-type]
-        members = [one if isinstance(one, list) else [one] for one in listed]
-        if not (members and all(members) and (probes := self._listed(tests, sample_rate, channel is not None))):
-            raise InputError("comparing needs at least one recording for each enrolment, and at least one test")
-        groups = torch.repeat_interleave(torch.tensor([len(own) for own in members]))
-        enrolled = self.embeddings([one for own in members for one in own], sample_rate, channel)
-        return self.score(self.enroll(enrolled, groups), self.embeddings(probes, sample_rate, channel))
+        return windows(self, self._one_recording(audio, sample_rate, channel), window, hop)
+
+    def stream(self, sample_rate: int = 16000, half_life: float | None = None) -> "Stream":
+        """The i-vector of audio arriving in chunks. Speech counts half after `half_life` seconds of later speech."""
+        from ivector_torch.model.stream import Stream
+
+        stream = Stream(self, sample_rate, half_life)
+        analyzer_of(self).warn_if_narrow({"the stream": stream.sample_rate})
+        return stream
+
+    # Scores and decisions
 
     @torch.no_grad()
     def verify(
         self, enroll: Recordings, test: Audio, sample_rate: int | None = None, channel: int | None = None
     ) -> float:
-        """The score of `test` against the speaker of `enroll`, which may be a list. Higher means more alike."""
-        enrolled = self._listed(enroll, sample_rate, rows_are_channels=True)
+        """The score of `test` against the speaker of `enroll`, which may be a list. Higher means more alike.
+
+        If the system is `calibrated`, this is a natural log-likelihood ratio. Either side may be vectors from `embed`.
+        """
+        enrolled = as_recordings(self, enroll, sample_rate, rows_are_channels=True)
         if not enrolled:
             raise InputError("verify needs at least one enrolment recording")
-        embeddings = self.embeddings_of_single_speakers([*enrolled, test], sample_rate, channel)
-        return self.score_one(embeddings[:-1], embeddings[-1:])
-
-    @torch.no_grad()
-    def score_one(self, enrolled: Embeddings, test: Embeddings) -> float:
-        """One test against the one speaker of all the `enrolled` utterances."""
-        score = float(self.score(self.enroll(enrolled, torch.zeros(len(enrolled), dtype=torch.long)), test))
-        if not math.isfinite(score):
-            raise InputError("the score is not finite: the model's weights are out of range")
-        return score
+        embeddings = self._embed_single_speakers([*enrolled, test], sample_rate, channel)
+        return scoring.score_one(self, embeddings[:-1], embeddings[-1:])
 
     def decide(
         self,
@@ -275,88 +294,144 @@ class Verifier(Model):
         return self.threshold(prior) <= self.verify(enroll, test, sample_rate, channel)
 
     def threshold(self, prior: float) -> float:
-        """The score from which a target is the likelier answer."""
+        """The score from which the same speaker is the likelier answer, given its `prior` probability."""
         if not 0 < prior < 1:
             raise InputError(f"prior={prior}: must lie between 0 and 1")
         if not self.calibrated:
             raise InputError("this model's scores are not calibrated, so it cannot decide: calibrate it first")
         return math.log((1 - prior) / prior)
 
-    def embeddings(self, audio: Recordings, sample_rate: int | None = None, channel: int | None = None) -> Embeddings:
-        """What `enroll` and `score` read. Arrays without a sample rate are vectors, such as `embed` gives."""
-        listed = self._listed(audio, sample_rate, rows_are_channels=True)
-        if not (listed and all(self._is_vectors(one, sample_rate) for one in listed)):
-            batches = dataclasses.replace(self.analyzer, guard=self.guard).batches(listed, sample_rate, channel)
-            return Embeddings.concatenate([self.embedded(batch) for batch in batches])
-        rows = send_all([torch.as_tensor(one).flatten() for one in listed], self.device)
-        if len({len(row) for row in rows}) > 1:
-            raise InputError("the model reads vectors of one size")
-        return Embeddings.of_vectors(torch.stack(rows), self.embedders)
+    def compare(
+        self,
+        enrolments: Recordings | Sequence[Recordings],
+        tests: Recordings,
+        sample_rate: int | None = None,
+        channel: int | None = None,
+    ) -> Tensor:
+        """The scores of every enrolment against every test, [E, T]. Either side may be vectors from `embed`.
 
-    def embeddings_of_single_speakers(
-        self, recordings: Sequence[Audio], sample_rate: int | None = None, channel: int | None = None
+        An enrolment that is itself a list is one speaker's model of several recordings.
+        """
+        listed = as_recordings(self, enrolments, sample_rate, channel is not None)  # type: ignore[arg-type]
+        speakers = [entry if isinstance(entry, list) else [entry] for entry in listed]
+        probes = as_recordings(self, tests, sample_rate, channel is not None)
+        if not (speakers and all(speakers) and probes):
+            raise InputError("comparing needs at least one recording for each enrolment, and at least one test")
+        groups = torch.repeat_interleave(torch.tensor([len(recordings) for recordings in speakers]))
+        enrolled = self.embeddings(list(itertools.chain(*speakers)), sample_rate, channel)
+        return self.score(self.enroll(enrolled, groups), self.embeddings(probes, sample_rate, channel))
+
+    def enroll(self, embeddings: Embeddings, groups: Tensor | None = None) -> scoring.SpeakerModels:
+        """Speakers' models for `score`. `groups` [N] gives each recording's speaker, from 0; by default each is one."""
+        return scoring.enroll_speakers(self, embeddings, groups)
+
+    def score(self, models: scoring.SpeakerModels, tests: Embeddings, pairs: Pairs = None) -> Tensor:
+        """The scores [models, tests], or those of some `pairs`: a tensor of models' positions, and one of tests'."""
+        return scoring.score_trials(self, models, tests, pairs)
+
+    @torch.no_grad()
+    def cluster(
+        self,
+        audio: Recordings,
+        num_speakers: int | None = None,
+        sample_rate: int | None = None,
+        channel: int | None = None,
+    ) -> Tensor:
+        """Group recordings, or vectors from `embed`, by speaker. Each gets its speaker's number [N], from 0."""
+        listed = as_recordings(self, audio, sample_rate, channel is not None)
+        scoring.require_clusterable(self, len(listed), num_speakers)
+        return scoring.cluster_recordings(self, self.embeddings(listed, sample_rate, channel), num_speakers)
+
+    def diarize(
+        self,
+        audio: Audio,
+        speakers: "Speakers | str | os.PathLike[str] | None" = None,
+        num_speakers: int | None = None,
+        sample_rate: int | None = None,
+        channel: int | None = None,
+    ) -> list[Turn]:
+        """Who spoke when: (start, end, speaker) in seconds. The voices in `speakers`, or its file, get their names."""
+        from ivector_torch.diarization.turns import diarize, require_diarizable
+        from ivector_torch.model.speakers import Speakers
+
+        if isinstance(speakers, str | os.PathLike):
+            speakers = Speakers.load(speakers, self)
+        require_diarizable(self, speakers, num_speakers)
+        return diarize(self, self._one_recording(audio, sample_rate, channel), speakers, num_speakers)
+
+    # Parts and properties
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether the scores are natural log-likelihood ratios. That ends as soon as any weight changes."""
+        return bool(self._calibrated_for) and self._calibrated_for == self.fingerprint()
+
+    @property
+    def sample_rate(self) -> int:
+        """The rate in hertz at which the system listens. Audio at another rate is resampled."""
+        return self.embedders[0].sample_rate
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are, and so the results."""
+        return self.calibration_digest.device
+
+    @property
+    def gender_dependent(self) -> bool:
+        """Whether it holds one system for each gender."""
+        return any(isinstance(part, GenderRouter) for part in self.combiner.modules())
+
+    @property
+    def embedders(self) -> list[Embedder]:
+        """Each view's module from audio to a vector. `embed` gives their vectors side by side."""
+        return [view.embedder for view in self.subsystems]
+
+    @property
+    def frontend(self) -> BaseFrontend:
+        """The first view's front end, from waveforms to frames."""
+        return self.subsystems[0].embedder.frontend
+
+    @property
+    def ubm(self) -> Aligner:
+        """The first view's universal background model."""
+        return self.subsystems[0].embedder.ubm
+
+    @property
+    def subspace(self) -> Subspace | None:
+        """The first view's total-variability model, whose `matrix` is T. None if it gives no i-vectors."""
+        return getattr(self.subsystems[0].embedder, "subspace", None)
+
+    @property
+    def scorer(self) -> Scorer:
+        """The first view's back end."""
+        return self.subsystems[0].scorer
+
+    def fingerprint(self) -> str:
+        """A digest of all the weights, which is the same on every device."""
+        parts = (part for view in self.subsystems for part in view.children())
+        return self._derived(
+            "fingerprint", lambda: joint_fingerprint(part.fingerprint() for part in (*parts, self.combiner))
+        )
+
+    @property
+    def _calibrated_for(self) -> str:
+        return bytes(self.calibration_digest.tolist()).decode().strip()
+
+    def _embed_single_speakers(
+        self, audio: Sequence[Audio], sample_rate: int | None, channel: int | None
     ) -> Embeddings:
-        """`embeddings` for a question that takes each recording for one speaker's. `IVectorSystem` checks that."""
-        return self.embeddings(recordings, sample_rate, channel)
+        from ivector_torch.diarization.several import embed_single_speakers
 
-    def _is_vectors(self, audio: object, sample_rate: int | None) -> bool:
-        if not isinstance(audio, Tensor | np.ndarray) or not audio.ndim:
-            return False
-        if self.reads_embeddings:
-            return True
-        # With a sample rate, the other side may be audio. No usable waveform is as short as a vector.
-        size = sum(embedder.dimension for embedder in self.embedders)
-        return audio.shape[-1] == size and (sample_rate is None or size < sample_rate / 10)
+        return embed_single_speakers(self, audio, sample_rate, channel)
 
-    def _listed(self, audio: Recordings, sample_rate: int | None, rows_are_channels: bool) -> list[Any]:
-        if self._is_vectors(audio, sample_rate):
-            return list(torch.atleast_2d(torch.as_tensor(audio)))
-        return as_list(audio, rows_are_channels)
+    def _one_recording(self, audio: Audio, sample_rate: int | None, channel: int | None) -> Recording | LongRecording:
+        if len(listed := as_list(audio, rows_are_channels=True)) != 1:
+            raise InputError(f"expected one recording, and these are {len(listed)}")
+        analyzer = analyzer_of(self)
+        if isinstance(loaded := load(listed[0], "audio", sample_rate, channel), str):
+            raise UnusableAudio(loaded)
+        analyzer.warn_if_narrow({loaded.name: loaded.rate})
+        return loaded
 
-    def embedded(self, batch: Batch) -> Embeddings:
-        """Of the usable recordings in a batch that `analyzer` made."""
-        measures = self.measures
-        items = [one.finish(summary) for one, summary in zip(measures, summaries(batch, measures), strict=True)]
-        return self.gathered(items, batch.conditions)
-
-    def gathered(self, items: Sequence[Any], conditions: Tensor) -> Embeddings:
-        """From what each of `measures` gave."""
-        count = len(self.subsystems)
-        return Embeddings(list(items[:count]), conditions, torch.cat([conditions[:, :0], *items[count:]], 1))
-
-    def vectors(self, embeddings: Embeddings) -> Tensor:
-        """The subsystems' vectors side by side."""
-        return torch.cat(
-            [part.scorer.embed(own) for part, own in zip(self.subsystems, embeddings.items, strict=True)], 1
-        )
-
-    def enroll(self, embeddings: Embeddings, groups: Tensor | None = None) -> SpeakerModels:
-        """`groups` [N] gives each utterance's model, from 0; by default each is its own."""
-        unknown_share, sizes = group_means(self.has_unknown_band(embeddings)[:, None].float(), groups)
-        pooled, merged = (groups, None) if self.pools_enrolments and sizes.max() > 1 else (None, groups)
-        prepared = [part.enroll(own, merged) for part, own in zip(self.subsystems, embeddings.items, strict=True)]
-        return SpeakerModels(prepared, self.combiner.prepare(embeddings, merged), unknown_share[:, 0] > 0, pooled)
-
-    def score(self, models: SpeakerModels, tests: Embeddings, pairs: Pairs = None) -> Tensor:
-        """[models, tests], or the scores of some `pairs` of their positions."""
-
-        def score_rows(wanted: Pairs) -> Tensor:
-            sides = zip(self.subsystems, models.of_subsystems, tests.items, strict=True)
-            columns = (one for part, enrolled, own in sides for one in part.scores(enrolled, part.probe(own), wanted))
-            return self.combiner(columns, models.of_combiner, self.combiner.prepare(tests, None), wanted)
-
-        scores = (
-            score_rows(pairs)
-            if models.groups is None
-            else pooled_scores(score_rows, models.groups.to(self.device), pairs)
-        )
-        enrolled, tested = models.has_unknown_band, self.has_unknown_band(tests)
-        if not ((enrolled.any() or tested.any()) and self.calibrated):
-            return scores
-        return band.without_confidence(
-            scores, enrolled[pairs[0]] | tested[pairs[1]] if pairs else enrolled[:, None] | tested
-        )
-
-
-def _digest(fingerprints: Sequence[str]) -> str:
-    return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16]
+    def _frozen_copy(self, device: torch.device) -> Self:
+        return copy.deepcopy(self).to(device).requires_grad_(False).eval()

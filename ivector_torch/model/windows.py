@@ -24,15 +24,16 @@ from ivector_torch.gmm import Aligner, DiagonalGMM, Statistics
 from ivector_torch.kernels.products import project
 from ivector_torch.model.analyzer import MIN_FRAMES, Analyzer, Batch, Piece
 from ivector_torch.model.embedders import IVectorExtractor, only_ivectors
+from ivector_torch.model.extraction import analyzer_of
 from ivector_torch.model.recordings import LongRecording, Recording
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.system import IVectorSystem
 
 LEAST_SECONDS = MIN_FRAMES / DECISIONS_PER_SECOND  # A window with less speech has no vector, as for `embed`.
 _LEAST_HOP = 1 / DECISIONS_PER_SECOND
 _FRAMES_AT_ONCE = 2**14  # This bounds the posteriors in memory when the cells are long.
 
 
-def extractors_of(system: Verifier) -> list[IVectorExtractor]:
+def extractors_of(system: IVectorSystem) -> list[IVectorExtractor]:
     return only_ivectors(system.embedders, "windows and diarization need i-vectors")
 
 
@@ -110,7 +111,9 @@ class _Cells(NamedTuple):
         return sums_between(self.sums, torch.searchsorted(self.starts, starts), torch.searchsorted(self.starts, ends))
 
 
-def windows(system: Verifier, recording: Recording | LongRecording, window: float, hop: float) -> tuple[Tensor, Tensor]:
+def windows(
+    system: IVectorSystem, recording: Recording | LongRecording, window: float, hop: float
+) -> tuple[Tensor, Tensor]:
     """The middle [N] in seconds and the i-vector [N, R] of each window that has speech."""
     for name, seconds, least in (("window", window, LEAST_SECONDS), ("hop", hop, _LEAST_HOP)):
         if not least <= seconds < math.inf:
@@ -118,7 +121,7 @@ def windows(system: Verifier, recording: Recording | LongRecording, window: floa
     extractors, window = extractors_of(system), min(window, recording.seconds)
     starts = hop * torch.arange(int((recording.seconds - window) / hop + 1e-6) + 1, dtype=torch.float64)
     starts, ends = starts.round(decimals=6), (starts + window).round(decimals=6)  # An end may equal a later start.
-    pieces = iter(analyse_one(system.analyzer, recording).pieces)
+    pieces = iter(analyse_one(analyzer_of(system), recording).pieces)
     times, vectors = [], []
     for finished, cells in _finished_windows(extractors, pieces, starts, ends):
         sums = [own.within(starts[finished], ends[finished]) for own in cells]

@@ -20,22 +20,29 @@ from ivector_torch.gmm import Statistics
 from ivector_torch.io.lists.listings import Embedding, Utterance
 from ivector_torch.model.analyzer import NO_SPEECH, Analyzer, Rereadable, in_batches
 from ivector_torch.model.combiners import with_genders
-from ivector_torch.model.embedders import Embedder, Embeddings, analyzer_for, as_tensors, from_tensors, summaries
+from ivector_torch.model.embedders import Embedder, Embeddings, as_tensors, embedder_analyzer, from_tensors, summaries
+from ivector_torch.model.extraction import (
+    analyzer_of,
+    embedder_fingerprint,
+    embeddings_from,
+    measures_of,
+    reads_embeddings,
+)
 from ivector_torch.model.recordings import LongRecording, Recording
 from ivector_torch.model.stream import Stream
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.cache import Entry, digest
 from ivector_torch.runs.dataset import Dataset, by_recording, located, require_mostly_usable
 from ivector_torch.runs.dataset import Entry as DatasetEntry
 from ivector_torch.runs.shards import Shard, Shards
 
 
-def require_one_extractor(system: Verifier | None, utterances: Iterable[Utterance]) -> str | None:
+def require_one_extractor(system: IVectorSystem | None, utterances: Iterable[Utterance]) -> str | None:
     """Of the model and of all vectors that `extract` wrote. Its digest is returned, where any of them names it."""
     examples = {u.source.extractor: u for u in utterances if isinstance(u.source, Embedding) and u.source.extractor}
     expected, owner = system and system.info.get("embeddings_extractor"), "the model's"
-    if examples and system and not system.reads_embeddings:
-        expected = system.embedder_fingerprint()
+    if examples and system and not reads_embeddings(system):
+        expected = embedder_fingerprint(system)
     for extractor, utterance in examples.items():
         if not expected:
             expected, owner = extractor, f"that of {utterance.origin}"
@@ -91,7 +98,7 @@ class CachedStatistics:
     """Of a dataset, under each extractor's UBM. They are computed once, and then stream from the cache."""
 
     def __init__(self, dataset: Dataset, extractors: Sequence[Embedder], detector: SpeechDetector | None) -> None:
-        self.shards, self._extractors = Shards(dataset, analyzer_for(extractors, detector)), extractors
+        self.shards, self._extractors = Shards(dataset, embedder_analyzer(extractors, detector)), extractors
 
     def compute(self) -> "CachedStatistics":
         dataset, cache = self.shards.dataset, self.shards.run.cache
@@ -132,7 +139,7 @@ def embed_dataset(
     """`condense` may shrink what each embedder gives of a shard, before all shards are joined."""
     if dataset.kind == "embeddings":
         return _embedded(dataset.entries, Embeddings.of_vectors(dataset.vectors(), embedders))
-    shards, run = Shards(dataset, dataclasses.replace(analyzer_for(embedders, detector), guard=guard)), dataset.run
+    shards, run = Shards(dataset, dataclasses.replace(embedder_analyzer(embedders, detector), guard=guard)), dataset.run
     identities = [embedder.identity for embedder in embedders]
 
     def vectors_name(key: str, index: int) -> str:
@@ -167,21 +174,21 @@ def _embedded(entries: Sequence[DatasetEntry], embeddings: Embeddings) -> Embedd
 
 
 def embed_for(
-    systems: Sequence[Verifier], dataset: Dataset, guard: SpeechDetector | None = None
+    systems: Sequence[IVectorSystem], dataset: Dataset, guard: SpeechDetector | None = None
 ) -> list[EmbeddedCorpus]:
     """What each system makes of the dataset, from one pass. The systems share their speech detector."""
     if dataset.kind == "embeddings":
         require_one_extractor(systems[-1], dataset.utterances)
         found = [embed_dataset(dataset, system.embedders, None) for system in systems]
     else:
-        measures = [system.measures for system in systems]
+        measures = [measures_of(system) for system in systems]
         distinct = {one.identity: one for own in measures for one in own}
         if dataset.run.world.leads:
-            systems[-1].analyzer.warn_if_narrow(dataset.rates)
+            analyzer_of(systems[-1]).warn_if_narrow(dataset.rates)
         joint = embed_dataset(dataset, list(distinct.values()), systems[0].detector, guard=guard)
         items, conditions = dict(zip(distinct, joint.embeddings.items, strict=True)), joint.embeddings.conditions
         found = [
-            joint._replace(embeddings=system.gathered([items[one.identity] for one in own], conditions))
+            joint._replace(embeddings=embeddings_from(system, [items[one.identity] for one in own], conditions))
             for system, own in zip(systems, measures, strict=True)
         ]
     if not systems[0].gender_dependent:
@@ -189,10 +196,10 @@ def embed_for(
     return [one._replace(embeddings=with_genders(one.embeddings, [u.gender for u in one.utterances])) for one in found]
 
 
-def vectors_of(system: Verifier, dataset: Dataset) -> tuple[list[Utterance], Tensor]:
+def vectors_of(system: IVectorSystem, dataset: Dataset) -> tuple[list[Utterance], Tensor]:
     """The usable utterances, and what `system.embed` gives for them."""
     if dataset.run.world.leads:
-        system.analyzer.warn_if_narrow(dataset.rates)
+        analyzer_of(system).warn_if_narrow(dataset.rates)
     scorers = [part.scorer for part in system.subsystems]
     found = embed_dataset(dataset, system.embedders, system.detector, condense=lambda i, items: scorers[i].embed(items))
     return found.utterances, torch.cat(found.embeddings.items, 1)
@@ -243,7 +250,7 @@ _BLOCK_SECONDS = 60
 
 
 def online_vectors(
-    system: Verifier, dataset: Dataset, period: int, half_life: float | None
+    system: IVectorSystem, dataset: Dataset, period: int, half_life: float | None
 ) -> Iterator[tuple[Utterance, Tensor]]:
     """Each usable utterance with its matrix, on the CPU, as it is finished. The others join the dataset's problems."""
 

@@ -22,9 +22,8 @@ from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
 from ivector_torch.model.baselines import GMMUBM, JFA, SupervectorSVM
 from ivector_torch.model.combiners import FusedScores, WeightedSum
 from ivector_torch.model.embedders import FrameExtractor, IVectorExtractor, PrecomputedEmbedder, StatisticsExtractor
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import Subsystem
-from ivector_torch.store.models import Quantized
 from ivector_torch.tv import Subspace
 
 _LARGEST = 1e15  # far beyond any trained value, and its square still fits single precision
@@ -64,13 +63,15 @@ def check_arguments(cls: type, arguments: dict[str, Any]) -> None:
 
 def check_part(part: object) -> None:
     """After a part is built from parts that have passed."""
+    if type(part).__name__ == "Quantized":
+        _quantized(part)
     for cls in reversed(type(part).__mro__):
         if cls in _CHECKS:
             _CHECKS[cls](part)
 
 
 def check_system(system: Any, info: dict[str, Any]) -> None:
-    _require(isinstance(system, Verifier), "it describes no system")
+    _require(isinstance(system, IVectorSystem), "it describes no system")
     _require(len({type(one) is PrecomputedEmbedder for one in system.embedders}) == 1, "only some parts read audio")
     _combiner_fits(system.combiner, [one.dimension for one in system.embedders])
     for key, kind in {"notes": list, "subspace_data": list, "data": dict, "recipe": dict}.items():
@@ -132,7 +133,7 @@ def _mixture_sizes(means: Tensor) -> dict[str, int]:
     return {"C": means.shape[0], "D": means.shape[1], "V": means.numel()}
 
 
-def _quantized(part: Quantized) -> None:
+def _quantized(part: Any) -> None:
     codes, steps = part.codes, part.steps
     _require(steps.shape in ((), (*codes.shape[:-1], 1)) and steps.numel(), "the steps do not fit their codes")
     _require(steps.is_floating_point() and not codes.is_floating_point(), "the codes or steps are of another type")
@@ -305,7 +306,6 @@ _OPTION_LIMITS: dict[type, dict[str, int]] = {
     KaldiMfccOptions: {"preemphasis_coefficient": 1, "energy_floor": 10**15},
 }
 _CHECKS: dict[type, Callable[[Any], None]] = {
-    Quantized: _quantized,
     DiagonalGMM: _diagonal_gmm,
     ShortlistGMM: _shortlist_gmm,
     PrunedGMM: _pruned_gmm,

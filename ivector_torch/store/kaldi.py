@@ -17,7 +17,7 @@ from ivector_torch.gmm import DiagonalGMM, PrunedGMM
 from ivector_torch.io.kaldi import Location, Reader, open_reader
 from ivector_torch.io.lists.table import numbered_lines
 from ivector_torch.model.embedders import IVectorExtractor
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import Subsystem
 from ivector_torch.tv import Subspace
 
@@ -26,7 +26,7 @@ _IGNORED = {"dither", "allow_downsample", "allow_upsample", "max_feature_vectors
 _UNUSED_UNLESS_TRUE = {"htk_compat", "subtract_mean", "debug_mel"}
 
 
-def import_kaldi(*folders: Path) -> Verifier:
+def import_kaldi(*folders: Path) -> IVectorSystem:
     """Each file is taken from the first of `folders` that has it, there or in its conf/."""
 
     def find(*names: str) -> Path | None:
@@ -54,7 +54,7 @@ def import_kaldi(*folders: Path) -> Verifier:
     if missing := [name for name, path in files.items() if not path]:
         notes.append(f"There was no {', '.join(missing)}.")
     scorer = _scorer(files["mean.vec"], files["transform.mat"], files["plda"], subspace.rank)
-    return Verifier([Subsystem(IVectorExtractor(frontend, ubm, subspace), scorer)], info={"notes": notes})
+    return IVectorSystem([Subsystem(IVectorExtractor(frontend, ubm, subspace), scorer)], info={"notes": notes})
 
 
 def _tensor(reader: Reader, values: np.ndarray | list[np.ndarray], *shape: int | None) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from ivector_torch.backend import PLDA, EmbeddingNorm, ScoreNorm
 from ivector_torch.model.combiners import GENDERS, Combiner, GenderRouter, WeightedSum
 from ivector_torch.model.embedders import PrecomputedEmbedder
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import Subsystem
 
 
@@ -25,7 +25,7 @@ def subsystem_node(old: Any) -> dict[str, Any]:
     return {"embedder": embedder, "scorer": old["scorer"], "norm": old.get("norm")}
 
 
-def from_version_1(old: list[dict[str, Any]], parts: list[dict[str, Any]], info: dict[str, Any]) -> Verifier:
+def from_version_1(old: list[dict[str, Any]], parts: list[dict[str, Any]], info: dict[str, Any]) -> IVectorSystem:
     """`parts` are the built arguments of each subsystem. Its gender, scale and offset now belong to the combiner."""
     for part in parts:
         if isinstance(part["embedder"], PrecomputedEmbedder):
@@ -42,7 +42,7 @@ def from_version_1(old: list[dict[str, Any]], parts: list[dict[str, Any]], info:
     kept = {key: value for key, value in info.items() if key != "calibrated"}
     if isinstance(notes := kept.get("notes"), list):  # whether a system is calibrated is now worked out, and not noted
         kept["notes"] = [note for note in notes if "not calibrated" not in str(note)]
-    return Verifier([Subsystem(**part) for part in parts], combiner, info=kept)
+    return IVectorSystem([Subsystem(**part) for part in parts], combiner, info=kept)
 
 
 def with_basis_free_cohort(subsystem: Subsystem) -> Subsystem:

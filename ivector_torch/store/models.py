@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from ivector_torch.backend import PLDA, SVM, Cosine, EmbeddingNorm, NormOptions, Projection, ScoreNorm
 from ivector_torch.backend.fusion import ChannelTraits, Fusion
 from ivector_torch.core.errors import InputError, UnknownToThisRelease, needs_newer_release
-from ivector_torch.core.model import Model
+from ivector_torch.core.model import Model, arguments_of
 from ivector_torch.core.parallel import protect_forked_children
 from ivector_torch.frontend import EnergyDetector, Frontend, FrontendOptions, SileroDetector
 from ivector_torch.frontend.frontend import ModuleFrontend
@@ -54,7 +54,8 @@ from ivector_torch.model.embedders import (
     PrecomputedEmbedder,
     StatisticsExtractor,
 )
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.scoring import marked_calibrated
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import Subsystem
 from ivector_torch.store import checks, migration
 from ivector_torch.tv import Subspace
@@ -107,17 +108,17 @@ def quantized(node: Any, tensors: dict[str, Tensor]) -> Any:
         is_subspace = values.dim() == 3
         if values.numel() < _LEAST_VALUES or not (is_subspace or values.dtype == torch.float64):
             return node
-        parts = Quantized.of(tensors.pop(name), torch.int8 if is_subspace else torch.int16, is_subspace).arguments()
+        parts = arguments_of(Quantized.of(tensors.pop(name), torch.int8 if is_subspace else torch.int16, is_subspace))
         tensors.update({f"{name}.{key}": part for key, part in parts.items()})
     return {"type": "Quantized", "codes": {"tensor": f"{name}.codes"}, "steps": {"tensor": f"{name}.steps"}}
 
 
 FORMAT, FORMAT_VERSION = "ivector_torch model", 2
 MAX_DESCRIPTION_BYTES = 2**24
-TYPES: dict[str, Any] = {
+TYPES: dict[str, Any] = {"Verifier": IVectorSystem} | {
     cls.__name__: cls
     for cls in (
-        *(Verifier, Subsystem, WeightedSum, GenderRouter, FusedScores, Fusion, ChannelTraits),
+        *(Subsystem, WeightedSum, GenderRouter, FusedScores, Fusion, ChannelTraits),
         *(EnergyDetector, SileroDetector, Quantized),
         *(IVectorExtractor, StatisticsExtractor, FrameExtractor, ModuleEmbedder, PrecomputedEmbedder),
         *(Frontend, FrontendOptions, ModuleFrontend, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
@@ -125,6 +126,7 @@ TYPES: dict[str, Any] = {
         *(Projection, Cosine, PLDA, SVM, ScoreNorm, EmbeddingNorm, NormOptions, GMMUBM, SupervectorSVM, JFA),
     )
 }
+_TYPE_NAMES = {cls: name for name, cls in TYPES.items()}
 
 
 def take_apart(root: Any) -> tuple[Any, dict[str, Tensor]]:
@@ -146,12 +148,12 @@ def take_apart(root: Any) -> tuple[Any, dict[str, Tensor]]:
                 modules[id(value)] = {"user_module": len(modules), "name": type(value).__name__, "state": state}
             return modules[id(value)]
         if isinstance(value, Model) or dataclasses.is_dataclass(value):
-            if TYPES.get(type(value).__name__) is not type(value):
+            if type(value) not in _TYPE_NAMES:
                 raise InputError(
                     f"{name}: a {type(value).__name__} cannot be stored; only the package's own models can"
                 )
-            arguments = value.arguments() if isinstance(value, Model) else vars(value)
-            return {"type": type(value).__name__} | {k: describe(v, f"{name}.{k}") for k, v in arguments.items()}
+            arguments = arguments_of(value) if isinstance(value, Model) else vars(value)
+            return {"type": _TYPE_NAMES[type(value)]} | {k: describe(v, f"{name}.{k}") for k, v in arguments.items()}
         return value
 
     return describe(root, "model"), tensors
@@ -221,14 +223,14 @@ def require_replaceable(folder: Path) -> None:
         require_writable(path)
 
 
-def save_model(folder: Path, system: Verifier, compact: bool = False) -> None:
+def save_model(folder: Path, system: IVectorSystem, compact: bool = False) -> None:
     """Whenever this stops, `folder` holds the old model or the new one, whole. `compact` rounds its large tensors."""
     require_replaceable(folder)
-    tree, tensors = take_apart(Verifier(**system.arguments()).replace(info=None))
+    tree, tensors = take_apart(IVectorSystem(**arguments_of(system)).replace(info=None))
     del tree["info"]  # it stands outside the checksum
     if compact:
         tree = quantized(tree, tensors)
-        tree["calibrated_for"] = put_together(tree, tensors).marked_calibrated(system.calibrated).calibrated_for
+        tree["calibrated_for"] = marked_calibrated(put_together(tree, tensors), system.calibrated)._calibrated_for
     content = save(tensors)
     description = {"format": FORMAT, "format_version": FORMAT_VERSION, "crc32": zlib.crc32(content)}
     description |= {"system_crc32": _checksum(tree), "info": system.info, "system": tree}
@@ -316,7 +318,7 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], bytes]:
             raise InputError(problem)
 
 
-def load_model(folder: Path, modules: Sequence[nn.Module] = ()) -> Verifier:
+def load_model(folder: Path, modules: Sequence[nn.Module] = ()) -> IVectorSystem:
     """What `save_model` was given, on the CPU."""
     protect_forked_children()
     description, content = _read_files(folder)
@@ -342,7 +344,7 @@ def load_model(folder: Path, modules: Sequence[nn.Module] = ()) -> Verifier:
     return system
 
 
-def _build(description: dict[str, Any], tensors: dict[str, Tensor], modules: Sequence[nn.Module]) -> Verifier:
+def _build(description: dict[str, Any], tensors: dict[str, Tensor], modules: Sequence[nn.Module]) -> IVectorSystem:
     tree, info = description["system"], description["info"]
     if description["format_version"] > 1:
         system = put_together(tree, tensors, True, modules)
@@ -357,4 +359,4 @@ def _build(description: dict[str, Any], tensors: dict[str, Tensor], modules: Seq
         checks.check_part(part)
     checks.check_system(system, info)
     system = system.replace(subsystems=[migration.with_basis_free_cohort(part) for part in system.subsystems])
-    return system.marked_calibrated(bool(info.get("calibrated")))
+    return marked_calibrated(system, bool(info.get("calibrated")))

@@ -11,7 +11,8 @@ from safetensors.torch import save
 from ivector_torch.core.errors import InputError, needs_newer_release
 from ivector_torch.io.atomic import replacing, require_outside_models, write_durably
 from ivector_torch.model.embedders import CONDITIONS, Embeddings, as_tensors, from_tensors
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.extraction import embedder_fingerprint, measures_of
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.store import models
 
 FORMAT, FORMAT_VERSION = "ivector_torch speakers", 2  # version 1 has no conditions
@@ -30,7 +31,7 @@ def write(path: Path, owners: list[str], embeddings: Embeddings | None, embedder
         write_durably(partial, save(tensors, metadata))
 
 
-def read(path: Path, system: Verifier) -> tuple[list[str], Embeddings | None]:
+def read(path: Path, system: IVectorSystem) -> tuple[list[str], Embeddings | None]:
     """Each utterance's speaker, and the embeddings if there are any."""
     if not path.is_file():
         raise InputError(f"{path}: no such file of enrolled speakers")
@@ -41,7 +42,7 @@ def read(path: Path, system: Verifier) -> tuple[list[str], Embeddings | None]:
         if metadata["format"] != FORMAT:
             raise ValueError(f"it is {metadata['format']}")
         version, embedder = int(metadata["format_version"]), metadata.get("extractor")
-        if version <= FORMAT_VERSION and embedder == system.embedder_fingerprint():
+        if version <= FORMAT_VERSION and embedder == embedder_fingerprint(system):
             owners = json.loads(tensors["lists"].numpy().tobytes())["owners"]
             return owners, _embeddings(tensors, len(owners), system) if owners else None
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, IndexError) as error:
@@ -59,17 +60,19 @@ def read(path: Path, system: Verifier) -> tuple[list[str], Embeddings | None]:
 def _how_to_choose(embedder: str | None) -> str:
     """What to type for the model whose embedders have this fingerprint."""
     with suppress(InputError):  # The advice is still good if the package's model is damaged.
-        if models.load_model(models.FOLDER).embedder_fingerprint() == embedder:
+        if embedder_fingerprint(models.load_model(models.FOLDER)) == embedder:
             return f"It was the bundled model's, so give model={models.NAME}"
     return "Give the model that they were enrolled with, as in model=RUN/model"
 
 
-def _embeddings(tensors: dict[str, torch.Tensor], count: int, system: Verifier) -> Embeddings:
+def _embeddings(tensors: dict[str, torch.Tensor], count: int, system: IVectorSystem) -> Embeddings:
     items = [
         from_tensors({key.partition(".")[2]: one for key, one in tensors.items() if key.startswith(f"{index + 1}.")})
         for index in range(len(system.subsystems))
     ]
-    routing = tensors["0.vectors"][:, : len(system.measures) - len(system.subsystems)]  # version 1 wrote unused zeros
+    routing = tensors["0.vectors"][
+        :, : len(measures_of(system)) - len(system.subsystems)
+    ]  # version 1 wrote unused zeros
     conditions = tensors.get("conditions", torch.full((count, CONDITIONS), torch.nan))
     if {len(own) for own in (routing, *items)} != {count} or conditions.shape != (count, CONDITIONS):
         raise ValueError("its lists and tensors differ in length")

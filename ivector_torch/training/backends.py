@@ -29,18 +29,19 @@ from ivector_torch.model.embedders import (
     PrecomputedEmbedder,
     StatisticsExtractor,
 )
-from ivector_torch.model.system import Verifier
-from ivector_torch.model.views import Subsystem, scores_among
+from ivector_torch.model.scoring import marked_calibrated, recalibrated
+from ivector_torch.model.system import IVectorSystem
+from ivector_torch.model.views import ALL_VIEWS, ANY_VIEW, Subsystem, View, roles_of, scores_among
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, EmbeddedCorpus, embed_dataset
 from ivector_torch.runs.run import Observer
 from ivector_torch.simulation.copies import is_close
 from ivector_torch.training.recipe import Recipe
-from ivector_torch.training.sizes import ALL_VIEWS, ANY_VIEW, View, roles_of, view_recipes
+from ivector_torch.training.sizes import view_recipes
 from ivector_torch.tv import spectral_subspace
 
 
-def with_source_rank(recipe: Recipe, system: Verifier) -> Recipe:
+def with_source_rank(recipe: Recipe, system: IVectorSystem) -> Recipe:
     """The recipe of an imported model lacks the rank, which `directions_to_read` needs."""
     if recipe.tv.rank or system.subspace is None:
         return recipe
@@ -114,13 +115,13 @@ def are_pretrained(embedders: Sequence[Embedder]) -> bool:
     return all(isinstance(embedder, PrecomputedEmbedder | ModuleEmbedder) for embedder in embedders)
 
 
-def plain_cosine(system: Verifier) -> Verifier:
+def plain_cosine(system: IVectorSystem) -> IVectorSystem:
     """The same embedders with no back end. The cosines of several are averaged."""
     parts = [
         Subsystem(one, Cosine(Projection(torch.zeros(one.dimension), torch.eye(one.dimension)).to(system.device)))
         for one in system.embedders
     ]
-    return Verifier(parts, WeightedSum.mean_of(len(parts)), system.detector)
+    return IVectorSystem(parts, WeightedSum.mean_of(len(parts)), system.detector)
 
 
 def with_reliance(recipe: Recipe, source: Dataset, embedders: Sequence[Embedder], corpus: EmbeddedCorpus) -> Recipe:
@@ -225,7 +226,7 @@ def train_backends(
     recipe: Recipe,
     trained_on_source: bool,
     recolour_as: Embeddings | None = None,
-) -> Verifier:
+) -> IVectorSystem:
     """The whole system around `embedders`. `trained_on_source` says that their T has seen the source, and only that."""
     corpus, console = embed_source(source, embedders, detector, recipe, recolour_as), source.run.console
     has_copies = bool(corpus.channels.any())
@@ -249,11 +250,11 @@ def train_backends(
     with console.stage(stage := f"back end, {source.name}"):
         parts = subsystems(corpus, fusion is not None, console.observer(stage))
     combiner = fusion or WeightedSum.mean_of(len(parts))
-    system = Verifier(
+    system = IVectorSystem(
         parts, combiner, detector, least_known_band=_least_known_band(source, corpus, embedders[0], recipe)
     )
     if has_copies or corpus.speakers is None or not recipe.calibration_folds:
-        return system.replace(pools_enrolments=fusion is not None).marked_calibrated(fusion is not None)
+        return marked_calibrated(system.replace(pools_enrolments=fusion is not None), fusion is not None)
 
     scores, is_target = [], []
     sessions = sessions_of([utterance.id for utterance in corpus.utterances])
@@ -267,7 +268,7 @@ def train_backends(
             is_target.append(fold.is_target)
             console.advance()
         found = fit_calibration(torch.cat(scores), torch.cat(is_target)) if scores else None
-    return system.recalibrated(float(found.weights), float(found.offset)) if found and found.weights > 0 else system
+    return recalibrated(system, float(found.weights), float(found.offset)) if found and found.weights > 0 else system
 
 
 def _least_known_band(source: Dataset, corpus: EmbeddedCorpus, embedder: Embedder, recipe: Recipe) -> float | None:

@@ -11,7 +11,8 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.trials import Label
 from ivector_torch.evaluation import DetectionCurve
 from ivector_torch.evaluation.summary import linked_speakers, require_both_kinds
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.scoring import has_unknown_band, recalibrated, with_known_bands
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.training.scoring import TrialSet
 
 _SPLITS = 10  # of the speakers into two halves, each of which is held out once
@@ -38,14 +39,14 @@ class Recalibration(NamedTuple):
     held_out_cllr: tuple[float, float] | None  # before and after; None if the speakers are too few to hold any out
 
 
-def calibrate(system: Verifier, tests: TrialSet, prior: float) -> Verifier:
+def calibrate(system: IVectorSystem, tests: TrialSet, prior: float) -> IVectorSystem:
     trials, console = tests.protocol.trials, tests.dataset.run.console
     is_target = require_both_kinds(trials) == Label.TARGET
     (corpus,) = tests.embed([system])
-    known = system.replace(pools_enrolments=True).knowing(corpus.embeddings.bands)
+    known = with_known_bands(system.replace(pools_enrolments=True), corpus.embeddings.bands)
     # On a band that the system had not seen, its own calibration is nothing to hold on to.
     is_trusted = system.calibrated and torch.equal(
-        *(one.has_unknown_band(corpus.embeddings) for one in (system, known))
+        *(has_unknown_band(one, corpus.embeddings) for one in (system, known))
     )
     scores = tests.scores_of(known, corpus)
     if tests.dataset.problems:
@@ -62,7 +63,7 @@ def calibrate(system: Verifier, tests: TrialSet, prior: float) -> Verifier:
         console.say("Cllr on held-out speakers: {:.3f} before, {:.3f} after.".format(*found.held_out_cllr))
     else:
         console.say("There are too few speakers to hold any out, so the calibration is untested. It takes four.")
-    result = known.recalibrated(found.scale, found.offset)
+    result = recalibrated(known, found.scale, found.offset)
     result.info["calibration"] = found._asdict() | {"held_out_cllr": found.held_out_cllr and list(found.held_out_cllr)}
     return result
 

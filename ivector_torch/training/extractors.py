@@ -14,7 +14,7 @@ from ivector_torch.core.model import Model
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.gmm import Aligner, DiagonalGMM, refine_ubm, train_ubm, with_shortlists
 from ivector_torch.model.analyzer import Rereadable
-from ivector_torch.model.embedders import IVectorExtractor, StatisticsExtractor, analyzer_of
+from ivector_torch.model.embedders import IVectorExtractor, StatisticsExtractor, frontend_analyzer
 from ivector_torch.model.recordings import PIECE_SECONDS
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset
@@ -64,7 +64,7 @@ def train_ubms(
     wanted = (len(starts[0].means) if starts else recipe.ubm.components or 1) * recipe.ubm.frames_per_gaussian
     least = _SAMPLED_UTTERANCES // (2 if source.augmentation else 1)  # copies bring variety of their own
     sample = source.sample(_SAMPLE_MARGIN * wanted * frontends[0].hop_seconds, least, recipe.seed)
-    analyzer = analyzer_of(frontends, detector)
+    analyzer = frontend_analyzer(frontends, detector)
     frames = functools.cache(lambda: sample_frames(sample, analyzer, wanted, recipe.seed))  # unless all is cached
     key = digest([entry.key for entry in sample.entries], analyzer.identity, source.channel_key)
     return [

@@ -13,8 +13,8 @@ from ivector_torch.backend.scorer import number_speakers, require_trainable
 from ivector_torch.core.errors import InputError
 from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector, SpeechDetector
 from ivector_torch.frontend.frontend import ModuleFrontend, call_module
-from ivector_torch.model.embedders import Embedder, ModuleEmbedder, PrecomputedEmbedder, analyzer_of
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.embedders import Embedder, ModuleEmbedder, PrecomputedEmbedder, frontend_analyzer
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import require_one_extractor
 from ivector_torch.training import genders, sizes
@@ -108,7 +108,7 @@ def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, emb
     return Plan(recipe, [one.to(device) for one in frontends], detector, ready)
 
 
-def fit(source: Dataset, planned: Plan) -> Verifier:
+def fit(source: Dataset, planned: Plan) -> IVectorSystem:
     recipe, frontends, detector, _ = planned
     if 0 < (labelled := sum(one.speaker is not None for one in source.utterances)) < len(source.entries):
         share = f"{labelled:,} of {len(source.entries):,} utterances have a speaker"
@@ -118,14 +118,14 @@ def fit(source: Dataset, planned: Plan) -> Verifier:
         source.run.console.say(_describe(planned, source))
         if source.run.world.leads:
             dataclasses.replace(
-                analyzer_of(frontends, detector), knows_narrow_band=bool(recipe.augmentation)
+                frontend_analyzer(frontends, detector), knows_narrow_band=bool(recipe.augmentation)
             ).warn_if_narrow(source.rates)
     parts = genders.by_labelled_gender(source) if recipe.gender_dependent else [source]
     system = genders.joined([_fit_one(part, planned) for part in parts])
     return with_history(system, {}, recipe, [source], [part.id_digest for part in parts])
 
 
-def _fit_one(source: Dataset, planned: Plan) -> Verifier:
+def _fit_one(source: Dataset, planned: Plan) -> IVectorSystem:
     recipe, frontends, detector, ready = planned
     source, trained = with_copies(source, recipe, [*frontends, *ready][0]), list[Embedder]()
     if frontends:
@@ -135,7 +135,7 @@ def _fit_one(source: Dataset, planned: Plan) -> Verifier:
     return train_backends(source, [*trained, *ready], detector, recipe, trained_on_source=True)
 
 
-def refit(system: Verifier, source: Dataset, recipe: Recipe) -> Verifier:
+def refit(system: IVectorSystem, source: Dataset, recipe: Recipe) -> IVectorSystem:
     """The same embedders, with back ends, cohorts and a calibration that are trained again."""
     _check_source(source, recipe)
     require_one_extractor(system, source.utterances)

@@ -4,22 +4,23 @@ from collections.abc import Mapping, Sequence
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.model.combiners import GENDERS, Combiner, GenderRouter, WeightedSum
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.scoring import marked_calibrated
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_dataset
 
 
-def joined(halves: Sequence[Verifier]) -> Verifier:
+def joined(halves: Sequence[IVectorSystem]) -> IVectorSystem:
     """The one system, if there is only one."""
     if len(halves) == 1:
         return halves[0]
     parts, router = [part for half in halves for part in half.subsystems], GenderRouter([h.combiner for h in halves])
-    return (
-        halves[0].replace(subsystems=parts, combiner=router).marked_calibrated(all(half.calibrated for half in halves))
+    return marked_calibrated(
+        halves[0].replace(subsystems=parts, combiner=router), all(half.calibrated for half in halves)
     )
 
 
-def halves_of(system: Verifier) -> list[Verifier]:
+def halves_of(system: IVectorSystem) -> list[IVectorSystem]:
     """The system itself, if it does not depend on gender."""
     found = _split(system.combiner)
     if len(found) == 1:
@@ -27,7 +28,7 @@ def halves_of(system: Verifier) -> list[Verifier]:
     parts = list(system.subsystems)
     pairs = zip((parts[: found[0].count], parts[found[0].count :]), found, strict=True)
     return [
-        system.replace(subsystems=own, combiner=combiner).marked_calibrated(system.calibrated)
+        marked_calibrated(system.replace(subsystems=own, combiner=combiner), system.calibrated)
         for own, combiner in pairs
     ]
 
@@ -46,7 +47,7 @@ def by_labelled_gender(dataset: Dataset) -> list[Dataset]:
     return _by_gender(dataset, {utterance.id: utterance.gender for utterance in dataset.utterances})
 
 
-def by_guessed_gender(dataset: Dataset, system: Verifier) -> list[Dataset]:
+def by_guessed_gender(dataset: Dataset, system: IVectorSystem) -> list[Dataset]:
     """Unlabelled audio goes to the gender whose UBM fits it better."""
     if dataset.kind == "embeddings":
         raise InputError("adapting a gender-dependent system needs audio, to tell the genders apart")

@@ -16,7 +16,8 @@ from ivector_torch.core.options import CONF, option_set, validate
 from ivector_torch.frontend import FrontendOptions
 from ivector_torch.gmm import UBMOptions
 from ivector_torch.model.baselines import SystemOptions
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.extraction import reads_embeddings
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import require_one_extractor
 from ivector_torch.tv import SubspaceOptions
@@ -135,14 +136,14 @@ def inherited_recipe(info: Mapping[str, Any], keys: Keys) -> Recipe:
 
 
 def with_history(
-    system: Verifier,
+    system: IVectorSystem,
     earlier: Mapping[str, Any],
     recipe: Recipe,
     datasets: Sequence[Dataset],
     subspace_data: Sequence[str],
     notes: Sequence[str] = (),
     shifts: Mapping[str, Any] | None = None,
-) -> Verifier:
+) -> IVectorSystem:
     """`subspace_data` holds the id digests of the datasets that T was trained on, unless it has seen others since."""
     info: dict[str, Any] = {
         "recipe": json.loads(json.dumps(dataclasses.asdict(recipe))),  # as it will be after saving and loading
@@ -154,7 +155,7 @@ def with_history(
     if "credit" in earlier:  # for the speech that trained it, whose licence may ask for that
         info["credit"] = earlier["credit"]
     utterances = (utterance for dataset in datasets for utterance in dataset.utterances)
-    if system.reads_embeddings:
+    if reads_embeddings(system):
         info["embeddings_extractor"] = earlier.get("embeddings_extractor") or require_one_extractor(None, utterances)
     return system.replace(info=info)
 

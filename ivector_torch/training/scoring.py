@@ -14,7 +14,7 @@ from ivector_torch.evaluation.summary import require_both_kinds
 from ivector_torch.io.lists.corpus import ReadingOptions
 from ivector_torch.io.lists.protocol import Protocol, read_protocol
 from ivector_torch.model.analyzer import NO_SPEECH
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.passes import EmbeddedCorpus, embed_for
 from ivector_torch.runs.run import Run
@@ -41,7 +41,7 @@ class TrialSet(NamedTuple):
             require_both_kinds(protocol.trials)
         return TrialSet(protocol, Dataset.of("data.eval", protocol.corpus, run))
 
-    def embed(self, systems: Sequence[Verifier]) -> list[EmbeddedCorpus]:
+    def embed(self, systems: Sequence[IVectorSystem]) -> list[EmbeddedCorpus]:
         """From one pass over the audio. An unusable recording is an error, unless it only lacks speech.
 
         No detector finds all faint speech, and one miss should not cost a whole evaluation.
@@ -56,7 +56,7 @@ class TrialSet(NamedTuple):
         faults = {name: cause for name, cause in self.dataset.problems.items() if not cause.endswith(NO_SPEECH)}
         dataclasses.replace(self.dataset, problems=faults).require_all_usable()
 
-    def score(self, systems: Sequence[Verifier]) -> list[np.ndarray]:
+    def score(self, systems: Sequence[IVectorSystem]) -> list[np.ndarray]:
         """Each system's score of every trial."""
         embedded = self.embed(systems)
         with self.dataset.run.console.stage("scoring"):
@@ -69,7 +69,7 @@ class TrialSet(NamedTuple):
         can_enrol = np.array([has_speech[model].any() for model in models])
         return ~(can_enrol[trials.enroll.codes] & has_speech[tests][trials.test.codes])
 
-    def scores_of(self, system: Verifier, corpus: EmbeddedCorpus) -> np.ndarray:
+    def scores_of(self, system: IVectorSystem, corpus: EmbeddedCorpus) -> np.ndarray:
         """A trial with no speech on one side gets a weak ratio, or from an uncalibrated system the lowest score."""
         (listed, trials, models, tests), device = self.protocol, system.device
         row_of = {utterance.id: row for row, utterance in enumerate(corpus.utterances)}

@@ -60,14 +60,14 @@ class Subspace(Model):
             self._tensor_names.remove("ubm_variances")
         self.partners: list[Aligner] = []  # the UBM of its extractor, which it still fits after both are fine-tuned
 
-    def arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, Any]:
         is_shared = "ubm_variances" not in self._tensor_names and self.variances.equal(self.ubm_variances)
-        return super().arguments() | ({"ubm_variances": self.variances} if is_shared else {})
+        return super()._arguments() | ({"ubm_variances": self.variances} if is_shared else {})
 
     @property
     def ubm(self) -> str:
         """The fingerprint of the UBM that it was trained with, if known."""
-        return self.derived("ubm", lambda: bytes(self.ubm_digest.tolist()).decode().strip())
+        return self._derived("ubm", lambda: bytes(self.ubm_digest.tolist()).decode().strip())
 
     @property
     def rank(self) -> int:
@@ -100,7 +100,7 @@ class Subspace(Model):
         if training and len(self.matrix) * self.rank**2 > _LARGE_GRAM:
             gram = form.gram(self.matrix, self.variances, transient=True)
         else:
-            gram = self.derived(form.__name__, lambda: form.gram(self.matrix, self.variances))
+            gram = self._derived(form.__name__, lambda: form.gram(self.matrix, self.variances))
         precisions = gram.weighted_sums(send(counts, self.matrix.device).to(self.matrix.dtype))
         precisions.add_identity(1)
         return precisions

@@ -6,6 +6,7 @@ from helpers import close, metrics_of, run_with, scores_of
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.backend import fit_calibration
 from ivector_torch.backend.calibration import folds, sessions_of
+from ivector_torch.model.scoring import marked_calibrated, recalibrated
 
 
 def true_ratios(is_target):
@@ -58,7 +59,7 @@ def test_a_trained_model_is_calibrated_for_new_speakers(trained, recordings):
 
 def test_labelled_trials_recalibrate_a_model(trained, corpus, recordings, tmp_path):
     system = IVectorSystem.load(trained / "model")
-    skewed = system.recalibrated(3, 9).marked_calibrated(False)
+    skewed = marked_calibrated(recalibrated(system, 3, 9), False)
     skewed.save(tmp_path / "skewed")
     with pytest.raises(InputError, match="not calibrated"):
         skewed.decide(*recordings[:2])

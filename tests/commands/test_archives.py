@@ -17,6 +17,7 @@ from ivector_torch.backend.clustering import Dendrogram, agglomerate, separation
 from ivector_torch.commands import cli
 from ivector_torch.io.lists.table import as_text
 from ivector_torch.model import scoring
+from ivector_torch.model.scoring import marked_calibrated
 
 NAMES = ["=1+1", "007", 'Zoë; "Z", 王']
 
@@ -191,7 +192,7 @@ def test_cluster_groups_recordings_by_speaker(system, recordings, run, tmp_path,
         (lambda: system.cluster(["absent.wav"] * 20_001), "at most 20,000"),
         (lambda: system.cluster(recordings[:2], 3), "num_speakers=3"),
         (lambda: system.cluster([]), "at least one"),
-        (lambda: system.marked_calibrated(False).cluster(recordings), "needs num_speakers"),
+        (lambda: marked_calibrated(system, False).cluster(recordings), "needs num_speakers"),
     ]:
         with pytest.raises(InputError, match=message):
             call()

@@ -22,6 +22,8 @@ from ivector_torch.evaluation.der import diarization_errors
 from ivector_torch.io.lists.rttm import read_rttm, write_rttm
 from ivector_torch.model import recordings as reading
 from ivector_torch.model.embedders import ModuleEmbedder
+from ivector_torch.model.extraction import analyzer_of, joined_vectors
+from ivector_torch.model.scoring import marked_calibrated, recalibrated
 from ivector_torch.simulation.synthetic import RATE
 
 ORDER = (0, 1, 0, 6, 1, 0)  # of the talk's speakers, who say two utterances in each turn
@@ -56,7 +58,7 @@ def der(reference, found):
 
 def plain_windows(system, samples, rate, starts, window):
     """Each window's frames, extracted by themselves."""
-    pieces, views = list(system.analyzer([reading.load(samples, sample_rate=rate)]).pieces), []
+    pieces, views = list(analyzer_of(system)([reading.load(samples, sample_rate=rate)]).pieces), []
     for extractor in system.embedders:
         frames = Frames.concatenate([piece.frames[extractor.frontend.identity] for piece in pieces])
         times = frames.times.double()
@@ -92,7 +94,7 @@ def test_several_views_diarize_together(default, talk):
 def test_an_imported_kaldi_model_has_windows_and_turns(handmade, talk, tmp_path):  # noqa: F811
     run_with("import_kaldi", f"kaldi={tmp_path}", f"out={tmp_path}/imported")
     system = IVectorSystem.load(tmp_path / "imported/model")
-    samples = system.analyzer([reading.load(talk[0][: 6 * RATE], sample_rate=RATE)]).pieces[0].waveforms[0]
+    samples = analyzer_of(system)([reading.load(talk[0][: 6 * RATE], sample_rate=RATE)]).pieces[0].waveforms[0]
     times, vectors = system.windows(samples, 1.0013, 0.5013, sample_rate=system.sample_rate)
     close(vectors, plain_windows(system, samples, system.sample_rate, (times - 1.0013 / 2).tolist(), 1.0013), 1e-3)
     assert len({turn.speaker for turn in system.diarize(samples, None, 2, system.sample_rate)}) == 2
@@ -189,7 +191,7 @@ def test_the_systems_score_decides_on_voices_that_are_fairly_close(system, talk,
             }
         )
 
-    biased, uncalibrated = system.recalibrated(1, offset), system.marked_calibrated(False)
+    biased, uncalibrated = recalibrated(system, 1, offset), marked_calibrated(system, False)
     assert found(biased, doubtful_distance=0.52) == speakers
     assert found(biased, doubtful_distance=0.51) == found(biased, 2, doubtful_distance=0.52) == 2
     assert (found(uncalibrated, uncalibrated_distance=0.52), found(uncalibrated, uncalibrated_distance=0.51)) == (1, 2)
@@ -219,7 +221,7 @@ def test_enrolled_voices_get_their_names_and_strangers_none(system, talk, record
 
 def test_bad_arguments_are_refused(system, recordings):
     path, nobody = recordings[0], Speakers(system)
-    uncalibrated = Speakers(system.marked_calibrated(False))
+    uncalibrated = Speakers(marked_calibrated(system, False))
     uncalibrated.enroll("ana", path)
     other_kind = system.replace(
         subsystems=[system.subsystems[0].replace(embedder=ModuleEmbedder(torch.nn.Tanh(), 8000, 2))]
@@ -247,7 +249,7 @@ def test_two_speakers_in_one_recording_are_flagged(system, recordings):
     audio.insert(1, audio[1][: 2 * RATE])
     embeddings, flags = embed_and_check(system, audio, RATE)
     assert flags == [False, False, True, False, True]
-    close(system.vectors(embeddings), system.embed(audio, RATE))
+    close(joined_vectors(system, embeddings), system.embed(audio, RATE))
 
 
 def test_the_command_writes_turns_metrics_and_timelines(trained, talk, recordings, tmp_path, capsys):

@@ -7,6 +7,7 @@ from helpers import array, close, random_gmm
 
 from ivector_torch.core.linalg import seeded_normal
 from ivector_torch.core.memory import send_all
+from ivector_torch.core.model import tensors_of
 from ivector_torch.frontend import EnergyDetector
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions
 from ivector_torch.gmm.training import _split
@@ -43,7 +44,7 @@ def test_splitting_halves_the_heaviest_gaussian_each_time(power):
         shift, weights[old] = direction * np.sqrt(variances[old] / 2), weights[old] / 2
         weights, variances, means = [*weights, weights[old]], [*variances, variances[old]], [*means, means[old] + shift]
         means[old] = means[old] - shift
-    for found, expected in zip(_split(gmm, 13, 0).tensors(), (weights, means, variances), strict=True):
+    for found, expected in zip(tensors_of(_split(gmm, 13, 0)), (weights, means, variances), strict=True):
         close(found, expected, 1e-6)
 
 

@@ -12,7 +12,7 @@ from ivector_torch.frontend.detector import detect_speech, drop_quietest, subtra
 from ivector_torch.frontend.frontend import frames_of
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.read import read_audio
-from ivector_torch.training.sizes import ALL_VIEWS
+from ivector_torch.model.views import ALL_VIEWS
 
 
 @pytest.fixture

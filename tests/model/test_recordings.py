@@ -16,6 +16,7 @@ from ivector_torch.frontend import Frontend, FrontendOptions, resample
 from ivector_torch.frontend.filters import remove_offset
 from ivector_torch.model import analyzer
 from ivector_torch.model import recordings as loading
+from ivector_torch.model.extraction import joined_vectors
 
 
 @pytest.fixture
@@ -64,7 +65,7 @@ def test_a_channel_is_obeyed_beside_a_clip_and_an_array(system, voices, tmp_path
     for audio in (Clip(path), voices, [voices]):
         close(system.embed(audio, 8000, channel=1), expected, 1e-3)
     speakers.enroll("x", voices, 8000, channel=1)
-    close(system.vectors(speakers.embeddings_of("x")), expected, 1e-3)
+    close(joined_vectors(system, speakers.embeddings_of("x")), expected, 1e-3)
     with pytest.raises(InputError, match="channels differ"):
         speakers.enroll("y", voices, 8000)
 

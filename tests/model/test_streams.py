@@ -15,6 +15,7 @@ from helpers import array, close, run_with
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.frontend import resample
 from ivector_torch.model.embedders import StatisticsExtractor
+from ivector_torch.model.extraction import analyzer_of, joined_vectors
 
 RATE = 8000
 
@@ -43,10 +44,10 @@ def voices(recordings):
 def test_a_short_stream_is_the_recording_and_a_long_one_ends_near_it(trained_default, voices):
     system, long = IVectorSystem.load(trained_default / "model"), np.tile(voices[0], 2)
     stream, whole = streamed(system, voices[0][: 3 * RATE], 800), system.embeddings(voices[0][: 3 * RATE], RATE)
-    close(stream.vector, system.vectors(whole)[0], 1e-3)
+    close(stream.vector, joined_vectors(system, whole)[0], 1e-3)
     close(stream.embeddings.conditions, whole.conditions)
     stream, whole = streamed(system, long, 800), system.embeddings(long, RATE)
-    assert cosine(stream.vector, system.vectors(whole)) > 0.97
+    assert cosine(stream.vector, joined_vectors(system, whole)) > 0.97
     assert stream.speech_seconds == pytest.approx(float(whole.speech_seconds), rel=0.05)
 
 
@@ -67,7 +68,7 @@ def test_neither_the_chunks_nor_reading_change_the_result(system, voices, rate, 
 def test_forgetting_follows_its_equation(system, voices):
     """A frame weighs 2^(−a / h) after a seconds of speech, and w = (I + Σ N TᵀΣ⁻¹T)⁻¹ Σ TᵀΣ⁻¹F."""
     samples, half_life = np.concatenate([voices[0][: 3 * RATE], voices[1][: 3 * RATE]]), 2.0
-    (batch,) = system.analyzer.batches([samples], RATE, None)
+    (batch,) = analyzer_of(system).batches([samples], RATE, None)
     (frames,), seconds = next(iter(batch.pieces)).frames.values(), float(batch.conditions[0, 0])
     ages = seconds * (1 - (np.arange(len(frames.values)) + 0.5) / len(frames.values))
     posteriors = array(system.ubm(frames.values)) * 2 ** (-ages[:, None] / half_life)

@@ -6,6 +6,7 @@ from ivector_torch import IVectorSystem
 from ivector_torch.backend.calibration import UNCHANGED
 from ivector_torch.evaluation import eer
 from ivector_torch.frontend.band import NARROW_HZ, measure_band
+from ivector_torch.model.scoring import is_fused
 from ivector_torch.simulation.channel import OFF, Passage, simulate
 from ivector_torch.simulation.copies import Augmentation, Copy, plan_copies, random_channel
 
@@ -77,7 +78,7 @@ def test_copies_serve_other_systems_too(keys, recordings, tmp_path):
         system = IVectorSystem.fit([silent, *recordings], [0, *(torch.arange(40) // 4)], options=QUICK | keys)
     system.save(tmp_path / "model")
     loaded = IVectorSystem.load(tmp_path / "model")
-    assert loaded.is_fused and loaded.calibrated and loaded.compare(recordings[:2], recordings[2:4]).isfinite().all()
+    assert is_fused(loaded) and loaded.calibrated and loaded.compare(recordings[:2], recordings[2:4]).isfinite().all()
     # The back end is judged alone, because a fusion from three held-out speakers ranks differently with every seed.
     vectors, same = loaded.embed(recordings), torch.arange(20)[:, None] // 2 == torch.arange(20) // 2
     assert eer(loaded.scorer(vectors[::2], vectors[1::2]).flatten(), same.flatten()) < 0.25

@@ -7,6 +7,7 @@ import pytest
 from helpers import run_with, train_with
 
 from ivector_torch import InputError, IVectorSystem
+from ivector_torch.model.extraction import embedder_fingerprint
 from ivector_torch.store import models
 
 OTHER = Path(__file__).parents[1] / "stored/version1/model"
@@ -50,7 +51,7 @@ def test_commands_use_it_without_a_model_and_say_so(corpus, recordings, capsys):
     run_with("inspect", "model=bundled")
     assert "16 Gaussians" in capsys.readouterr().out
     train_with("model=bundled", "+adapt=center", f"data.adapt={corpus}/adapt", "out=adapted")
-    assert IVectorSystem.load("adapted/model").embedder_fingerprint() == IVectorSystem.load().embedder_fingerprint()
+    assert embedder_fingerprint(IVectorSystem.load("adapted/model")) == embedder_fingerprint(IVectorSystem.load())
 
 
 def test_it_is_no_place_for_results_and_no_stand_in_for_an_empty_key(corpus):

@@ -13,16 +13,18 @@ from helpers import ROOT
 
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.evaluation import eer
+from ivector_torch.model.extraction import embedder_fingerprint
+from ivector_torch.model.scoring import is_fused
 from ivector_torch.store import models
 
 
 def test_it_is_small_calibrated_and_credits_its_speech():
     system = IVectorSystem.load()
     assert sum(file.stat().st_size for file in models.FOLDER.iterdir()) <= 12_000_000
-    assert system.calibrated and system.is_fused and system.sample_rate == 16000
+    assert system.calibrated and is_fused(system) and system.sample_rate == 16000
     assert len(system.info["credit"]) == 3 and all("CC BY 4.0" in line for line in system.info["credit"])
     # Users' files of enrolled speakers hold this, so another extractor would cost them their enrolments.
-    assert system.embedder_fingerprint() == "7118c835783d5865"
+    assert embedder_fingerprint(system) == "7118c835783d5865"
 
 
 def test_it_tells_synthetic_voices_apart_and_survives_saving(recordings, device, tmp_path):

@@ -66,7 +66,7 @@ def handmade(tmp_path):
 
 
 def test_extraction_and_scoring_follow_kaldis_equations(handmade, tmp_path, device):
-    IVectorSystem.of(import_kaldi(tmp_path)).save(tmp_path / "model")
+    import_kaldi(tmp_path).save(tmp_path / "model")
     system, frames = IVectorSystem.load(tmp_path / "model", device), torch.randn(80, 6)
     x, covariances = array(frames), np.linalg.inv(handmade["ubm"])
     rough = reference.log_joint(x, handmade["weights"], handmade["means"], np.diagonal(covariances, 0, 1, 2))

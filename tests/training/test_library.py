@@ -15,6 +15,8 @@ from ivector_torch import Frames, InputError, IVectorSystem, Speakers
 from ivector_torch.core.options import CONF
 from ivector_torch.evaluation import eer
 from ivector_torch.gmm import collect_statistics
+from ivector_torch.model.extraction import analyzer_of
+from ivector_torch.model.scoring import marked_calibrated, recalibrated
 from ivector_torch.training.recipe import expand_groups, keys_of, recipe_of
 
 ONE_VIEW = {"ubm.components": 16, "tv.rank": 20, "augmentation": 0, "speech_detector": "energy"}
@@ -70,7 +72,7 @@ def test_tensors_train_adapt_and_calibrate_as_their_files_do(trained, source, re
     by_samples = stored.adapt(samples[:40], "iterative", (samples, speakers), 8000, {"adapt.iterations": 1})
     by_paths = stored.adapt(paths[:40], "iterative", (paths, speakers), options={"adapt.iterations": 1})
     close(by_samples.embed(recordings), by_paths.embed(recordings), 1e-3)
-    skewed = stored.recalibrated(3, 9).marked_calibrated(False)
+    skewed = marked_calibrated(recalibrated(stored, 3, 9), False)
     scores, is_target = all_pairs(skewed.calibrate(recordings, LABELS), recordings)
     assert scores[is_target].mean() > 0 > scores[~is_target].mean() and not skewed.calibrated
     assert not list(tmp_path.iterdir())
@@ -123,7 +125,7 @@ def test_compare_takes_recordings_vectors_and_models_of_several(system, recordin
 def test_the_posterior_is_that_of_the_equations(system, recordings):
     means, covariances = system.posterior(recordings[:2])
     close(means, system.embed(recordings[:2]))
-    (batch,), start = system.analyzer.batches(recordings[:1], None, None), 0
+    (batch,), start = analyzer_of(system).batches(recordings[:1], None, None), 0
     for view in system.embedders:
         statistics, block = view.summarize(next(iter(batch.pieces))), slice(start, start := start + view.dimension)
         model = array(view.subspace.matrix), array(view.subspace.variances)

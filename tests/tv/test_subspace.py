@@ -82,7 +82,7 @@ def test_training_gives_the_same_without_keeping_the_gram_matrices(device, monke
     kept = refine_subspace(subspace, statistics)
     monkeypatch.setattr("ivector_torch.tv.subspace._LARGE_GRAM", 0)
     SubspaceAccumulator(subspace).add(statistics)
-    assert "StripBatch" not in subspace._derived
+    assert "StripBatch" not in subspace._derived_values
     assert torch.equal(refine_subspace(subspace, statistics).matrix, kept.matrix)
 
 

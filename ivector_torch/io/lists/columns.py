@@ -191,3 +191,23 @@ def read_spans(
         ends = np.where(lengths == -1, -1, starts + np.maximum(lengths, 0))
     table.require((starts >= 0) & ((ends > starts) | (ends == -1)), "a start of 0 or more, and a later end or -1")
     return [(first, None if last < 0 else last) for first, last in zip(starts.tolist(), ends.tolist(), strict=True)]
+
+
+# The names that manifests give their columns.
+PATH_COLUMNS = (
+    "path",
+    "file",
+    "filename",
+    "filepath",
+    "wav",
+    "audio",
+    "audiofilepath",
+    "audiopath",
+    "audiofile",
+    "wavpath",
+)
+ID_COLUMNS = ("id", "utt", "uttid", "utterance", "utteranceid", "uniqid")
+SPEAKER_COLUMNS = ("speaker", "speakerid", "spk", "spkid", "speakername", "clientid", "label")
+CHANNEL_COLUMNS = ("channel", "chan", "channelid", "channelindex", "channelselector")
+GENDER_COLUMNS = ("gender", "sex")
+COLUMN_NAMES = {*PATH_COLUMNS, *ID_COLUMNS, *SPEAKER_COLUMNS, *CHANNEL_COLUMNS, *GENDER_COLUMNS, "start", "end"}

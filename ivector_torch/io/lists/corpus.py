@@ -20,6 +20,12 @@ from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES, is_audio
 from ivector_torch.io.audio.read import Header, read_header
 from ivector_torch.io.lists import listings
 from ivector_torch.io.lists.columns import (
+    CHANNEL_COLUMNS,
+    COLUMN_NAMES,
+    GENDER_COLUMNS,
+    ID_COLUMNS,
+    PATH_COLUMNS,
+    SPEAKER_COLUMNS,
     Span,
     find_side_column,
     find_time_columns,
@@ -71,19 +77,13 @@ def _files(path: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str,
             yield from _files(entry.path, f"{name}/", above | {real})
 
 
-_PATH = ("path", "file", "filename", "filepath", "wav", "audio", "audiofilepath", "audiopath", "audiofile", "wavpath")
-_ID = ("id", "utt", "uttid", "utterance", "utteranceid", "uniqid")
-_SPEAKER = ("speaker", "speakerid", "spk", "spkid", "speakername", "clientid", "label")
-_CHANNEL = ("channel", "chan", "channelid", "channelindex", "channelselector")
-_GENDER = ("gender", "sex")
-COLUMN_NAMES = {*_PATH, *_ID, *_SPEAKER, *_CHANNEL, *_GENDER, "start", "end"}
-_FORM = Form(COLUMN_NAMES, lambda row, below: any(without_suffix(cell) != cell for cell in row), _PATH)
+_FORM = Form(COLUMN_NAMES, lambda row, below: any(without_suffix(cell) != cell for cell in row), PATH_COLUMNS)
 
 
 def from_manifest(path: Path, labels: bool, must_exist: bool = True) -> list[Utterance]:
     is_json = path.is_file() and next(numbered_lines(path), (0, ""))[1].startswith("{")
     table = _read_json_lines(path) if is_json else read_table(path, _FORM)
-    path_column = table.find(*_PATH)
+    path_column = table.find(*PATH_COLUMNS)
     if path_column is None:
         raise InputError(
             f"{path}: a manifest needs a header with the column 'path' (in JSON lines, the key 'audio_filepath'), "
@@ -95,9 +95,14 @@ def from_manifest(path: Path, labels: bool, must_exist: bool = True) -> list[Utt
         column = table.find(*names) if wanted else None
         return [""] * len(table) if column is None else table.text(column)
 
-    if labels and not is_json and table.find(*_SPEAKER[:-1]) is None and "label" in table.header:
+    if labels and not is_json and table.find(*SPEAKER_COLUMNS[:-1]) is None and "label" in table.header:
         warnings.warn(f"{path}: the column 'label' is taken as the speaker", stacklevel=2)
-    entries, ids, speakers, genders = cells(_PATH), cells(_ID), cells(_SPEAKER, labels), cells(_GENDER, labels)
+    entries, ids, speakers, genders = (
+        cells(PATH_COLUMNS),
+        cells(ID_COLUMNS),
+        cells(SPEAKER_COLUMNS, labels),
+        cells(GENDER_COLUMNS, labels),
+    )
     _warn_of_like_speakers(table, speakers)
     files = _named_files(table, entries, must_exist)
     spans, channels, repeats = _spans(table, files, is_json), _channels(table), Counter(entries)
@@ -155,7 +160,7 @@ def _named_files(table: Table, entries: list[str], must_exist: bool) -> list[str
 
 
 def _channels(table: Table) -> list[int | None]:
-    channel = table.find(*_CHANNEL)
+    channel = table.find(*CHANNEL_COLUMNS)
     if channel is None and (side := find_side_column(table, "")) is not None:
         return read_sides(table, side).tolist()
     return read_channels(table, channel)

@@ -18,8 +18,7 @@ from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.read import count_channels, read_blocks, read_header
 from ivector_torch.io.kaldi import Location, read_archive
-from ivector_torch.io.lists.columns import read_channels, read_spans, require_start_and_end
-from ivector_torch.io.lists.corpus import COLUMN_NAMES
+from ivector_torch.io.lists.columns import COLUMN_NAMES, read_channels, read_spans, require_start_and_end
 from ivector_torch.io.lists.table import Form, Row, Table, read_table
 from ivector_torch.io.lists.vectors import extractor_of, own_archive
 

@@ -3,7 +3,8 @@
 from ivector_torch.backend import PLDA
 from ivector_torch.core.errors import InputError
 from ivector_torch.model.embedders import IVectorExtractor
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.extraction import analyzer_of
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import require_one_extractor
 from ivector_torch.training import genders
@@ -17,12 +18,12 @@ from ivector_torch.training.recipe import Recipe, stored_recipe, with_history
 from ivector_torch.training.sizes import require_room_for_subspace
 
 
-def adapt(system: Verifier, new: Dataset, source: Dataset | None, recipe: Recipe) -> Verifier:
+def adapt(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: Recipe) -> IVectorSystem:
     """By the stages of `recipe.adapt`. Their notes and the measured shifts go into the result's `info`."""
     check_adaptable(recipe, source, new, system)
     require_one_extractor(system, [*new.utterances, *(source.utterances if source else [])])
     if new.kind == "audio" and new.run.world.leads:
-        system.analyzer.warn_if_narrow(new.rates)
+        analyzer_of(system).warn_if_narrow(new.rates)
     if source and changes_scoring(recipe, system):
         system = refit(system, source, recipe)
     recipe = with_source_rank(recipe, system)
@@ -49,12 +50,12 @@ def adapt(system: Verifier, new: Dataset, source: Dataset | None, recipe: Recipe
     )
 
 
-def changes_scoring(recipe: Recipe, system: Verifier) -> bool:
+def changes_scoring(recipe: Recipe, system: IVectorSystem) -> bool:
     before = stored_recipe(system.info)
     return (recipe.backend, recipe.norm) != (before.backend, before.norm)
 
 
-def check_adaptable(recipe: Recipe, source: Dataset | None, new: Dataset, system: Verifier | None) -> None:
+def check_adaptable(recipe: Recipe, source: Dataset | None, new: Dataset, system: IVectorSystem | None) -> None:
     """Without `system`, this is for the one that is about to be trained on `source`."""
     options, kinds = recipe.adapt, {dataset.kind for dataset in (source, new) if dataset}
     if not options.stages:

@@ -10,7 +10,8 @@ from ivector_torch.backend import PLDA
 from ivector_torch.core.errors import InputError
 from ivector_torch.model.combiners import WeightedSum
 from ivector_torch.model.embedders import Embeddings
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.scoring import is_fused, marked_calibrated, recalibrated, with_known_bands
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import Subsystem
 from ivector_torch.training.adapt import self_training
 from ivector_torch.training.adapt.channel import MIXED_SHARE
@@ -29,18 +30,20 @@ def calibrated_for_new_domain(state: Adaptation) -> Adaptation:
     if clusters and found:
         # Clusters leave out a speaker's hardest recordings, so they never justify more confidence than there was.
         scale, offset = (value / max(1.0, found[0] * system.calibrated) for value in found)
-        if system.is_fused:
+        if is_fused(system):
             scale, offset = 1 + _CALIBRATION_SHARE * (scale - 1), _CALIBRATION_SHARE * offset
-        system = system.replace(pools_enrolments=True).knowing(clusters.embeddings.bands).recalibrated(scale, offset)
+        system = recalibrated(
+            with_known_bands(system.replace(pools_enrolments=True), clusters.embeddings.bands), scale, offset
+        )
         note = f"Calibrated for the new domain without labels, on {clusters.recurring} clusters of recordings."
         return dataclasses.replace(state, system=system).noting(note)
 
     cause = "Calibrating without labels takes several recordings each of about ten speakers"
     if state.source is None and not isinstance(system.scorer, PLDA):
         cause += ", and PLDA or data.train"
-    if system.is_fused and not options.changes_scorers and (state.source or options.method == "none"):
+    if is_fused(system) and not options.changes_scorers and (state.source or options.method == "none"):
         return state.noting(f"{cause}, so the calibration stays that of the simulated channels.")
-    return dataclasses.replace(state, system=system.marked_calibrated(False)).noting(f"{cause}.")
+    return dataclasses.replace(state, system=marked_calibrated(system, False)).noting(f"{cause}.")
 
 
 def _clusters(state: Adaptation) -> Clustered | None:
@@ -50,9 +53,11 @@ def _clusters(state: Adaptation) -> Clustered | None:
     if judges is None or not (shift := measure_shift(judges, new.items)).enough:
         return None
     judge = state.system
-    if not judge.is_fused:  # its calibration does not hold in another domain, but a centred PLDA's own ratios come near
+    if not is_fused(
+        judge
+    ):  # its calibration does not hold in another domain, but a centred PLDA's own ratios come near
         parts = [Subsystem(one, plda.replace(scoring="llr")) for one, plda in zip(judge.embedders, judges, strict=True)]
-        judge = Verifier(parts, WeightedSum.mean_of(len(parts)))
+        judge = IVectorSystem(parts, WeightedSum.mean_of(len(parts)))
     return self_training.find_speakers(judge, self_training.clusterable(new), shift.weight)
 
 
@@ -74,9 +79,9 @@ def adapt_automatically(original: Adaptation) -> Adaptation:
         return undone.noting("That channel comes from too few speakers to stand for a domain, so nothing is adapted.")
 
     share = state.match.unchanged
-    if state.recipe.gender_dependent or (share < MIXED_SHARE and not original.system.is_fused):
+    if state.recipe.gender_dependent or (share < MIXED_SHARE and not is_fused(original.system)):
         return _adapt_backends(state, new, shift)
-    if not original.system.is_fused:
+    if not is_fused(original.system):
         state = _beside(original, _adapt_backends(state, new, shift), share)
         return state.noting(f"{share:.0%} of the recordings sound like the source: the old system keeps that share.")
     old = _adapt_backends(dataclasses.replace(original, notes=state.notes, shifts=state.shifts), before, first_shift)
@@ -87,12 +92,12 @@ def adapt_automatically(original: Adaptation) -> Adaptation:
 def _beside(old: Adaptation, matched: Adaptation, share: float) -> Adaptation:
     """The weighted mean of the two systems' scores, with `share` for the old one."""
 
-    def blend(first: Verifier, second: Verifier = matched.system) -> Verifier:
+    def blend(first: IVectorSystem, second: IVectorSystem = matched.system) -> IVectorSystem:
         combiner = WeightedSum.of([share, 1 - share], parts=[first.combiner, second.combiner])
         both = first.replace(subsystems=[*first.subsystems, *second.subsystems], combiner=combiner)
         limits = [one.least_known_band for one in (first, second) if one.least_known_band is not None]
-        return both.replace(least_known_band=min(limits, default=None)).marked_calibrated(
-            first.calibrated and second.calibrated
+        return marked_calibrated(
+            both.replace(least_known_band=min(limits, default=None)), first.calibrated and second.calibrated
         )
 
     state = dataclasses.replace(matched, system=blend(old.system), trained_on_source=False, adapted_on=None)
@@ -115,7 +120,7 @@ def _adapt_backends(state: Adaptation, new: Embeddings, shift: Shift) -> Adaptat
             f"The back end is not adapted: {found}, and it takes {MIN_UTTERANCES} and {MIN_SPEAKERS:.0f}."
         )
     found += f" lie {shift.distance / shift.chance:.1f} times as far from the source as chance would put them"
-    if state.system.is_fused and not any(part.norm for part in state.system.subsystems):
+    if is_fused(state.system) and not any(part.norm for part in state.system.subsystems):
         return _self_trained(state, new, shift, found)
     if not shift.weight:
         return state.noting(f"The back end is not adapted: {found}.")
@@ -134,8 +139,8 @@ def _self_trained(state: Adaptation, new: Embeddings, shift: Shift, found: str) 
     sample, is_calibrated = self_training.clusterable(new), state.system.calibrated
     system = familiar_with(state.system, sample)
 
-    def adapted_on(part: Clustered) -> Verifier:
-        return self_training.self_trained(system, part, shift.weight).marked_calibrated(is_calibrated)
+    def adapted_on(part: Clustered) -> IVectorSystem:
+        return marked_calibrated(self_training.self_trained(system, part, shift.weight), is_calibrated)
 
     with state.new.run.console.stage(f"adapting the back end, {state.new.name}"):
         clusters = self_training.find_speakers(system, sample, shift.weight)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ivector_torch.core.errors import InputError
 from ivector_torch.frontend import BaseFrontend, Frontend
 from ivector_torch.model.embedders import IVectorExtractor, StatisticsExtractor
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.scoring import is_fused
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.simulation import matching
 from ivector_torch.simulation.matching import MIN_SECONDS, ChannelMatch, match_channel
@@ -24,7 +25,7 @@ class ChannelEstimate(NamedTuple):
     note: str  # for the user
 
 
-def estimate_channel(source: Dataset | None, new: Dataset, system: Verifier, recipe: Recipe) -> ChannelEstimate:
+def estimate_channel(source: Dataset | None, new: Dataset, system: IVectorSystem, recipe: Recipe) -> ChannelEstimate:
     if source is None or {source.kind, new.kind} != {"audio"}:
         return ChannelEstimate(None, "The channel is not matched: that needs audio in data.train and data.adapt.")
     rate, seed, is_asked, run = system.sample_rate, recipe.seed, recipe.adapt.channel, new.run
@@ -45,14 +46,14 @@ def estimate_channel(source: Dataset | None, new: Dataset, system: Verifier, rec
     if match is None:
         return ChannelEstimate(None, "The channel is not matched: it is like the source.")
     if (
-        system.is_fused and match.unchanged >= MIXED_SHARE and not is_asked
+        is_fused(system) and match.unchanged >= MIXED_SHARE and not is_asked
     ):  # a matched system cannot compare across them
         return ChannelEstimate(None, "The channel is not matched: the audio is a mix, which the model is trained for.")
     return ChannelEstimate(match, f"The new channel has {match.describe()}. It is simulated on the source.")
 
 
 def train_further(
-    matched: Dataset, extractors: Sequence[IVectorExtractor], system: Verifier, match: ChannelMatch, recipe: Recipe
+    matched: Dataset, extractors: Sequence[IVectorExtractor], system: IVectorSystem, match: ChannelMatch, recipe: Recipe
 ) -> list[IVectorExtractor]:
     frontends = [_suited(extractor.frontend, match) for extractor in extractors]
     ubms = train_ubms(matched, frontends, system.detector, recipe, [extractor.ubm for extractor in extractors])

@@ -13,8 +13,8 @@ from ivector_torch.backend.clustering import agglomerate
 from ivector_torch.core.linalg import seeded_permutation
 from ivector_torch.model.combiners import FusedScores
 from ivector_torch.model.embedders import Embeddings
-from ivector_torch.model.scoring import pair_scores
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.scoring import marked_calibrated, pair_scores
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import scores_among
 
 _MOST_RECORDINGS = 2500  # all their pairs are scored
@@ -56,12 +56,12 @@ def clusterable(new: Embeddings) -> Embeddings:
     return new[seeded_permutation(0, len(new))[:_MOST_RECORDINGS].sort().values]
 
 
-def clustered_by(system: Verifier, new: Embeddings) -> Clustered:
+def clustered_by(system: IVectorSystem, new: Embeddings) -> Clustered:
     """By the system's own scores, read as log-likelihood ratios."""
     return Clustered(new, agglomerate(pair_scores(system, new)))
 
 
-def self_trained(system: Verifier, new: Clustered, shift: float) -> Verifier:
+def self_trained(system: IVectorSystem, new: Clustered, shift: float) -> IVectorSystem:
     """Each back end centred, widened by the `shift` (0 to 1), and mixed with the clusters' covariances."""
     voices = new.variety
     residuals = len(new.speakers) - int(new.speakers.max()) - 1
@@ -77,7 +77,7 @@ def self_trained(system: Verifier, new: Clustered, shift: float) -> Verifier:
     return _with_each_scorer(system, new.embeddings.items, adapt)
 
 
-def find_speakers(system: Verifier, new: Embeddings, shift: float) -> Clustered:
+def find_speakers(system: IVectorSystem, new: Embeddings, shift: float) -> Clustered:
     """For a system whose scores are near log-likelihood ratios. Each round clusters with what the last one learned."""
     found = clustered_by(_with_each_scorer(system, new.items, lambda scorer, own: _moved(scorer, own, shift, 1.0)), new)
     for _ in range(_ROUNDS - 1):
@@ -92,8 +92,8 @@ def _moved(scorer: Scorer, vectors: Tensor, shift: float, voices: float) -> Scor
 
 
 def _with_each_scorer(
-    system: Verifier, items: Sequence[Tensor], change: Callable[[Scorer, Tensor], Scorer]
-) -> Verifier:
+    system: IVectorSystem, items: Sequence[Tensor], change: Callable[[Scorer, Tensor], Scorer]
+) -> IVectorSystem:
     parts = [
         part.replace(scorer=change(part.scorer, own), clean_scorer=part.clean_scorer and change(part.clean_scorer, own))
         for part, own in zip(system.subsystems, items, strict=True)
@@ -102,8 +102,8 @@ def _with_each_scorer(
 
 
 def held_out_pairs(
-    new: Clustered, adapted_on: Callable[[Clustered], Verifier]
-) -> Iterator[tuple[Verifier, Embeddings, tuple[Tensor, Tensor], Tensor]]:
+    new: Clustered, adapted_on: Callable[[Clustered], IVectorSystem]
+) -> Iterator[tuple[IVectorSystem, Embeddings, tuple[Tensor, Tensor], Tensor]]:
     """For each third of the clusters: the system adapted on the others, its recordings, their pairs, and the answers.
 
     A back end rates the clusters that it was adapted on far too highly. Only voices of one type are paired.
@@ -111,7 +111,7 @@ def held_out_pairs(
     folds = (new.speakers.bincount().argsort(descending=True, stable=True).argsort() % _FOLDS)[new.speakers]
     types = voice_types(torch.cat(new.embeddings.items, 1), new.speakers)
     for fold in range(_FOLDS):
-        system = adapted_on(new.at((folds != fold).nonzero()[:, 0])).marked_calibrated(False)
+        system = marked_calibrated(adapted_on(new.at((folds != fold).nonzero()[:, 0])), False)
         rows = (folds == fold).nonzero()[:, 0]
         enroll, test = (types[rows, None] == types[rows]).triu(1).nonzero().T
         is_same = new.speakers[rows[enroll]] == new.speakers[rows[test]]
@@ -119,7 +119,7 @@ def held_out_pairs(
 
 
 def calibration_without_labels(
-    new: Clustered, adapted_on: Callable[[Clustered], Verifier]
+    new: Clustered, adapted_on: Callable[[Clustered], IVectorSystem]
 ) -> tuple[float, float] | None:
     """The scale and offset that make a system's scores log-likelihood ratios. None if the clusters are too few."""
     if not new.can_calibrate:
@@ -139,7 +139,7 @@ _INVERSE_PENALTY = 500.0  # on the weights of standardised scores, against the m
 _SHARE = 0.7  # of the result. The rest stays the fusion's ratio, which knows the durations and channels
 
 
-def familiar_with(system: Verifier, new: Embeddings) -> Verifier:
+def familiar_with(system: IVectorSystem, new: Embeddings) -> IVectorSystem:
     """The system with its trained fusion alone, to which the new channels are not strange. A blend stays as it is."""
     for one in system.combiner.modules():
         if isinstance(one, FusedScores) and one.count == len(system.subsystems):
@@ -149,7 +149,7 @@ def familiar_with(system: Verifier, new: Embeddings) -> Verifier:
 
 
 def with_view_weights(
-    system: Verifier, new: Clustered, adapted_on: Callable[[Clustered], Verifier]
+    system: IVectorSystem, new: Clustered, adapted_on: Callable[[Clustered], IVectorSystem]
 ) -> FusedScores | None:
     """The system's fusion with weights for the domain. None if it has no single fusion, or the clusters are too few."""
     if not (isinstance(fused := system.combiner, FusedScores) and new.can_calibrate):

@@ -9,7 +9,9 @@ from ivector_torch.adaptation import Shift, adapt_backends
 from ivector_torch.adaptation.backend import judge_for
 from ivector_torch.backend import PLDA, Scorer, fit_norm
 from ivector_torch.model.embedders import Embedder, Embeddings, IVectorExtractor
-from ivector_torch.model.system import Verifier
+from ivector_torch.model.scoring import is_fused, marked_calibrated
+from ivector_torch.model.system import IVectorSystem
+from ivector_torch.model.views import FULL_BAND_VIEWS
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.passes import EmbeddedCorpus, embed_dataset
 from ivector_torch.simulation.matching import ChannelMatch
@@ -18,14 +20,13 @@ from ivector_torch.training.adapt.self_training import Clustered
 from ivector_torch.training.backends import embed_source, train_backends
 from ivector_torch.training.extractors import adapt_subspaces
 from ivector_torch.training.recipe import Recipe
-from ivector_torch.training.sizes import FULL_BAND_VIEWS
 
 
 @dataclass(frozen=True)
 class Adaptation:
     """A system on its way to the new domain. Each stage returns a new one of these."""
 
-    system: Verifier
+    system: IVectorSystem
     source: Dataset | None  # as the system's back end was trained on it: through the matched channel, if there is one
     new: Dataset
     recipe: Recipe
@@ -33,7 +34,7 @@ class Adaptation:
     match: ChannelMatch | None = None
     recoloured: bool = False  # by CORAL
     clusters: Clustered | None = None  # of the new domain, if a stage has found them
-    adapted_on: Callable[[Clustered], Verifier] | None = None  # repeats the last stage on a part of the new domain
+    adapted_on: Callable[[Clustered], IVectorSystem] | None = None  # repeats the last stage on a part of the new domain
     notes: tuple[str, ...] = ()  # what was done, for the user
     shifts: Mapping[str, Shift] = field(default_factory=dict)  # how far the new domain lay, at each step
 
@@ -87,7 +88,7 @@ class Adaptation:
             scorer, clean_scorer = next(remaining), part.clean_scorer and next(remaining)
             norm = part.norm and fit_norm(scorer, cohort, speakers, part.norm.options, self.recipe.seed)
             parts.append(part.replace(scorer=scorer, clean_scorer=clean_scorer, norm=norm))
-        return dataclasses.replace(self, system=system.replace(subsystems=parts).marked_calibrated(system.calibrated))
+        return dataclasses.replace(self, system=marked_calibrated(system.replace(subsystems=parts), system.calibrated))
 
 
 def adapt_extractors(state: Adaptation) -> Adaptation:
@@ -101,7 +102,9 @@ def adapt_extractors(state: Adaptation) -> Adaptation:
             matched = dataclasses.replace(
                 state.source.without_copies(), name=f"{state.source.name} (matched)", channel=match, measures_bands=True
             )
-            extractors = extractors[: len(FULL_BAND_VIEWS)] if system.is_fused else extractors  # each gets the new band
+            extractors = (
+                extractors[: len(FULL_BAND_VIEWS)] if is_fused(system) else extractors
+            )  # each gets the new band
             extractors = train_further(matched, extractors, system, match, recipe) if extractors else []
             state = dataclasses.replace(state, source=matched, match=match, trained_on_source=True)
     if options.method != "none":
@@ -116,9 +119,9 @@ def adapt_extractors(state: Adaptation) -> Adaptation:
             part.replace(embedder=next(changed)) if isinstance(part.embedder, IVectorExtractor) else part
             for part in system.subsystems
         ]
-        return dataclasses.replace(state, system=system.replace(subsystems=parts).marked_calibrated(system.calibrated))
+        return dataclasses.replace(state, system=marked_calibrated(system.replace(subsystems=parts), system.calibrated))
     recolour_as = state.new_embeddings(embedders) if options.coral else None
-    if state.match and system.is_fused:  # the calibration for the new domain follows, so a rough one serves here
+    if state.match and is_fused(system):  # the calibration for the new domain follows, so a rough one serves here
         recipe = dataclasses.replace(recipe, calibration_folds=min(recipe.calibration_folds, 1))
     system = train_backends(state.source, embedders, system.detector, recipe, state.trained_on_source, recolour_as)
     return dataclasses.replace(state, system=system, recoloured=options.coral)
