@@ -22,6 +22,8 @@ _BARE_FORMATS = {"mp3", "aac", "loas", "ac3", "eac3", "amr"}  # frames in a row,
 _TIMED_FORMATS = {"mov", "matroska", "ogg", "flac", "mpegts", "mpeg", "flv", "asf"}  # their packets carry times
 _FORMATS = _BARE_FORMATS | _TIMED_FORMATS | {"wav", "aiff", "caf", "avi", "wv", "ape", "voc", "ircam"}
 _OPTIONS = {"format_whitelist": ",".join(sorted(_FORMATS)), "protocol_whitelist": "none"}
+# Before version 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 _BLOCK_SAMPLES = 2**16
 _MIN_PAUSE = 0.2  # seconds; less may be the encoder's delay
@@ -105,7 +107,7 @@ def _refusing(encoded: Encoded) -> Iterator[None]:
 
 def _open(reader: ExtentReader, ignores_length: bool = False) -> Any:
     options = _OPTIONS | {"ignore_length": "1"} if ignores_length else _OPTIONS
-    return av.open(reader, "r", container_options=options, metadata_errors="ignore")
+    return av.open(reader, "r", container_options=options, **_ANY_TAGS)
 
 
 def _packets(encoded: Encoded) -> Iterator[_Packet]:
