@@ -1,13 +1,12 @@
 """Adapting a system to a new domain, without labels."""
 
-from ivector_torch.adaptation.backend import Shift, adapt_backends, adapt_by_evidence, coral, measure_shift
+from ivector_torch.adaptation.backend import Shift, adapt_by_evidence, coral, measure_shift
 from ivector_torch.adaptation.options import AdaptOptions
 from ivector_torch.adaptation.subspace import adapt_subspace, concatenate_subspaces
 
 __all__ = [
     "AdaptOptions",
     "Shift",
-    "adapt_backends",
     "adapt_by_evidence",
     "adapt_subspace",
     "concatenate_subspaces",

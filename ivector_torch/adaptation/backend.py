@@ -12,13 +12,11 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ivector_torch.adaptation.options import AdaptOptions
 from ivector_torch.backend import PLDA, SVM, Cosine, Projection, Scorer
 from ivector_torch.backend.clustering import agglomerate
 from ivector_torch.backend.fit import is_near_cosine
 from ivector_torch.backend.projection import shrunk
 from ivector_torch.backend.scorer import Scatter
-from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import diagonalize, fitting, seeded_permutation, symmetric
 
 S = TypeVar("S", bound=PLDA | Cosine | SVM)
@@ -112,24 +110,11 @@ def interpolate(plda: PLDA, new: Tensor, clusters: Tensor, within: float, betwee
     )
 
 
-def adapt_backends(scorers: Sequence[Scorer], new: Sequence[Tensor], options: AdaptOptions) -> list[Scorer]:
-    """The stages of `options` that change a trained back end, for each subsystem's scorer and embeddings."""
-    adapted: list = list(scorers)
-    if options.needs_plda and not all(isinstance(scorer, PLDA) for scorer in scorers):
-        raise InputError("the adaptations kaldi, coral_plus and cluster need a PLDA back end")
-    for wanted, stage in (
-        (options.center, center),
-        (options.whiten, whiten),
-        (options.kaldi, widen),
-        (options.coral_plus, coral_plus),
-    ):
-        if wanted:
-            adapted = [stage(scorer, own) for scorer, own in zip(adapted, new, strict=True)]  # type: ignore[operator]
-    if options.cluster:
-        new, weight = at_most_clusterable(new), options.cluster_weight
-        clusters = agglomerate(mean_ratios(adapted, new))
-        adapted = [interpolate(plda, own, clusters, weight, weight) for plda, own in zip(adapted, new, strict=True)]
-    return adapted
+def interpolate_clusters(pldas: Sequence[PLDA], new: Sequence[Tensor], weight: float) -> list[PLDA]:
+    """Cluster the new domain by all the PLDAs together, and mix `weight` of the clusters' covariances into each."""
+    new = at_most_clusterable(new)
+    clusters = agglomerate(mean_ratios(pldas, new))
+    return [interpolate(plda, vectors, clusters, weight, weight) for plda, vectors in zip(pldas, new, strict=True)]
 
 
 MIN_UTTERANCES, MIN_SPEAKERS = 50, 8.0

@@ -7,16 +7,14 @@ import scipy
 import torch
 from helpers import array, close, planted_statistics, random_gmm, speaker_vectors
 
-from ivector_torch import InputError
 from ivector_torch.adaptation import (
     AdaptOptions,
-    adapt_backends,
     adapt_by_evidence,
     adapt_subspace,
     coral,
     measure_shift,
 )
-from ivector_torch.adaptation.backend import coral_plus, interpolate, judge_for, widen
+from ivector_torch.adaptation.backend import center, coral_plus, interpolate, judge_for, whiten, widen
 from ivector_torch.backend import PLDA, BackendOptions, Projection, fit_backend
 from ivector_torch.backend.clustering import agglomerate
 from ivector_torch.evaluation import eer
@@ -64,13 +62,9 @@ def test_coral_gives_the_source_the_new_mean_and_covariance(device):
 def test_centring_and_whitening_take_the_new_domains_statistics(device):
     scorer = fit_backend(*speaker_vectors(100, 4, 4), BackendOptions(length="none")).to(device)
     new = (torch.randn(20_000, 4) * torch.tensor([1, 2, 3, 4]) + 7).to(device)
-    (centred,), (white,) = (
-        adapt_backends([scorer], [new], AdaptOptions(**{name: True})) for name in ("center", "whiten")
-    )
+    centred, white = center(scorer, new), whiten(scorer, new)
     assert centred.projection(new).mean(0).abs().max() < 1e-6 < scorer.projection(new).mean(0).abs().max()
     close(white.projection(new).T.cov(), np.eye(4), 0.01)
-    with pytest.raises(InputError, match="need a PLDA"):
-        adapt_backends([fit_backend(new, None)], [new], AdaptOptions(cluster=True))
 
 
 def test_clustering_finds_the_speakers_and_interpolates_their_covariances(device):

@@ -1,21 +1,18 @@
-"""Adapting a whole system to a new domain, from unlabelled data."""
+"""Adapting a whole system to a new domain, from unlabelled data: the chosen stages in turn, and then a calibration."""
 
 from ivector_torch.backend import PLDA
 from ivector_torch.core.errors import InputError
-from ivector_torch.model.embedders import IVectorExtractor
 from ivector_torch.model.extraction import analyzer_of
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import require_one_extractor
 from ivector_torch.training import genders
-from ivector_torch.training.adapt.auto import adapt_automatically, calibrated_for_new_domain
-from ivector_torch.training.adapt.stages import Adaptation, adapt_extractors, adapt_scorers
-from ivector_torch.training.adapt.subspace import centred
+from ivector_torch.training.adapt import channel, self_training, subspace  # noqa: F401  (their stages register themselves)
+from ivector_torch.training.adapt.stages import Adaptation, Need, chosen_stages
 from ivector_torch.training.backends import with_source_rank
 from ivector_torch.training.extractors import with_copies
 from ivector_torch.training.fit import refit
 from ivector_torch.training.recipe import Recipe, stored_recipe, with_history
-from ivector_torch.training.sizes import require_room_for_subspace
 
 
 def adapt(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: Recipe) -> IVectorSystem:
@@ -27,27 +24,36 @@ def adapt(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: R
     if source and changes_scoring(recipe, system):
         system = refit(system, source, recipe)
     recipe = with_source_rank(recipe, system)
-    halves, seen = genders.halves_of(system), system.info.get("subspace_data", [])
-    sources: list[Dataset | None] = [source] * len(halves)
-    if len(halves) > 1 and source:
-        sources[:] = genders.by_labelled_gender(source)
-    results = []
-    for half, own_source, own_new in zip(
-        halves, sources, genders.by_guessed_gender(new, system) if len(halves) > 1 else [new], strict=True
-    ):
-        is_seen = own_source is not None and own_source.kind != "embeddings" and own_source.id_digest in seen
-        state = Adaptation(half, own_source and with_copies(own_source, recipe, half), own_new, recipe, is_seen)
-        state = adapt_automatically(state) if recipe.adapt.auto else adapt_scorers(centred(adapt_extractors(state)))
-        results.append(calibrated_for_new_domain(state))
+    jobs = _jobs(system, new, source, recipe)
     return with_history(
-        genders.joined([result.system for result in results]),
+        genders.joined([_run_stages(job) for job in jobs]),
         system.info,
         recipe,
         [dataset for dataset in (source, new) if dataset],
-        [result.source.id_digest for result in results if result.source and result.trained_on_source],
-        [note for result in results for note in result.notes],
-        {moment: shift for result in results for moment, shift in result.shifts.items()},
+        list(dict.fromkeys(digest for job in jobs for digest in job.subspace_data)),
+        [note for job in jobs for note in job.notes],
+        {moment: shift for job in jobs for moment, shift in job.shifts.items()},
     )
+
+
+def _run_stages(job: Adaptation) -> IVectorSystem:
+    system = job.original
+    for stage in chosen_stages(job.recipe):
+        system = stage.apply(system, job)
+    return self_training.calibrated_for_new_domain(system, job)
+
+
+def _jobs(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: Recipe) -> list[Adaptation]:
+    """One, or one for each half of a gender-dependent system."""
+    halves = genders.halves_of(system)
+    is_split = len(halves) > 1
+    sources = genders.by_labelled_gender(source) if is_split and source else [source] * len(halves)
+    domains = genders.by_guessed_gender(new, system) if is_split else [new]
+    seen = system.info.get("subspace_data", [])
+    return [
+        Adaptation(half, labelled and with_copies(labelled, recipe, half), domain, recipe, seen)
+        for half, labelled, domain in zip(halves, sources, domains, strict=True)
+    ]
 
 
 def changes_scoring(recipe: Recipe, system: IVectorSystem) -> bool:
@@ -56,36 +62,36 @@ def changes_scoring(recipe: Recipe, system: IVectorSystem) -> bool:
 
 
 def check_adaptable(recipe: Recipe, source: Dataset | None, new: Dataset, system: IVectorSystem | None) -> None:
-    """Without `system`, this is for the one that is about to be trained on `source`."""
-    options, kinds = recipe.adapt, {dataset.kind for dataset in (source, new) if dataset}
-    if not options.stages:
+    """Refuse a run that lacks what a stage needs. Without `system`, for the one about to be trained on `source`."""
+    stages, kinds = chosen_stages(recipe), {dataset.kind for dataset in (source, new) if dataset}
+    if not stages:
         raise InputError("no method of adapting is chosen: use auto, iterative, concat or combined")
     if recipe.system.kind != "ivector":
-        raise InputError(
-            f"+adapt={options.stages[0]} adapts an i-vector system, and system={recipe.system.kind} has none"
-        )
+        name = recipe.adapt.stages[0]
+        raise InputError(f"+adapt={name} adapts an i-vector system, and system={recipe.system.kind} has none")
     if len(kinds) > 1 and (system is None or "embeddings" in kinds) and source:
         raise InputError(
             f"the data must all be of one kind, but {source.name} is {source.kind}, {new.name} is {new.kind}"
         )
-    if options.method != "none" and "embeddings" in kinds:
-        raise InputError(f"+adapt={options.method} adapts T, which embeddings cannot do. They can take +adapt=auto")
-    if not source and (options.needs_source or (system and changes_scoring(recipe, system))):
-        raise InputError("data.train is missing (source= in Python): the back end is trained again on the source")
-    if options.channel and kinds != {"audio"}:
-        raise InputError("+adapt=channel needs audio in data.train and data.adapt")
-    has_plda = system is not None and isinstance(system.scorer, PLDA)
-    if source and (
-        system is None or changes_scoring(recipe, system) or options.needs_source or options.method != "none"
-    ):
+    no_source = "data.train is missing (source= in Python): the back end is trained again on the source"
+    if system and changes_scoring(recipe, system) and not source:
+        raise InputError(no_source)
+
+    is_retrained = any(stage.needs & (Need.SOURCE | Need.SUBSPACE) for stage in stages)
+    if source and (system is None or is_retrained or changes_scoring(recipe, system)):
         has_plda = "plda" in recipe.backend.kind and source.labelled
-    if options.needs_plda and not has_plda:
-        raise InputError("+adapt=kaldi, coral_plus and cluster need a PLDA back end, trained on labelled speakers")
+    else:
+        has_plda = system is not None and isinstance(system.scorer, PLDA)
+    for stage in stages:
+        if Need.SUBSPACE in stage.needs and "embeddings" in kinds:
+            raise InputError(f"+adapt={stage.name} adapts T, which embeddings cannot do. They can take +adapt=auto")
+        if Need.SOURCE in stage.needs and not source:
+            raise InputError(no_source)
+        if Need.AUDIO in stage.needs and kinds != {"audio"}:
+            raise InputError(f"+adapt={stage.name} needs audio in data.train and data.adapt")
+        if Need.PLDA in stage.needs and not has_plda:
+            raise InputError(f"+adapt={stage.name} needs a PLDA back end, trained on labelled speakers")
+        if system:
+            stage.check(system, new.run.device)
     if len(new.entries) < 2:
         raise InputError(f"{new.name} has {len(new.entries)} usable utterance, and adapting needs at least 2")
-    if system and options.method != "none":
-        subspaces = [embedder.subspace for embedder in system.embedders if isinstance(embedder, IVectorExtractor)]
-        if not subspaces:
-            raise InputError(f"+adapt={options.method} adapts T, and this system has none. It can take +adapt=auto")
-        for components, dimension, rank in (subspace.matrix.shape for subspace in subspaces):
-            require_room_for_subspace(components, dimension, options.adapted_rank(rank), new.run.device)

@@ -1,17 +1,18 @@
-"""Estimating the new domain's channel, and training the extractors further on the source as it sounds through it."""
+"""The stage that estimates the new domain's channel, and trains further on the source as it sounds through it."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.frontend import BaseFrontend, Frontend
 from ivector_torch.model.embedders import IVectorExtractor, StatisticsExtractor
 from ivector_torch.model.scoring import is_fused
 from ivector_torch.model.system import IVectorSystem
+from ivector_torch.model.views import FULL_BAND_VIEWS
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.simulation import matching
 from ivector_torch.simulation.matching import MIN_SECONDS, ChannelMatch, match_channel
+from ivector_torch.training.adapt.stages import Adaptation, Need, Stage
 from ivector_torch.training.extractors import train_subspaces, train_ubms
 from ivector_torch.training.recipe import Recipe
 
@@ -20,45 +21,75 @@ _MIN_RECORDINGS = 15  # to estimate a channel from
 _DENOISE = 2.0  # times the noise floor; chosen on development trials in simulated rooms
 
 
-class ChannelEstimate(NamedTuple):
-    match: ChannelMatch | None
-    note: str  # for the user
+class MatchChannel(Stage):
+    """`auto` runs it too, and then it asks for evidence."""
 
+    name, order = "channel", 10
 
-def estimate_channel(source: Dataset | None, new: Dataset, system: IVectorSystem, recipe: Recipe) -> ChannelEstimate:
-    if source is None or {source.kind, new.kind} != {"audio"}:
-        return ChannelEstimate(None, "The channel is not matched: that needs audio in data.train and data.adapt.")
-    rate, seed, is_asked, run = system.sample_rate, recipe.seed, recipe.adapt.channel, new.run
-    with run.console.stage(f"estimating the channel, {new.name}"):
-        samples = [
-            dataset.excerpts(matching.SAMPLE, matching.SECONDS, rate, seed, MIN_SECONDS) for dataset in (source, new)
-        ]
-        if min(map(len, samples)) < _MIN_RECORDINGS:
-            if is_asked:
-                raise InputError(
-                    f"+adapt=channel needs {_MIN_RECORDINGS} recordings of {MIN_SECONDS} s or more in each domain"
-                )
-            return ChannelEstimate(None, "The channel is not matched: there are too few recordings.")
-        # One process decides for all: the choice among simulations is sensitive to rounding.
-        match = run.world.gather(
-            match_channel(samples[0], samples[1], rate, seed, is_asked) if run.world.leads else None
-        )[0]
-    if match is None:
-        return ChannelEstimate(None, "The channel is not matched: it is like the source.")
-    if (
-        is_fused(system) and match.unchanged >= MIXED_SHARE and not is_asked
-    ):  # a matched system cannot compare across them
-        return ChannelEstimate(None, "The channel is not matched: the audio is a mix, which the model is trained for.")
-    return ChannelEstimate(match, f"The new channel has {match.describe()}. It is simulated on the source.")
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self.needs = Need.SOURCE | Need.AUDIO if "channel" in self.options.stages else Need.NOTHING
 
+    @property
+    def is_chosen(self) -> bool:
+        return bool({"channel", "auto"} & set(self.options.stages))
 
-def train_further(
-    matched: Dataset, extractors: Sequence[IVectorExtractor], system: IVectorSystem, match: ChannelMatch, recipe: Recipe
-) -> list[IVectorExtractor]:
-    frontends = [_suited(extractor.frontend, match) for extractor in extractors]
-    ubms = train_ubms(matched, frontends, system.detector, recipe, [extractor.ubm for extractor in extractors])
-    views = [StatisticsExtractor(*pair) for pair in zip(frontends, ubms, strict=True)]
-    return train_subspaces(matched, views, system.detector, recipe, [extractor.subspace for extractor in extractors])
+    def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
+        match = self._estimate(system, job)
+        if not (match and job.source):
+            return system
+        job.unmatched = dataclasses.replace(job)
+        job.source = dataclasses.replace(
+            job.source.without_copies(), name=f"{job.source.name} (matched)", channel=match, measures_bands=True
+        )
+        job.subspace_data = [job.source.id_digest]
+        extractors = [embedder for embedder in system.embedders if isinstance(embedder, IVectorExtractor)]
+        others = [embedder for embedder in system.embedders if not isinstance(embedder, IVectorExtractor)]
+        if is_fused(system):
+            extractors = extractors[: len(FULL_BAND_VIEWS)]  # each gets the new band
+            # The calibration for the new domain follows, so a rough one serves here.
+            job.recipe = dataclasses.replace(job.recipe, calibration_folds=min(job.recipe.calibration_folds, 1))
+        trained = self._trained_further(extractors, system, job.source, match) if extractors else []
+        return job.with_embedders(system, [*trained, *others])
+
+    def _estimate(self, system: IVectorSystem, job: Adaptation) -> ChannelMatch | None:
+        source, new, run = job.source, job.new, job.new.run
+        if source is None or {source.kind, new.kind} != {"audio"}:
+            job.note("The channel is not matched: that needs audio in data.train and data.adapt.")
+            return None
+        rate, seed, is_asked = system.sample_rate, self.recipe.seed, "channel" in self.options.stages
+        with run.console.stage(f"estimating the channel, {new.name}"):
+            old_audio, new_audio = (
+                dataset.excerpts(matching.SAMPLE, matching.SECONDS, rate, seed, MIN_SECONDS)
+                for dataset in (source, new)
+            )
+            if min(len(old_audio), len(new_audio)) < _MIN_RECORDINGS:
+                if is_asked:
+                    raise InputError(
+                        f"+adapt=channel needs {_MIN_RECORDINGS} recordings of {MIN_SECONDS} s or more in each domain"
+                    )
+                job.note("The channel is not matched: there are too few recordings.")
+                return None
+            # One process decides for all: the choice among simulations is sensitive to rounding.
+            match = match_channel(old_audio, new_audio, rate, seed, is_asked) if run.world.leads else None
+            match = run.world.gather(match)[0]
+        if match is None:
+            job.note("The channel is not matched: it is like the source.")
+        elif is_fused(system) and match.unchanged >= MIXED_SHARE and not is_asked:
+            job.note("The channel is not matched: the audio is a mix, which the model is trained for.")
+            return None
+        else:
+            job.note(f"The new channel has {match.describe()}. It is simulated on the source.")
+        return match
+
+    def _trained_further(
+        self, extractors: Sequence[IVectorExtractor], system: IVectorSystem, matched: Dataset, match: ChannelMatch
+    ) -> list[IVectorExtractor]:
+        frontends = [_suited(extractor.frontend, match) for extractor in extractors]
+        ubms = train_ubms(matched, frontends, system.detector, self.recipe, [extractor.ubm for extractor in extractors])
+        views = [StatisticsExtractor(*pair) for pair in zip(frontends, ubms, strict=True)]
+        starts = [extractor.subspace for extractor in extractors]
+        return train_subspaces(matched, views, system.detector, self.recipe, starts)
 
 
 def _suited(frontend: BaseFrontend, match: ChannelMatch) -> BaseFrontend:

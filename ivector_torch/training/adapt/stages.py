@@ -1,141 +1,198 @@
-"""The stages of an adaptation, in their order: the channel, then T, then the back end."""
+"""What a stage of adaptation is, what it works with, and the stages that change a back end.
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+A new stage is a subclass of `Stage`, and a file `conf/adapt/NAME.yaml` that holds `NAME: true`.
+"""
+
+import enum
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from ivector_torch.adaptation import Shift, adapt_backends
-from ivector_torch.adaptation.backend import judge_for
-from ivector_torch.backend import PLDA, Scorer, fit_norm
-from ivector_torch.model.embedders import Embedder, Embeddings, IVectorExtractor
-from ivector_torch.model.scoring import is_fused, marked_calibrated
+import torch
+from torch import Tensor
+
+from ivector_torch.adaptation import backend
+from ivector_torch.adaptation.backend import Shift
+from ivector_torch.backend import PLDA, fit_norm
+from ivector_torch.model.embedders import Embedder, Embeddings
+from ivector_torch.model.scoring import marked_calibrated
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.views import FULL_BAND_VIEWS
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.passes import EmbeddedCorpus, embed_dataset
-from ivector_torch.simulation.matching import ChannelMatch
-from ivector_torch.training.adapt.channel import estimate_channel, train_further
-from ivector_torch.training.adapt.self_training import Clustered
 from ivector_torch.training.backends import embed_source, train_backends
-from ivector_torch.training.extractors import adapt_subspaces
 from ivector_torch.training.recipe import Recipe
 
+if TYPE_CHECKING:
+    from ivector_torch.training.adapt.self_training import Clustered
 
-@dataclass(frozen=True)
+# From each scorer of a system, and beside each the new domain's vectors [N, R] that it reads, to new scorers.
+ScorerChange = Callable[[list[Any], list[Tensor]], Sequence[Any]]
+
+
+class Need(enum.Flag):
+    """What a stage cannot do without. A run that lacks it is refused before any work."""
+
+    NOTHING = 0
+    SOURCE = enum.auto()  # the labelled source, on which the back ends are trained again
+    AUDIO = enum.auto()  # stored features or embeddings will not do
+    SUBSPACE = enum.auto()  # an i-vector extractor, and frames for it
+    PLDA = enum.auto()
+
+
+@dataclass
 class Adaptation:
-    """A system on its way to the new domain. Each stage returns a new one of these."""
+    """One job: the data that its stages read, and the record that they keep."""
 
-    system: IVectorSystem
-    source: Dataset | None  # as the system's back end was trained on it: through the matched channel, if there is one
+    original: IVectorSystem
+    source: Dataset | None  # as the back ends are trained on it: through the matched channel, if there is one
     new: Dataset
     recipe: Recipe
-    trained_on_source: bool  # whether T has seen `source`, and nothing else
-    match: ChannelMatch | None = None
-    recoloured: bool = False  # by CORAL
-    clusters: Clustered | None = None  # of the new domain, if a stage has found them
-    adapted_on: Callable[[Clustered], IVectorSystem] | None = None  # repeats the last stage on a part of the new domain
-    notes: tuple[str, ...] = ()  # what was done, for the user
-    shifts: Mapping[str, Shift] = field(default_factory=dict)  # how far the new domain lay, at each step
+    subspace_data: list[str]  # the id digests of the datasets that T was trained on, unless it has seen others since
+    recoloured: bool = False  # whether CORAL gives the source's embeddings the new domain's covariance
+    unmatched: "Adaptation | None" = None  # the job as it was before a channel was matched
+    clusters: "Clustered | None" = None  # of the new domain, if a stage has found them
+    adapted_on: Callable[["Clustered"], IVectorSystem] | None = None  # repeats the back ends' stages on a part of it
+    notes: list[str] = field(default_factory=list)  # what was done, for the user
+    shifts: dict[str, Shift] = field(default_factory=dict)  # how far the new domain lay, at each step
 
-    def noting(self, text: str) -> "Adaptation":
-        return dataclasses.replace(self, notes=(*self.notes, text))
+    def note(self, text: str) -> None:
+        self.notes.append(text)
 
-    def new_embeddings(self, embedders: Sequence[Embedder] | None = None) -> Embeddings:
-        utterances, embeddings, _ = embed_dataset(self.new, embedders or self.system.embedders, self.system.detector)
+    def embed(self, system: IVectorSystem) -> Embeddings:
+        """Of the new domain's usable recordings. The run's cache keeps them."""
+        utterances, embeddings, _ = embed_dataset(self.new, system.embedders, system.detector)
         failed = self.new.problems.keys() & {utterance.id for utterance in self.new.utterances}
-        require_mostly_usable(
-            self.new.name, len(utterances), {name: self.new.problems[name] for name in sorted(failed)}
-        )
+        problems = {name: self.new.problems[name] for name in sorted(failed)}
+        require_mostly_usable(self.new.name, len(utterances), problems)
         return embeddings
 
-    def embedded_source(self, new: Embeddings) -> EmbeddedCorpus:
-        """As the back ends were trained on it."""
-        assert self.source
-        system = self.system
-        return embed_source(
-            self.source, system.embedders, system.detector, self.recipe, new if self.recoloured else None
-        )
+    def with_embedders(self, system: IVectorSystem, embedders: Sequence[Embedder]) -> IVectorSystem:
+        """The back ends are trained again on the source. Without it they stay, so the coordinates must stay too."""
+        if self.source is None:
+            parts = [part.replace(embedder=new) for part, new in zip(system.subsystems, embedders, strict=True)]
+            return marked_calibrated(system.replace(subsystems=parts), system.calibrated)
+        is_seen = self.source.kind != "embeddings" and self.source.id_digest in self.subspace_data
+        recolour_as = self.embed(system) if self.recoloured else None
+        return train_backends(self.source, embedders, system.detector, self.recipe, is_seen, recolour_as)
 
-    def judges(self, new: Embeddings) -> list[PLDA] | None:
+    def with_scorers(self, system: IVectorSystem, change: ScorerChange, new: Embeddings) -> IVectorSystem:
+        """A cohort belongs to its scorer, so it is drawn again: from the source, or else from the new domain."""
+        scorers = [scorer for part in system.subsystems for scorer in part.scorers]
+        vectors = [items for part, items in zip(system.subsystems, new.items, strict=True) for _ in part.scorers]
+        changed = iter(change(scorers, vectors))
+        cohorts, speakers = new.items, None
+        if self.source and any(part.norm for part in system.subsystems):
+            source = self._embedded_source(system, new)
+            cohorts, speakers = source.embeddings.items, source.speakers
+        parts = []
+        for part, cohort in zip(system.subsystems, cohorts, strict=True):
+            scorer, clean_scorer = next(changed), part.clean_scorer and next(changed)
+            norm = part.norm and fit_norm(scorer, cohort, speakers, part.norm.options, self.recipe.seed)
+            parts.append(part.replace(scorer=scorer, clean_scorer=clean_scorer, norm=norm))
+        return marked_calibrated(system.replace(subsystems=parts), system.calibrated)
+
+    def judges(self, system: IVectorSystem, new: Embeddings) -> list[PLDA] | None:
         """A PLDA for each subsystem, to measure a shift with. Other back ends need the source for that."""
-        scorers = [part.scorer for part in self.system.subsystems]
+        scorers = [part.scorer for part in system.subsystems]
         if all(isinstance(scorer, PLDA) for scorer in scorers):
             return scorers
         if self.source is None:
             return None
-        source = self.embedded_source(new)
-        return [judge_for(*pair) for pair in zip(scorers, source.embeddings.items, strict=True)]  # type: ignore[misc]
+        source = self._embedded_source(system, new).embeddings
+        return [backend.judge_for(*pair) for pair in zip(scorers, source.items, strict=True)]  # type: ignore[misc]
 
-    def scorers_with(self, new: Embeddings) -> tuple[list[Any], list[Any]]:
-        """Each subsystem's one or two scorers in turn, and beside each the embeddings that it reads."""
-        pairs = [
-            (one, own) for part, own in zip(self.system.subsystems, new.items, strict=True) for one in part.scorers
-        ]
-        return [scorer for scorer, _ in pairs], [own for _, own in pairs]
+    def shift(self, system: IVectorSystem, new: Embeddings) -> Shift | None:
+        """How far the new domain lies from the audio that the back ends expect. None if there are no `judges`."""
+        if (judges := self.judges(system, new)) is None:
+            return None
+        with self.new.run.console.stage(f"measuring the shift, {self.new.name}"):
+            return backend.measure_shift(judges, new.items)
 
-    def with_scorers(self, scorers: Sequence[Scorer], new: Embeddings) -> "Adaptation":
-        """A cohort belongs to its scorer, so it is drawn again: from the source, or else from the new domain.
-
-        `scorers` are in the order of `scorers_with`.
-        """
-        system, cohorts, speakers = self.system, new.items, None
-        if self.source and any(part.norm for part in system.subsystems):
-            corpus = self.embedded_source(new)
-            cohorts, speakers = corpus.embeddings.items, corpus.speakers
-        parts, remaining = [], iter(scorers)
-        for part, cohort in zip(system.subsystems, cohorts, strict=True):
-            scorer, clean_scorer = next(remaining), part.clean_scorer and next(remaining)
-            norm = part.norm and fit_norm(scorer, cohort, speakers, part.norm.options, self.recipe.seed)
-            parts.append(part.replace(scorer=scorer, clean_scorer=clean_scorer, norm=norm))
-        return dataclasses.replace(self, system=marked_calibrated(system.replace(subsystems=parts), system.calibrated))
+    def _embedded_source(self, system: IVectorSystem, new: Embeddings) -> EmbeddedCorpus:
+        """As the back ends were trained on it."""
+        assert self.source
+        recolour_as = new if self.recoloured else None
+        return embed_source(self.source, system.embedders, system.detector, self.recipe, recolour_as)
 
 
-def adapt_extractors(state: Adaptation) -> Adaptation:
-    """The channel and T, as far as the recipe asks. With the source, the back ends are then trained again."""
-    system, recipe, options = state.system, state.recipe, state.recipe.adapt
-    extractors = [embedder for embedder in system.embedders if isinstance(embedder, IVectorExtractor)]
-    if options.channel or options.auto:
-        match, note = estimate_channel(state.source, state.new, system, recipe)
-        state = state.noting(note)
-        if match and state.source:
-            matched = dataclasses.replace(
-                state.source.without_copies(), name=f"{state.source.name} (matched)", channel=match, measures_bands=True
-            )
-            extractors = (
-                extractors[: len(FULL_BAND_VIEWS)] if is_fused(system) else extractors
-            )  # each gets the new band
-            extractors = train_further(matched, extractors, system, match, recipe) if extractors else []
-            state = dataclasses.replace(state, source=matched, match=match, trained_on_source=True)
-    if options.method != "none":
-        extractors = adapt_subspaces(state.new, extractors, system.detector, recipe)
-        state = dataclasses.replace(state, trained_on_source=False)
-    if not (state.match or options.method != "none" or options.coral):
-        return state
-    embedders = [*extractors, *(one for one in system.embedders if not isinstance(one, IVectorExtractor))]
-    if state.source is None:  # map keeps the coordinates that the back end reads
-        changed = iter(extractors)
-        parts = [
-            part.replace(embedder=next(changed)) if isinstance(part.embedder, IVectorExtractor) else part
-            for part in system.subsystems
-        ]
-        return dataclasses.replace(state, system=marked_calibrated(system.replace(subsystems=parts), system.calibrated))
-    recolour_as = state.new_embeddings(embedders) if options.coral else None
-    if state.match and is_fused(system):  # the calibration for the new domain follows, so a rough one serves here
-        recipe = dataclasses.replace(recipe, calibration_folds=min(recipe.calibration_folds, 1))
-    system = train_backends(state.source, embedders, system.detector, recipe, state.trained_on_source, recolour_as)
-    return dataclasses.replace(state, system=system, recoloured=options.coral)
+class Stage:
+    """One step of an adaptation: it says what it needs, and turns a system into a new one."""
+
+    kinds: ClassVar[list[type["Stage"]]] = []  # every subclass that has an `order`
+    name: str  # as in +adapt=NAME
+    order: ClassVar[int]  # lower ones run first: the channel at 10, T at 20, back ends from 30, and `auto` at 90
+    needs = Need.NOTHING
+
+    def __init_subclass__(cls) -> None:
+        if "order" in vars(cls):
+            Stage.kinds.append(cls)
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.options = recipe, recipe.adapt
+
+    @property
+    def is_chosen(self) -> bool:
+        return self.name in self.options.stages
+
+    def check(self, system: IVectorSystem, device: torch.device) -> None:
+        """Refuse, before the work, what `needs` cannot express."""
+
+    def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
+        raise NotImplementedError
 
 
-def adapt_scorers(state: Adaptation) -> Adaptation:
-    """The single stages that change a trained back end."""
-    if not state.recipe.adapt.changes_scorers:
-        return state
+def chosen_stages(recipe: Recipe) -> list[Stage]:
+    """In the order in which they run."""
+    stages = (kind(recipe) for kind in sorted(Stage.kinds, key=lambda kind: kind.order))
+    return [stage for stage in stages if stage.is_chosen]
 
-    def adapted_on(new: Embeddings) -> Adaptation:
-        scorers, items = state.scorers_with(new)
-        return state.with_scorers(adapt_backends(scorers, items, state.recipe.adapt), new)
 
-    return dataclasses.replace(
-        adapted_on(state.new_embeddings()), adapted_on=lambda part: adapted_on(part.embeddings).system
-    )
+class Coral(Stage):
+    name, order, needs = "coral", 30, Need.SOURCE
+
+    def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
+        job.recoloured = True
+        return job.with_embedders(system, system.embedders)
+
+
+class ScorerStage(Stage):
+    """A stage that changes trained scorers. The calibration repeats it without the recordings that it tests on."""
+
+    def adapt(self, scorer: Any, vectors: Tensor) -> Any:
+        """One scorer, for the new domain's vectors [N, R]."""
+        raise NotImplementedError
+
+    def adapt_all(self, scorers: list[Any], vectors: list[Tensor]) -> Sequence[Any]:
+        return [self.adapt(*pair) for pair in zip(scorers, vectors, strict=True)]
+
+    def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
+        earlier = job.adapted_on or (lambda _: system)
+        job.adapted_on = lambda part: job.with_scorers(earlier(part), self.adapt_all, part.embeddings)
+        return job.with_scorers(system, self.adapt_all, job.embed(system))
+
+
+class Center(ScorerStage):
+    name, order = "center", 40
+    adapt = staticmethod(backend.center)
+
+
+class Whiten(ScorerStage):
+    name, order = "whiten", 41
+    adapt = staticmethod(backend.whiten)
+
+
+class Kaldi(ScorerStage):
+    name, order, needs = "kaldi", 50, Need.PLDA
+    adapt = staticmethod(backend.widen)
+
+
+class CoralPlus(ScorerStage):
+    name, order, needs = "coral_plus", 51, Need.PLDA
+    adapt = staticmethod(backend.coral_plus)
+
+
+class Cluster(ScorerStage):
+    name, order, needs = "cluster", 60, Need.PLDA
+
+    def adapt_all(self, scorers: list[Any], vectors: list[Tensor]) -> Sequence[Any]:
+        return backend.interpolate_clusters(scorers, vectors, self.options.cluster_weight)

@@ -1,0 +1,58 @@
+"""What a stage may rely on, and what a new one takes."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ROOT
+
+from ivector_torch import InputError, IVectorSystem
+from ivector_torch.core.options import CONF
+from ivector_torch.training.adapt.stages import Stage
+
+NEW_STAGE = """
+import torch
+from ivector_torch import IVectorSystem
+from ivector_torch.training.adapt.stages import ScorerStage
+
+class Median(ScorerStage):
+    name, order = "median", 45
+
+    def adapt(self, scorer, vectors):
+        return scorer.replace(projection=scorer.projection.replace(mean=vectors.double().median(0).values))
+
+vectors = torch.randn(60, 4)
+adapted = IVectorSystem.fit(vectors, torch.arange(60) // 3).adapt(vectors + 5, ["median", "center"])
+print(torch.equal(adapted.scorer.projection.mean.float(), (vectors + 5).median(0).values))
+"""
+
+
+def test_a_new_stage_is_one_class_and_one_file(tmp_path):
+    package = shutil.copytree(
+        ROOT / "ivector_torch", tmp_path / "ivector_torch", ignore=shutil.ignore_patterns("bundled")
+    )
+    (shutil.copytree(CONF, package.parent / "conf") / "adapt/median.yaml").write_text("median: true\n")
+    done = subprocess.run([sys.executable, "-c", NEW_STAGE], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.strip() == "True", done.stderr
+
+
+def test_every_switch_has_its_stage():
+    switches = {path.stem for path in (CONF / "adapt").glob("*.yaml") if f"{path.stem}: true" in path.read_text()}
+    assert switches <= {getattr(kind, "name", None) for kind in Stage.kinds}
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [("kaldi", "needs a PLDA"), ("coral", "data.train is missing"), ("map", "embeddings cannot")],
+)
+def test_a_stage_is_refused_what_it_lacks(method, message):
+    with pytest.raises(InputError, match=message):
+        IVectorSystem.fit(torch.randn(60, 4)).adapt(torch.randn(60, 4), method)
+
+
+def test_the_record_of_what_trained_t_lasts_until_t_changes(trained, corpus):
+    system = IVectorSystem.load(trained / "model")
+    assert system.adapt(corpus / "adapt", "center").info["subspace_data"] == system.info["subspace_data"] != []
+    assert system.adapt(corpus / "adapt", "map", options={"adapt.iterations": 1}).info["subspace_data"] == []
