@@ -1,13 +1,19 @@
-"""A ragged batch of feature frames."""
+"""Ragged batches: packed feature frames, and working on items of similar length together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.memory import send
+from ivector_torch.core.parallel import map_blocks
+from ivector_torch.core.spans import round_up
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -79,3 +85,14 @@ def similar_lengths(lengths: Sequence[int], capacity: int) -> list[list[int]]:
         else:
             groups.append([position])
     return groups
+
+
+def map_groups(function: Callable[[list[int]], Iterable[T]], groups: list[list[int]], device: torch.device) -> list[T]:
+    """`function` gives a result for each position of a group. They are returned in the order of the positions."""
+    results = dict(zip(chain(*groups), chain(*map_blocks(function, groups, device)), strict=True))
+    return [results[position] for position in range(len(results))]
+
+
+def coarse_size(count: int) -> int:
+    """The next of two sizes to an octave. cuFFT keeps a plan for each shape, so shapes must be few."""
+    return round_up(count, 2 ** max(0, count.bit_length() - 2))

@@ -1,4 +1,7 @@
-"""Deciding once, for a whole recording, where it holds speech: the interface, and the detector that goes by energy."""
+"""Deciding once, for a whole recording, where it holds speech: the interface, and the detector that goes by energy.
+
+The functions on the running noise floor take padded batches, with levels [B, T] in decibels.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import max_pool1d, pad
 from torch.nn.utils.rnn import pad_sequence
 
-from ivector_torch.core.frames import similar_lengths
+from ivector_torch.core.frames import map_groups, similar_lengths
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import block_size, send, send_all
 from ivector_torch.core.model import Model
@@ -23,21 +26,23 @@ from ivector_torch.frontend.padded import (
     widen,
 )
 
-FLOOR_STEP = 25  # frames between updates of the noise floor
-FLOOR_REACH = 10  # steps on each side: the floor is the minimum over about 5 s
-DYNAMIC_RANGE_DB = 60.0  # anything further below the loudest frame is not speech
-_SMOOTHING = 5  # frames
+_FLOOR_STEP = 25  # frames between updates of the noise floor
+_FLOOR_REACH = 10  # steps on each side: the floor is the minimum over about 5 s
+_DYNAMIC_RANGE_DB = 60.0  # anything further below the loudest frame is not speech
+_SMOOTHING = 5  # frames, in noise subtraction
 _LEAST_GAIN = 0.1  # of noise subtraction
+DECISIONS_PER_SECOND = 100
+_LEVEL_STEPS = 3  # a level is taken over 30 ms, about the length of a frame
 
 
 def noise_floor(values: Tensor, lengths: Tensor) -> Tensor:
     """The running minimum of [B, T, bands]."""
     frames = values.shape[1]
-    positions = torch.arange(round_up(frames, FLOOR_STEP), device=values.device)
+    positions = torch.arange(round_up(frames, _FLOOR_STEP), device=values.device)
     filled = take_frames(values, positions.minimum(lengths[:, None] - 1).clamp_min(0))  # the last frame repeats
-    steps = filled.unflatten(1, (-1, FLOOR_STEP)).amin(2)
-    floor = -max_pool1d(-steps.mT, 2 * FLOOR_REACH + 1, 1, FLOOR_REACH).mT
-    return take_frames(floor, (positions[:frames] // FLOOR_STEP).expand(len(values), -1))
+    steps = filled.unflatten(1, (-1, _FLOOR_STEP)).amin(2)
+    floor = -max_pool1d(-steps.mT, 2 * _FLOOR_REACH + 1, 1, _FLOOR_REACH).mT
+    return take_frames(floor, (positions[:frames] // _FLOOR_STEP).expand(len(values), -1))
 
 
 def subtract_noise(bands: Tensor, lengths: Tensor, strength: float) -> Tensor:
@@ -59,7 +64,7 @@ def detect_speech(levels: Tensor, lengths: Tensor, margin_db: float, hangover: i
     levels = levels.masked_fill(~real, -math.inf)
     loudest = levels.amax(1, keepdim=True)
     floor = noise_floor(levels[..., None], lengths)[..., 0]
-    threshold = (floor + margin_db).minimum(loudest - margin_db).maximum(loudest - DYNAMIC_RANGE_DB)
+    threshold = (floor + margin_db).minimum(loudest - margin_db).maximum(loudest - _DYNAMIC_RANGE_DB)
     return widen(levels >= threshold, hangover) & real
 
 
@@ -68,10 +73,6 @@ def drop_quietest(levels: Tensor, keep: Tensor, share: float) -> Tensor:
     order = levels.masked_fill(~keep, math.inf).argsort(dim=1, stable=True)
     dropped = real_frames((keep.sum(1) * share).long(), levels.shape[1])
     return keep & ~torch.empty_like(keep).scatter_(1, order, dropped)
-
-
-DECISIONS_PER_SECOND = 100
-_LEVEL_STEPS = 3  # a level is taken over 30 ms, about the length of a frame
 
 
 def decision_count(samples: int, rate: int) -> int:
@@ -122,12 +123,10 @@ class EnergyDetector(SpeechDetector):
     @fitting
     def _in_groups(self, waveforms: Sequence[Tensor], rate: int, finish: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """Each waveform's part of what `finish` makes of the levels of a group of them."""
-        found, sizes = list(waveforms), [len(waveform) for waveform in waveforms]
-        for group in similar_lengths(sizes, block_size(16, self.placement.device)):
-            rows = finish(self._levels([waveforms[position] for position in group], rate))
-            for position, row in zip(group, rows, strict=True):
-                found[position] = row[: decision_count(sizes[position], rate)]
-        return found
+        sizes, device = [len(waveform) for waveform in waveforms], self.placement.device
+        groups = similar_lengths(sizes, block_size(16, device))
+        rows = map_groups(lambda group: finish(self._levels([waveforms[i] for i in group], rate)), groups, device)
+        return [row[: decision_count(size, rate)] for row, size in zip(rows, sizes, strict=True)]
 
     def _levels(self, waveforms: Sequence[Tensor], rate: int) -> Tensor:
         """[B, T], with −∞ for padding."""
@@ -139,7 +138,7 @@ class EnergyDetector(SpeechDetector):
         powers = pad(energies, (1, 1)).unfold(1, _LEVEL_STEPS, 1).mean(2)
         powers *= full_scales(waveforms, like.device).square() / step
         if rate % DECISIONS_PER_SECOND:  # 10 ms are no whole number of samples, so there are more steps than decisions.
-            nearest = [torch.linspace(0, max(0, own - 1), count) for own, count in zip(steps, counts, strict=True)]
+            nearest = [torch.linspace(0, max(0, last - 1), count) for last, count in zip(steps, counts, strict=True)]
             powers = powers.gather(1, send(pad_sequence(nearest, batch_first=True).round().long(), like.device))
         is_real = real_frames(send(torch.tensor(counts), like.device), powers.shape[1])
         return (10 * powers.log10()).where(is_real, -math.inf)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.frames import similar_lengths
+from ivector_torch.core.frames import coarse_size, map_groups, similar_lengths
 from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import block_size
 from ivector_torch.frontend.padded import full_scale, full_scales, stacked
@@ -34,6 +34,13 @@ _ZERO_CROSSINGS = 96  # flat to 95% of the lower Nyquist frequency, where the me
 _CUTOFF = 0.975
 _KAISER_BETA = 8.0  # about 80 dB of stop-band attenuation
 _FEWEST_MEL_BANDS = 4  # torchaudio's limit
+
+_STEP_MS = 10  # between the points of an offset's trend
+_WINDOW_STEPS = 40  # nearly any speech has a pause or a weak sound within so many steps
+_REACH = 10  # points on each side of a local fit: the trend follows a drift of up to about 2 Hz
+# Beside the signal's root mean square. Most clean recordings of read speech and commands stay below both.
+_NEGLIGIBLE_CONSTANT, _NEGLIGIBLE_DRIFT = 0.002, 0.01
+_STANDARD_ERRORS = 3
 
 
 def filter_bank(bands: int, low: float, high: float, rate: int, size: int, linear: bool = False) -> Tensor:
@@ -60,6 +67,15 @@ def dct_matrix(bands: int, cepstra: int) -> Tensor:
     return torchaudio.functional.create_dct(cepstra, bands, "ortho").contiguous()
 
 
+def frame_spectra(frames: Tensor) -> Tensor:
+    """`torch.fft.rfft` of frames [..., size]. On a GPU their number is padded, so that few plans serve all."""
+    if frames.is_cpu:
+        return torch.fft.rfft(frames)
+    rows = frames.flatten(0, -2)
+    spectra = torch.fft.rfft(pad(rows, (0, 0, 0, coarse_size(len(rows)) - len(rows))))
+    return spectra[: len(rows)].unflatten(0, frames.shape[:-1])
+
+
 @kernel
 def resample(waveform: Tensor, rate: int, new_rate: int) -> Tensor:
     """Windowed-sinc interpolation of [samples], on any device and with gradients. A GPU also takes [B, samples]."""
@@ -76,16 +92,18 @@ def resample(waveform: Tensor, rate: int, new_rate: int) -> Tensor:
 def resample_all(waveforms: Sequence[Tensor], rate: int, new_rate: int, like: Tensor) -> list[Tensor]:
     """`resample` for 16-bit integers or floats. The results are of the kind of `like`, with full scale at 1."""
     if like.is_cpu or not waveforms:
-        scaled = (one.to(like) if one.is_floating_point() else one.to(like).mul_(full_scale(one)) for one in waveforms)
-        return [resample(one, rate, new_rate) for one in scaled]
-    found, ratio, sizes = list(waveforms), _ratio(rate, new_rate), [len(waveform) for waveform in waveforms]
-    for group in similar_lengths(sizes, block_size(16, like.device)):
-        own = [waveforms[position] for position in group]
+        scaled = (row.to(like) if row.is_floating_point() else row.to(like).mul_(full_scale(row)) for row in waveforms)
+        return [resample(waveform, rate, new_rate) for waveform in scaled]
+    ratio, sizes = _ratio(rate, new_rate), [len(waveform) for waveform in waveforms]
+
+    def resample_group(group: list[int]) -> Sequence[Tensor]:
+        members = [waveforms[position] for position in group]
         # The rows are longer than they need be, since torchaudio rounds the length of its result to single precision.
-        rows = stacked(own, like, 0, sizes[group[0]] + rate // 100).to(like.dtype) * full_scales(own, like.device)
-        for position, row in zip(group, resample(rows, rate, new_rate), strict=True):
-            found[position] = row[: math.ceil(sizes[position] * ratio)]
-    return found
+        rows = stacked(members, like, 0, sizes[group[0]] + rate // 100).to(like.dtype)
+        return resample(rows * full_scales(members, like.device), rate, new_rate).unbind()
+
+    rows = map_groups(resample_group, similar_lengths(sizes, block_size(16, like.device)), like.device)
+    return [row[: math.ceil(size * ratio)] for row, size in zip(rows, sizes, strict=True)]
 
 
 def _ratio(rate: int, new_rate: int) -> Fraction:
@@ -98,14 +116,6 @@ def _resampler(ratio: Fraction, device: torch.device, dtype: torch.dtype) -> tor
     return torchaudio.transforms.Resample(
         ratio.denominator, ratio.numerator, "sinc_interp_kaiser", _ZERO_CROSSINGS, _CUTOFF, _KAISER_BETA
     ).to(device, dtype)
-
-
-_STEP_MS = 10  # between the points of the trend
-_WINDOW_STEPS = 40  # nearly any speech has a pause or a weak sound within so many steps
-_REACH = 10  # points on each side of a local fit: the trend follows a drift of up to about 2 Hz
-# Beside the signal's root mean square. Most clean recordings of read speech and commands stay below both.
-_NEGLIGIBLE_CONSTANT, _NEGLIGIBLE_DRIFT = 0.002, 0.01
-_STANDARD_ERRORS = 3
 
 
 @kernel
@@ -149,7 +159,7 @@ def _offset_in(steps: np.ndarray) -> tuple[bool, int | None]:
 
 def _without_trend(samples: Tensor, step: int, dtype: torch.dtype, scale: float) -> Tensor:
     """The trend is the slow part of the samples, from a parabola that is fitted around every step."""
-    (ramps, fits, progress), count = _filters(step, dtype, samples.device), len(samples) // step
+    (ramps, fits, progress), count = _trend_filters(step, dtype, samples.device), len(samples) // step
     steps = pad(samples, (0, (count + 1) * step - len(samples))).to(dtype).mul_(scale).view(-1, step)
     # Overlapping triangles, because plain block means would turn a pitch near 100 Hz into a slow wave.
     rising, falling = (steps[:-1] @ ramps).unbind(1)
@@ -162,7 +172,7 @@ def _without_trend(samples: Tensor, step: int, dtype: torch.dtype, scale: float)
 
 @functools.cache
 @torch.inference_mode(False)
-def _filters(step: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+def _trend_filters(step: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
     """A triangle's two halves [step, 2], rows that evaluate a weighted parabola at each point, and [1, t] of a step.
 
     The middle row serves inside the recording, and the others at its ends, which lie one point outside the window.
@@ -172,4 +182,4 @@ def _filters(step: int, dtype: torch.dtype, device: torch.device) -> tuple[Tenso
     weights = torch.hann_window(2 * _REACH + 3, periodic=False, dtype=torch.float64)[1:-1].sqrt()
     fits = powers @ torch.linalg.pinv(weights[:, None] * powers[1:-1]) * weights
     progress = torch.stack([torch.ones(step), torch.arange(step) / step])
-    return tuple(one.to(device, dtype) for one in (torch.stack([rising, rising.flip(0)], 1), fits, progress))
+    return tuple(table.to(device, dtype) for table in (torch.stack([rising, rising.flip(0)], 1), fits, progress))

@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -12,11 +11,10 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.frames import Frames, similar_lengths
+from ivector_torch.core.frames import Frames, map_groups, similar_lengths
 from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import block_size, send, shrinking
 from ivector_torch.core.model import Model
-from ivector_torch.core.parallel import map_blocks
 from ivector_torch.frontend.detector import (
     DECISIONS_PER_SECOND,
     EnergyDetector,
@@ -29,21 +27,17 @@ from ivector_torch.frontend.detector import (
 from ivector_torch.frontend.mfcc import Analysis, FrontendOptions, Layout, band_powers, design_analysis, to_cepstra
 from ivector_torch.frontend.padded import (
     add_deltas,
-    equalize_histogram,
     full_scale,
     kept_first,
-    mva,
+    normalized,
     real_frames,
     stacked,
-    subtract_mean,
-    subtract_sliding_mean,
     take_frames,
     utterance_mean,
-    warp,
     widen,
 )
 
-SILENCE_POWER = 1e-10  # relative to the squared peak: below what 16 bits can hold
+_SILENCE_POWER = 1e-10  # relative to the squared peak: below what 16 bits can hold
 
 
 class PaddedFrames(NamedTuple):
@@ -125,12 +119,12 @@ def frames_of(
         by_framing[frontend.framing].append(frontend)
 
     def padded(group: list[int]) -> list[PaddedFrames]:
-        own = [waveforms[i] for i in group], None if speech is None else [speech[i] for i in group]
-        return [frames for first, *others in by_framing.values() for frames in first.padded_with(others, *own)]
+        members = [waveforms[i] for i in group], None if speech is None else [speech[i] for i in group]
+        return [frames for first, *others in by_framing.values() for frames in first.padded_with(others, *members)]
 
     ordered = [frontend for sharing in by_framing.values() for frontend in sharing]
-    found = _in_groups(ordered, [len(waveform) for waveform in waveforms], 2, padded) if ordered else []
-    return [found[ordered.index(frontend)] for frontend in frontends]
+    packed = _in_groups(ordered, [len(waveform) for waveform in waveforms], 2, padded) if ordered else []
+    return [packed[ordered.index(frontend)] for frontend in frontends]
 
 
 def _in_groups(
@@ -142,30 +136,22 @@ def _in_groups(
     """`padded` gives each front end's frames for some positions of similar size. They are packed in order again."""
     device = frontends[0].placement.device
     if not sizes:
-        nothing = torch.zeros(0, dtype=torch.long)
-        return [Frames(one.placement.new_empty(0, one.dimension), nothing, one.placement) for one in frontends]
-    groups = similar_lengths(sizes, block_size(item_bytes, device))
-    columns = list(zip(*map_blocks(padded, groups, device), strict=True))
+        empty, no_lengths = frontends[0].placement, torch.zeros(0, dtype=torch.long)
+        return [Frames(empty.new_empty(0, frontend.dimension), no_lengths, empty) for frontend in frontends]
+
+    def rows_of(group: list[int]) -> Iterable[tuple[PaddedFrames, ...]]:
+        """For each position, its row of each front end's batch."""
+        return zip(*(map(PaddedFrames, *batch) for batch in padded(group)), strict=True)
+
+    def packed(rows: Sequence[PaddedFrames], lengths: list[int]) -> Frames:
+        real = [(row.values[:length], row.times[:length]) for row, length in zip(rows, lengths, strict=True)]
+        values, times = map(torch.cat, zip(*real, strict=True))
+        return Frames(values, torch.tensor(lengths), times)
+
+    by_position = map_groups(rows_of, similar_lengths(sizes, block_size(item_bytes, device)), device)
     # This is the only wait for the device.
-    lengths = torch.stack([torch.cat([batch.lengths for batch in column]) for column in columns]).tolist()
-    positions = [position for group in groups for position in group]
-    order = sorted(range(len(sizes)), key=positions.__getitem__)
-
-    def packed(batches: Sequence[Tensor], own: list[int]) -> Tensor:
-        rows: list[Tensor] = []
-        for batch in batches:
-            real = own[len(rows) : len(rows) + len(batch)]
-            rows += batch.flatten(0, 1).split([size for one in real for size in (one, batch.shape[1] - one)])[::2]
-        return torch.cat([rows[row] for row in order])
-
-    return [
-        Frames(
-            packed([batch.values for batch in column], own),
-            torch.tensor(own)[order],
-            packed([batch.times for batch in column], own),
-        )
-        for column, own in zip(columns, lengths, strict=True)
-    ]
+    lengths = torch.stack([row.lengths for rows in by_position for row in rows]).view(len(sizes), -1).T.tolist()
+    return list(map(packed, zip(*by_position, strict=True), lengths))
 
 
 def speech_at(times: Tensor, speech: Sequence[Tensor]) -> Tensor:
@@ -229,7 +215,7 @@ class Frontend(BaseFrontend):
 
         # Digital silence, and frames that reach into it, go first: they would move the noise floor and the deltas.
         real = real_frames(lengths, power.shape[1])
-        audible = real & ~widen(real & (power <= SILENCE_POWER), math.ceil(analysis.frame / analysis.hop))
+        audible = real & ~widen(real & (power <= _SILENCE_POWER), math.ceil(analysis.frame / analysis.hop))
         order, lengths = kept_first(audible), audible.sum(1)
         levels = power.gather(1, order).log() * (10 / math.log(10))
         times = (order * analysis.hop + analysis.frame / 2) / self.sample_rate
@@ -260,15 +246,8 @@ class Frontend(BaseFrontend):
 
         # c0 is relative to its mean whatever the normalisation: the recording level says nothing of the speaker.
         values[..., :1] -= utterance_mean(values[..., :1], lengths)
-        steps = {
-            "mean": subtract_mean,
-            "sliding_mean": partial(subtract_sliding_mean, window=options.window),
-            "warp": partial(warp, window=options.window),
-            "mva": mva,
-            "heq": equalize_histogram,
-        }
         for step in options.normalize:
-            values = steps[step](values, lengths)  # type: ignore[operator]
+            values = normalized(values, lengths, step, options.window)
         return PaddedFrames(values, lengths, times)
 
 
@@ -281,8 +260,8 @@ def call_module(module: nn.Module, waveform: Tensor, like: Tensor, dimensions: i
     result = module(samples[None])
     if not (isinstance(result, Tensor) and result.dim() == dimensions + 1 and len(result) == 1):
         expected = "[1, frames, features]" if dimensions == 2 else "[1, dimension]"
-        found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-        raise InputError(f"{type(module).__name__} must turn a waveform [1, samples] into {expected}, not {found}")
+        given = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise InputError(f"{type(module).__name__} must turn a waveform [1, samples] into {expected}, not {given}")
     return result[0].to(like.dtype)
 
 
@@ -305,16 +284,13 @@ class ModuleFrontend(BaseFrontend):
         return self.features
 
     def padded(self, waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None = None) -> PaddedFrames:
-        utterances, device = (
-            [call_module(self.module, one, self.placement, 2) for one in waveforms],
-            self.placement.device,
-        )
-        if wrong := [one.shape[1] for one in utterances if one.shape[1] != self.features]:
-            raise InputError(
-                f"{type(self.module).__name__} gave {wrong[0]} features, and the model reads {self.features}"
-            )
-        values, lengths = pad_sequence(utterances, batch_first=True), torch.tensor([len(one) for one in utterances])
-        hops = torch.tensor([len(one) / self.rate for one in waveforms]) / lengths.clamp_min(1)
+        device = self.placement.device
+        utterances = [call_module(self.module, waveform, self.placement, 2) for waveform in waveforms]
+        if wrong := [frames.shape[1] for frames in utterances if frames.shape[1] != self.features]:
+            name = type(self.module).__name__
+            raise InputError(f"{name} gave {wrong[0]} features, and the model reads {self.features}")
+        values, lengths = pad_sequence(utterances, batch_first=True), torch.tensor(list(map(len, utterances)))
+        hops = torch.tensor([len(waveform) / self.rate for waveform in waveforms]) / lengths.clamp_min(1)
         times = send((torch.arange(values.shape[1]) + 0.5) * hops[:, None], device)
         keep = real_frames(send(lengths, device), values.shape[1])
         if speech is not None:

@@ -12,11 +12,14 @@ from torch.nn.functional import pad
 from ivector_torch.core.memory import block_size
 from ivector_torch.core.options import Count, Fraction, Natural, NonNegative, Positive, option_set
 from ivector_torch.core.spans import round_up
-from ivector_torch.frontend.filters import dct_matrix, filter_bank
+from ivector_torch.frontend.filters import dct_matrix, filter_bank, frame_spectra
+from ivector_torch.frontend.padded import Normalization
 from ivector_torch.kernels.products import matmul, reused_size
 from ivector_torch.kernels.signals import powers
 
-Normalization = Literal["mean", "sliding_mean", "warp", "mva", "heq"]
+_MEL_FLOOR = 1e-7  # for a waveform with peak 1: about the quantisation noise of 16-bit audio
+_FRAME_STEP = 128
+_GROUP_BANDS = 16  # one SIMD vector. The filter bank is mostly zeros, which groups of bands skip
 
 
 @option_set
@@ -48,11 +51,6 @@ class FrontendOptions:
     @property
     def dimension(self) -> int:
         return self.cepstra * (self.deltas + 1)
-
-
-MEL_FLOOR = 1e-7  # for a waveform with peak 1: about the quantisation noise of 16-bit audio
-_FRAME_STEP = 128
-_GROUP_BANDS = 16  # one SIMD vector. The filter bank is mostly zeros, which groups of bands skip
 
 
 class Analysis(NamedTuple):
@@ -132,14 +130,14 @@ def band_powers(samples: Tensor, layout: Layout, analyses: Sequence[Analysis]) -
         emphasised = torch.sub(scaled[1:], scaled[:-1], alpha=preemphasis)
         blocks.append([spread, *_filter(emphasised.unfold(0, size, hop)[:count], analyses)])
     spread, *bands = (layout.by_row(torch.cat(column))[:, : layout.frames] for column in zip(*blocks, strict=True))
-    return [own + MEL_FLOOR for own in bands], spread.square() / frame
+    return [power + _MEL_FLOOR for power in bands], spread.square() / frame
 
 
 def _filter(frames: Tensor, analyses: Sequence[Analysis]) -> list[Tensor]:
     """One block's band powers. Its large temporaries end here, so the next block reuses memory that is in cache."""
     highest = max(analysis.filters[-1][0].stop for analysis in analyses)
-    power = powers(torch.fft.rfft(frames * analyses[0].window)[:, :highest])
-    return [torch.cat([matmul(power[:, used], filters) for used, filters in one.filters], 1) for one in analyses]
+    power = powers(frame_spectra(frames * analyses[0].window)[:, :highest])
+    return [torch.cat([matmul(power[:, used], filters) for used, filters in bank.filters], 1) for bank in analyses]
 
 
 def to_cepstra(bands: Tensor, analysis: Analysis) -> Tensor:

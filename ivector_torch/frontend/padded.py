@@ -5,6 +5,7 @@ Lengths stay on the device here, so nothing waits for it.
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,6 +13,11 @@ from torch.nn.functional import max_pool1d, pad
 
 from ivector_torch.core.memory import block_size, send, send_all
 from ivector_torch.core.spans import spans
+
+Normalization = Literal["mean", "sliding_mean", "warp", "mva", "heq"]
+
+_ARMA_ORDER = 2  # of MVA's filter
+_ARMA_TAPS = 48  # the impulse response is below 1e-12 by then
 
 
 def real_frames(lengths: Tensor, frames: int) -> Tensor:
@@ -27,9 +33,9 @@ def stacked(waveforms: Sequence[Tensor], like: Tensor, before: int, width: int) 
     dtype = torch.int16 if all(waveform.dtype == torch.int16 for waveform in waveforms) else like.dtype
     home = torch.device("cpu") if all(waveform.is_cpu for waveform in waveforms) else like.device
     gaps = [width - len(waveform) for waveform in waveforms]
-    zeros, own = torch.zeros(max(before, *gaps), dtype=dtype, device=home), send_all(waveforms, home, dtype)
-    parts = [zeros[:before], *(part for one, gap in zip(own, gaps, strict=True) for part in (one, zeros[:gap]))]
-    return send(torch.cat(parts)[: len(own) * width].view(len(own), width), like.device)
+    zeros, rows = torch.zeros(max(before, *gaps), dtype=dtype, device=home), send_all(waveforms, home, dtype)
+    parts = [zeros[:before], *(part for row, gap in zip(rows, gaps, strict=True) for part in (row, zeros[:gap]))]
+    return send(torch.cat(parts)[: len(rows) * width].view(len(rows), width), like.device)
 
 
 def full_scale(waveform: Tensor) -> float:
@@ -84,8 +90,10 @@ def add_deltas(values: Tensor, lengths: Tensor, orders: int, window: int) -> Ten
     return torch.cat(parts, 2)
 
 
-_ARMA_ORDER = 2
-_ARMA_TAPS = 48  # the impulse response is below 1e-12 by then
+def normalized(values: Tensor, lengths: Tensor, step: Normalization, window: int) -> Tensor:
+    if step in ("sliding_mean", "warp"):
+        return (warp if step == "warp" else subtract_sliding_mean)(values, lengths, window)
+    return {"mean": subtract_mean, "mva": mva, "heq": equalize_histogram}[step](values, lengths)
 
 
 def utterance_mean(values: Tensor, lengths: Tensor) -> Tensor:

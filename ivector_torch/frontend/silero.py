@@ -14,12 +14,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d, max_pool1d, normalize, pad
 
-from ivector_torch.core.frames import similar_lengths
+from ivector_torch.core.frames import map_groups, similar_lengths
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import block_size, send
-from ivector_torch.core.parallel import map_blocks
-from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count
-from ivector_torch.frontend.filters import resample_all
+from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count, on_host
+from ivector_torch.frontend.filters import frame_spectra, resample_all
 from ivector_torch.frontend.padded import real_frames, stacked
 from ivector_torch.kernels.products import matmul
 from ivector_torch.kernels.signals import magnitudes
@@ -34,6 +33,18 @@ _WEIGHTS = "silero_vad/data/silero_vad_16k.safetensors"
 _LOUDEST_RMS = 0.3
 _LEVEL_CHUNKS = 8
 _LEAD_CHUNKS = 2  # Silence is put first, because the network can miss speech that has begun before it listens.
+_LSTM_STEPS = 2**15  # at a time. cuDNN fails on 2**16, which is 35 minutes.
+
+_RUN_PROBABILITY, _PEAK_PROBABILITY = 0.1, 0.35  # Speech is a run above the first that reaches the second.
+# A recording has speech if the mean probability over so many decisions reaches so much: a word, or a faint phrase.
+_LEAST_EVIDENCE = {12: 0.85, 198: 0.18}
+_MARGIN = 3  # Decisions added on each side of speech.
+
+_NOTE_BINS = slice(6, 256)  # 94 to 4000 Hz in a transform of two chunks.
+_NOTE_SMOOTHING = 4  # Harmonics are what stands above the mean of so many bins on each side.
+_NOTE_LAG, _NOTE_SIMILARITY = 3, 0.9  # A note keeps its harmonics in place for 96 ms, and a voice hardly ever does.
+# Where this share of so many chunks are notes, the changes between the notes are left out too.
+_MELODY_SHARE, _MELODY_CHUNKS = 0.35, 17
 
 
 class Silero(nn.Module):
@@ -71,8 +82,11 @@ class Silero(nn.Module):
         """The network itself, from samples [B, chunks × CHUNK] to probabilities [B, chunks]."""
         chunks = pad(batch, (_CONTEXT, 0)).unfold(1, _CONTEXT + CHUNK, CHUNK)
         blocks = chunks.split(max(1, self._block_chunks // len(batch)), 1)
-        hidden, _ = self.lstm(torch.cat([self._encode(block) for block in blocks], 1))
-        return (hidden.relu_() @ self.final_conv.weight.flatten() + self.final_conv.bias).sigmoid()
+        state, logits = None, []
+        for inputs in torch.cat([self._encode(block) for block in blocks], 1).split(_LSTM_STEPS, 1):
+            hidden, state = self.lstm(inputs, state)
+            logits.append(hidden.relu() @ self.final_conv.weight.flatten() + self.final_conv.bias)
+        return torch.cat(logits, 1).sigmoid()
 
     @property
     def _block_chunks(self) -> int:
@@ -81,7 +95,7 @@ class Silero(nn.Module):
     def _encode(self, chunks: Tensor) -> Tensor:
         """Chunks with their context [B, N, samples] to the LSTM's inputs [B, N, 128]."""
         reflected = torch.cat([chunks, chunks[..., -_CONTEXT - 1 : -1].flip(2)], 2).flatten(0, 1)
-        values = magnitudes(torch.fft.rfft(reflected.unfold(1, _FFT_SIZE, _FFT_HOP) * self.window))
+        values = magnitudes(frame_spectra(reflected.unfold(1, _FFT_SIZE, _FFT_HOP) * self.window))
         for convolution in (self.conv1, self.conv2, self.conv3, self.conv4):
             values = _convolve(convolution, values).relu_()
         return values[:, 0].unflatten(0, chunks.shape[:2])
@@ -92,9 +106,8 @@ def _convolve(convolution: nn.Conv1d, values: Tensor) -> Tensor:
     frames, taps, outputs = values.shape[1], convolution.weight.permute(2, 1, 0).contiguous(), []
     for centre in range(0, frames, convolution.stride[0]):
         first, end = max(0, centre - 1), min(frames, centre + 2)
-        outputs.append(
-            matmul(values[:, first:end].flatten(1), taps[first + 1 - centre : end + 1 - centre].flatten(0, 1))
-        )
+        weights = taps[first + 1 - centre : end + 1 - centre].flatten(0, 1)
+        outputs.append(matmul(values[:, first:end].flatten(1), weights))
     return torch.stack(outputs, 1).add_(convolution.get_parameter("bias"))
 
 
@@ -110,18 +123,6 @@ def _at_standard_level(batch: Tensor, lengths: Tensor) -> Tensor:
     sums = avg_pool1d(pad(centred.norm(dim=2).square(), (0, _LEVEL_CHUNKS - 1)), _LEVEL_CHUNKS, 1) * _LEVEL_CHUNKS
     loudest = sums.amax(1) / (CHUNK * counts.clamp(1, _LEVEL_CHUNKS))
     return centred.mul_((_LOUDEST_RMS / loudest.sqrt().clamp_min(1e-10))[:, None, None]).flatten(1)
-
-
-_RUN_PROBABILITY, _PEAK_PROBABILITY = 0.1, 0.35  # Speech is a run above the first that reaches the second.
-# A recording has speech if the mean probability over so many decisions reaches so much: a word, or a faint phrase.
-_LEAST_EVIDENCE = {12: 0.85, 198: 0.18}
-_MARGIN = 3  # Decisions added on each side of speech.
-
-_NOTE_BINS = slice(6, 256)  # 94 to 4000 Hz in a transform of two chunks.
-_NOTE_SMOOTHING = 4  # Harmonics are what stands above the mean of so many bins on each side.
-_NOTE_LAG, _NOTE_SIMILARITY = 3, 0.9  # A note keeps its harmonics in place for 96 ms, and a voice hardly ever does.
-# Where this share of so many chunks are notes, the changes between the notes are left out too.
-_MELODY_SHARE, _MELODY_CHUNKS = 0.35, 17
 
 
 class SileroDetector(SpeechDetector):
@@ -147,19 +148,18 @@ class SileroDetector(SpeechDetector):
             batch = stacked([waveforms_at_rate[i] for i in group], like, 0, max(1, counts[group[0]]) * CHUNK).float()
             lengths = send(torch.tensor([len(waveforms_at_rate[i]) for i in group]), like.device)
             batch /= torch.maximum(batch.amax(1), -batch.amin(1)).clamp_min(1e-30)[:, None]
-            is_free = ~held_notes(batch, lengths)
+            is_free = ~_held_notes(batch, lengths)
             # Notes are muted first, because after music the network would miss the first seconds of speech.
             batch.unflatten(1, (-1, CHUNK)).mul_(is_free[..., None].to(batch))
             return _network(like.device)(batch, lengths) * is_free
 
-        groups, found = similar_lengths(counts, block_size(CHUNK, like.device)), dict[int, Tensor]()
-        for group, probabilities in zip(groups, list(map_blocks(of_group, groups, like.device)), strict=True):
-            found.update(zip(group, probabilities.cpu(), strict=True))
-        step, scores = RATE // DECISIONS_PER_SECOND, []
-        for position, (waveform, count) in enumerate(zip(waveforms, counts, strict=True)):
+        def per_decision(probabilities: Tensor, waveform: Tensor, count: int) -> Tensor:
+            step = RATE // DECISIONS_PER_SECOND
             chunks = (np.arange(decision_count(len(waveform), rate)) * step + step // 2) // CHUNK
-            scores.append(torch.from_numpy(found[position].numpy()[np.minimum(chunks, count - 1)]))
-        return scores
+            return torch.from_numpy(probabilities.numpy()[np.minimum(chunks, count - 1)])
+
+        rows = map_groups(of_group, similar_lengths(counts, block_size(CHUNK, like.device)), like.device)
+        return list(map(per_decision, on_host(rows), waveforms, counts))
 
     def decide(self, scores: Tensor) -> Tensor:
         """On a few hundred values NumPy is ten times as fast as torch."""
@@ -179,12 +179,12 @@ def _network(device: torch.device) -> Silero:
         return Silero().to(device).eval()  # while training, cuDNN would keep every step of the LSTM
 
 
-def held_notes(batch: Tensor, lengths: Tensor) -> Tensor:
+def _held_notes(batch: Tensor, lengths: Tensor) -> Tensor:
     """Which chunks of samples [B, chunks × CHUNK] are tones, hum or music. Silero takes some of those for a voice."""
     frames = pad(batch, (CHUNK // 2, CHUNK // 2)).unfold(1, 2 * CHUNK, CHUNK)
     window, blocks = torch.hann_window(2 * CHUNK, device=batch.device), []
     for block in frames.split(max(1, block_size(16 * CHUNK, batch.device) // len(batch)), 1):
-        roots = magnitudes(torch.fft.rfft(block * window)[..., _NOTE_BINS]).sqrt_()
+        roots = magnitudes(frame_spectra(block * window)[..., _NOTE_BINS]).sqrt_()
         blocks.append(normalize(roots - _local_means(roots, _NOTE_SMOOTHING), dim=2))
     harmonics, is_real = torch.cat(blocks, 1), real_frames((lengths + CHUNK - 1) // CHUNK, frames.shape[1])
     similarity = torch.linalg.vecdot(harmonics[:, _NOTE_LAG:], harmonics[:, :-_NOTE_LAG]) * is_real[:, _NOTE_LAG:]
@@ -198,9 +198,8 @@ def _local_means(values: Tensor, reach: int) -> Tensor:
     """Over the neighbours within `reach` along the last dimension, of which the ends have fewer."""
     size = values.shape[-1]
     sums, positions = pad(values, (reach + 1, reach)).cumsum_(-1), torch.arange(size, device=values.device)
-    return (sums[..., -size:] - sums[..., :size]).div_(
-        positions.clamp_max(reach) + positions.flip(0).clamp_max(reach) + 1
-    )
+    neighbours = positions.clamp_max(reach) + positions.flip(0).clamp_max(reach) + 1
+    return (sums[..., -size:] - sums[..., :size]).div_(neighbours)
 
 
 def _moving_sums(values: np.ndarray, size: int) -> np.ndarray:

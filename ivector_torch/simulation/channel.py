@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, normalize
 
+from ivector_torch.core.frames import coarse_size, map_groups
 from ivector_torch.core.linalg import fitting, seeded_normal
 from ivector_torch.core.memory import block_size, send
-from ivector_torch.core.parallel import map_blocks
-from ivector_torch.core.spans import round_up, spans
+from ivector_torch.core.spans import spans
 from ivector_torch.frontend.padded import stacked
 from ivector_torch.kernels.signals import long_inverse, long_transform
 
@@ -49,6 +49,10 @@ class Channel(NamedTuple):
     telephone: bool = False  # whether the sound is carried at 8 kHz
     coding_noise: float = OFF  # noise that follows the signal, which is ITU-T P.810's model of a waveform codec
 
+    @property
+    def is_distorting(self) -> bool:
+        return max(self.babble, self.coding_noise) > OFF or self.clipped > 0
+
 
 class Passage(NamedTuple):
     """A recording on its way through a channel."""
@@ -56,6 +60,11 @@ class Passage(NamedTuple):
     samples: Tensor
     channel: Channel
     seed: int
+
+    def transform_size(self, rate: int) -> int:
+        """The room's tail has faded by 40 dB where a transform of this size wraps it round to the start."""
+        tail = 2 / 3 * self.channel.decay * (self.channel.reverb > OFF)
+        return coarse_size(len(self.samples) + int(rate * (0.1 + tail)))
 
 
 def band_position(bins: int) -> Tensor:
@@ -66,50 +75,38 @@ def band_position(bins: int) -> Tensor:
 @fitting
 def simulate(passages: Sequence[Passage], rate: int, talkers: Tensor) -> list[Tensor]:
     """The samples of each after its channel. Babble is drawn from `talkers`, a stretch of speech."""
-    by_size = defaultdict(list)
-    for position, (samples, channel, _) in enumerate(passages):
-        # The room's tail has faded by 40 dB where the transform wraps it round to the start.
-        with_tail = len(samples) + int(rate * (0.1 + 2 / 3 * channel.decay * (channel.reverb > OFF)))
-        by_size[round_up(with_tail, 2 ** (with_tail.bit_length() - 2))].append(position)
-    batches = [
-        (size, positions[some])
-        for size, positions in by_size.items()
-        for some in spans(len(positions), block_size(size, talkers.device))
-    ]
-
-    def heard(batch: tuple[int, list[int]]) -> list[Tensor]:
-        return _Batch([passages[position] for position in batch[1]], batch[0], rate, talkers).heard()
-
-    found: dict[int, Tensor] = {}
-    for (_, positions), results in zip(batches, map_blocks(heard, batches, talkers.device), strict=True):
-        found.update(zip(positions, results, strict=True))
-    return [found[position] for position in range(len(passages))]
+    by_size, device = defaultdict(list), talkers.device
+    for position, passage in enumerate(passages):
+        by_size[passage.transform_size(rate)].append(position)
+    groups = [rows[some] for size, rows in by_size.items() for some in spans(len(rows), block_size(size, device))]
+    return map_groups(lambda group: _Batch([passages[i] for i in group], rate, talkers).heard(), groups, device)
 
 
 class _Batch:
     """Passages that share a transform size. Signals are [B, size], and spectra [B, size / 2 + 1]."""
 
-    def __init__(self, passages: Sequence[Passage], size: int, rate: int, talkers: Tensor) -> None:
-        self.passages, self.size, self.rate, self.talkers = passages, size, rate, talkers
+    def __init__(self, passages: Sequence[Passage], rate: int, talkers: Tensor) -> None:
+        self.passages, self.size, self.rate, self.talkers = passages, passages[0].transform_size(rate), rate, talkers
         self.channels = [passage.channel for passage in passages]
         self.lengths = [len(passage.samples) for passage in passages]
 
     def heard(self) -> list[Tensor]:
-        spectra = long_transform(stacked([one.samples for one in self.passages], self.talkers, 0, self.size).float())
-        self._where(lambda one: one.reverb > OFF, _Batch._reverberated, spectra)
-        self._where(lambda one: max(one.babble, one.coding_noise) > OFF or one.clipped > 0, _Batch._distorted, spectra)
+        waveforms = [passage.samples for passage in self.passages]
+        spectra = long_transform(stacked(waveforms, self.talkers, 0, self.size).float())
+        self._where(lambda channel: channel.reverb > OFF, _Batch._reverberated, spectra)
+        self._where(lambda channel: channel.is_distorting, _Batch._distorted, spectra)
         response = self._curves([channel.response for channel in self.channels]) * self._line()
         spectra *= _stretched(response, spectra.shape[1])
         noise = self._noise(spectra)
-        self._where(lambda one: one.hum_hz > 0, _Batch._humming, noise)
-        self._where(lambda one: one.noise_swing > 0, _Batch._swinging, noise)
+        self._where(lambda channel: channel.hum_hz > 0, _Batch._humming, noise)
+        self._where(lambda channel: channel.noise_swing > 0, _Batch._swinging, noise)
         sounds = long_inverse(spectra.add_(noise)).flatten()
         return list(sounds.split([part for length in self.lengths for part in (length, self.size - length)])[::2])
 
     def _where(self, has: Callable[[Channel], bool], effect: "Callable[[_Batch, Tensor], Tensor]", of: Tensor) -> None:
         """Apply an effect, in place, to the rows whose channel has it."""
         if rows := [row for row, channel in enumerate(self.channels) if has(channel)]:
-            part = _Batch([self.passages[row] for row in rows], self.size, self.rate, self.talkers)
+            part = _Batch([self.passages[row] for row in rows], self.rate, self.talkers)
             index = self._column(rows)[:, 0]
             of.index_copy_(0, index, effect(part, of.index_select(0, index)))
 
@@ -131,9 +128,9 @@ class _Batch:
     def _distorted(self, spectra: Tensor) -> Tensor:
         """The effects that are not linear filters."""
         sounds = long_inverse(spectra)
-        self._where(lambda one: one.babble > OFF, _Batch._with_babble, sounds)
-        self._where(lambda one: one.clipped > 0, _Batch._clipped, sounds)
-        self._where(lambda one: one.coding_noise > OFF, _Batch._coded, sounds)
+        self._where(lambda channel: channel.babble > OFF, _Batch._with_babble, sounds)
+        self._where(lambda channel: channel.clipped > 0, _Batch._clipped, sounds)
+        self._where(lambda channel: channel.coding_noise > OFF, _Batch._coded, sounds)
         return long_transform(sounds)
 
     def _with_babble(self, sounds: Tensor) -> Tensor:
@@ -166,7 +163,9 @@ class _Batch:
         speech = torch.view_as_real(spectra).flatten(1).norm(dim=1, keepdim=True)
         level = speech * self._column([math.sqrt(self.size / (2 * bins * length)) for length in self.lengths])
         gains = (shape + 10 ** (_QUANTISATION_DB / 10)).sqrt() * self._line() * level
-        return torch.view_as_complex(self._white("noise", 2 * bins).unflatten(1, (-1, 2))).mul_(_stretched(gains, bins))
+        white = self._white("noise", 2 * bins).unflatten(1, (-1, 2))
+        white[:, :: bins - 1, 1] = 0  # A real signal's first and last bins are real, and cuFFT relies on that.
+        return torch.view_as_complex(white).mul_(_stretched(gains, bins))
 
     def _humming(self, noise: Tensor) -> Tensor:
         hertz = torch.linspace(0, self.rate / 2, noise.shape[1], device=noise.device)
@@ -182,7 +181,7 @@ class _Batch:
 
     def _curves(self, decibels: list[Tensor]) -> Tensor:
         """Gains [B, points] at evenly spaced frequencies, from levels [BANDS]."""
-        levels, position = (send(one, self.talkers.device) for one in (torch.stack(decibels), _CURVE_POSITIONS))
+        levels, position = (send(table, self.talkers.device) for table in (torch.stack(decibels), _CURVE_POSITIONS))
         low = position.long().clamp_max(BANDS - 2)
         return 10 ** (torch.lerp(levels[:, low], levels[:, low + 1], position - low) / 20)
 

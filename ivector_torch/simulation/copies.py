@@ -70,7 +70,7 @@ class Augmentation(NamedTuple):
     @staticmethod
     def of(excerpts: Sequence[Tensor], rate: int, seed: int, device: torch.device | str = "cpu") -> "Augmentation":
         """The copies are made on `device`."""
-        talkers = torch.cat([one.float() / one.float().std().clamp_min(1e-20) for one in excerpts])
+        talkers = torch.cat([excerpt.float() / excerpt.float().std().clamp_min(1e-20) for excerpt in excerpts])
         return Augmentation(talkers.to(device), rate, seed)
 
     def fingerprint(self) -> str:
@@ -78,7 +78,7 @@ class Augmentation(NamedTuple):
 
     def make(self, planned: Sequence[tuple[Copy, Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         """Each copy's samples and speech decisions, from those of its utterance, which must hold some speech."""
-        made = [self._cropped(*one) for one in planned]
+        made = [self._cropped(copy, samples, speech) for copy, samples, speech in planned]
         passages = {
             row: Passage(made[row][0], random_channel(copy.channel, self.rate, self.seed), copy.seed)
             for row, (copy, *_) in enumerate(planned)

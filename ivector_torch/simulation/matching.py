@@ -21,11 +21,24 @@ from ivector_torch.core.parallel import map_blocks
 from ivector_torch.core.spans import spans
 from ivector_torch.simulation.channel import BANDS, OFF, Channel, Passage, band_position, simulate
 
-MIN_SECONDS = 0.5
-_WIDE = 6  # the bands are also grouped into this many
+SAMPLE = 600  # recordings of each domain that are enough
+MIN_SECONDS, SECONDS = 0.5, 6.0  # of each
+EFFECTS = ("reverberation", "babble", "clipping", "noise")
+
+# Channel's five numbers: their ranges, their values when off, and how often a first guess has them on.
+_LOW, _HIGH = torch.tensor([0.15, -18, -28, 0, -38]), torch.tensor([1.0, 8, 0, 0.35, 0])
+_WHEN_OFF = torch.tensor([0, OFF, OFF, 0, OFF])
+_FIRST_CHANCES = torch.tensor([0.5, 0.3, 0.15, 0.55])
+_NOTICEABLE = 0.4  # an effect's predicted strength, from 0 for off to about 1
+_LEAST_SHARE = 0.15  # of the recordings that must have an effect, beyond the false alarms
+_LEAST_FILTER_DB = 5.0  # other voices alone move the mean spectrum by 1 to 3 dB
+_FILTER_MARGIN = 5.0  # variation of the spectrum up to this many times the source's is put down to the voices
+_STOP_BAND_DB = 20.0
+_AT_ONCE = 100  # simulations
+_WIDE = 6  # in a profile, the bands are also grouped into this many
 
 
-class Profile(NamedTuple):
+class _Profile(NamedTuple):
     """Of one recording, or with a leading dimension of several."""
 
     speech: Tensor  # the mean spectrum of the louder frames [BANDS], in dB about its own mean
@@ -33,8 +46,8 @@ class Profile(NamedTuple):
     texture: Tensor  # how deep the pauses are, how fast sounds die away, how peaked the samples are
 
     @staticmethod
-    def stack(profiles: Iterable["Profile"]) -> "Profile":
-        return Profile(*map(torch.stack, zip(*profiles, strict=True)))
+    def stack(profiles: Iterable["_Profile"]) -> "_Profile":
+        return _Profile(*map(torch.stack, zip(*profiles, strict=True)))
 
 
 @functools.cache
@@ -50,7 +63,7 @@ def _quantiles(values: Tensor, *levels: float) -> Tensor:
     return torch.from_numpy(ordered[[int(level * (len(ordered) - 1)) for level in levels]])
 
 
-def profile(samples: Tensor, rate: int) -> Profile:
+def _profile(samples: Tensor, rate: int) -> _Profile:
     """Of at least `MIN_SECONDS` of audio, on the CPU."""
     samples = samples.float() - samples.float().mean()
     samples = samples / samples.square().mean().sqrt().clamp_min(1e-20)
@@ -74,23 +87,7 @@ def profile(samples: Tensor, rate: int) -> Profile:
     for chosen in (order[: frames // 5 + 1], order[frames // 2 :]):
         texture += [flux[chosen].mean(0), ripple[chosen].mean(0), wide[chosen].std(0)]
     texture.append((_quantiles(samples[::4].abs(), 0.5, 0.75, 0.9, 0.97, 0.995, 1) + 1e-4).log())
-    return Profile(speech - speech.mean(), quiet, torch.cat([part.flatten() for part in texture]))
-
-
-SAMPLE = 600  # recordings of each domain that are enough
-SECONDS = 6.0  # of each
-EFFECTS = ("reverberation", "babble", "clipping", "noise")
-
-# Channel's five numbers: their ranges, their values when off, and how often a first guess has them on.
-_LOW, _HIGH = torch.tensor([0.15, -18, -28, 0, -38]), torch.tensor([1.0, 8, 0, 0.35, 0])
-_WHEN_OFF = torch.tensor([0, OFF, OFF, 0, OFF])
-_FIRST_CHANCES = torch.tensor([0.5, 0.3, 0.15, 0.55])
-_NOTICEABLE = 0.4  # an effect's predicted strength, from 0 for off to about 1
-_LEAST_SHARE = 0.15  # of the recordings that must have an effect, beyond the false alarms
-_LEAST_FILTER_DB = 5.0  # other voices alone move the mean spectrum by 1 to 3 dB
-_FILTER_MARGIN = 5.0  # variation of the spectrum up to this many times the source's is put down to the voices
-_STOP_BAND_DB = 20.0
-_AT_ONCE = 100  # simulations
+    return _Profile(speech - speech.mean(), quiet, torch.cat([part.flatten() for part in texture]))
 
 
 @dataclass(frozen=True)
@@ -112,10 +109,10 @@ class ChannelMatch:
         return hashlib.sha256(torch.cat([values, self.talkers[::101]]).numpy().data).hexdigest()[:16]
 
     def describe(self) -> str:
-        found = [f"{name} in {share:.0%} of the recordings" for name, share in self.effects.items()]
-        found += [f"a filter of {self.filter_db:.0f} dB"] * (self.filter_db > _LEAST_FILTER_DB)
-        found += ["a band of {:.0f} to {:.0f} Hz".format(*self.band)] * (self.band != (0, self.rate / 2))
-        return ", ".join(found) or "no clear difference"
+        effects = [f"{name} in {share:.0%} of the recordings" for name, share in self.effects.items()]
+        effects += [f"a filter of {self.filter_db:.0f} dB"] * (self.filter_db > _LEAST_FILTER_DB)
+        effects += ["a band of {:.0f} to {:.0f} Hz".format(*self.band)] * (self.band != (0, self.rate / 2))
+        return ", ".join(effects) or "no clear difference"
 
 
 @fitting
@@ -126,7 +123,7 @@ def match_channel(
     generator, cpu = torch.Generator().manual_seed(seed), torch.device("cpu")
     source, new = ([samples[: int(SECONDS * rate)].cpu().float() for samples in side] for side in (source, new))
     talkers = torch.cat([samples / samples.std().clamp_min(1e-20) for samples in source[:100]])
-    clean, target = (Profile.stack(map_blocks(lambda x: profile(x, rate), side, cpu)) for side in (source, new))
+    clean, target = (_Profile.stack(map_blocks(lambda x: _profile(x, rate), side, cpu)) for side in (source, new))
     responses = target.speech.mean(0) - clean.speech.mean(0) + _excess_variation(target.speech, clean.speech)
     filters = responses.square().mean(1).sqrt()
     filter_db = float(filters.mean())
@@ -138,16 +135,16 @@ def match_channel(
             for i, row in enumerate(settings.tolist())
         ]
 
-    def simulated_profile(settings: Tensor) -> Profile:
+    def simulated_profile(settings: Tensor) -> _Profile:
         passages = [
             Passage(source[i % len(source)][: len(new[i % len(new)])], channel, seed + i)  # textures depend on length
             for i, channel in enumerate(channels(settings))
         ]
 
-        def of_some(some: slice) -> list[Profile]:
-            return [profile(samples, rate) for samples in simulate(passages[some], rate, talkers)]
+        def of_some(some: slice) -> list[_Profile]:
+            return [_profile(samples, rate) for samples in simulate(passages[some], rate, talkers)]
 
-        return Profile.stack(itertools.chain(*map_blocks(of_some, spans(len(passages), _AT_ONCE), cpu)))
+        return _Profile.stack(itertools.chain(*map_blocks(of_some, spans(len(passages), _AT_ONCE), cpu)))
 
     settings, strengths = _draw(800, _FIRST_CHANCES, generator)
     of_pool, of_new = _regress(simulated_profile(settings).texture, strengths, target.texture)

@@ -24,6 +24,9 @@ from ivector_torch.training.recipe import Recipe
 from ivector_torch.training.sizes import has_rows_to_spare, view_recipes, with_samples_for
 from ivector_torch.tv import Subspace, refine_subspace, spectral_subspace, train_subspace
 
+_SAMPLED_UTTERANCES = 400  # at least so many give frames to the UBM, so that it covers many speakers
+_SAMPLE_MARGIN = 1.5  # of audio over the frames that are wanted, for the pauses
+
 
 def with_copies(source: Dataset, recipe: Recipe, reader: Model) -> Dataset:
     """Each pass over the result makes the copies anew from their seeds, so they are never stored.
@@ -46,10 +49,6 @@ def with_copies(source: Dataset, recipe: Recipe, reader: Model) -> Dataset:
     return dataclasses.replace(
         source, entries=entries, augmentation=Augmentation.of(talkers, rate, recipe.seed, source.run.device)
     )
-
-
-_SAMPLED_UTTERANCES = 400  # at least so many give frames to the UBM, so that it covers many speakers
-_SAMPLE_MARGIN = 1.5  # of audio over the frames that are wanted, for the pauses
 
 
 def train_ubms(

@@ -1,5 +1,6 @@
 import math
 import sys
+from functools import partial
 from importlib.metadata import distribution
 
 import pytest
@@ -7,7 +8,7 @@ import soundfile
 import torch
 from sounds import SOUNDS
 
-from ivector_torch.frontend import SileroDetector
+from ivector_torch.frontend import Frontend, SileroDetector, silero
 from ivector_torch.frontend.filters import resample
 from ivector_torch.frontend.silero import CHUNK, RATE, Silero
 from ivector_torch.simulation import synthetic
@@ -63,3 +64,23 @@ def test_a_sound_is_refused_alone_and_left_out_beside_speech(detector, voices, n
 def test_silence_of_any_length_has_no_speech(detector, length):
     (speech,) = detector([torch.zeros(length, dtype=torch.int16)], RATE)
     assert len(speech) == math.ceil(length / 160) and not speech.any()
+
+
+def test_the_lstm_takes_a_long_recording_in_stretches_and_keeps_its_state(voices, monkeypatch):
+    network, steps = Silero(), []
+    batch = resample(voices[0], synthetic.RATE, RATE)[None, : 50 * CHUNK]
+    whole = network.probabilities(batch)
+    assert silero._LSTM_STEPS < 2**16  # cuDNN's limit
+    monkeypatch.setattr(silero, "_LSTM_STEPS", 16)
+    network.lstm.register_forward_pre_hook(lambda _, inputs: steps.append(inputs[0].shape[1]))
+    torch.testing.assert_close(network.probabilities(batch), whole, atol=1e-5, rtol=0)
+    assert steps == [16, 16, 16, 2]
+
+
+@pytest.mark.parametrize("reader", [lambda: partial(SileroDetector().cuda(), rate=RATE), lambda: Frontend().cuda()])
+def test_recordings_of_many_lengths_need_few_fourier_plans(reader, gpus, monkeypatch):
+    shapes, transform, read = set(), torch.fft.rfft, reader()
+    monkeypatch.setattr(torch.fft, "rfft", lambda frames: shapes.add(frames.shape) or transform(frames))
+    for chunks in range(130, 250, 15):
+        read([torch.ones(chunks * CHUNK)])
+    assert 0 < len(shapes) <= 4

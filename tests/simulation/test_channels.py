@@ -7,6 +7,7 @@ from ivector_torch.backend.calibration import UNCHANGED
 from ivector_torch.evaluation import eer
 from ivector_torch.frontend.band import NARROW_HZ, measure_band
 from ivector_torch.model.scoring import is_fused
+from ivector_torch.simulation import channel as simulator
 from ivector_torch.simulation.channel import OFF, Passage, simulate
 from ivector_torch.simulation.copies import Augmentation, Copy, plan_copies, random_channel
 
@@ -65,6 +66,14 @@ def test_a_channel_keeps_its_room_from_one_recording_to_the_next():
     samples = bursts(8000)
     first, second = simulate([Passage(samples, channel, seed) for seed in (1, 2)], 8000, samples)
     assert (first - second).norm() < 0.01 * first.norm()
+
+
+def test_only_spectra_of_real_signals_are_inverted(monkeypatch):
+    """cuFFT does not ignore an imaginary part in the first or the last bin."""
+    ends, inverse, samples = [], simulator.long_inverse, bursts(8000)
+    monkeypatch.setattr(simulator, "long_inverse", lambda bins: ends.append(bins[:, [0, -1]].imag) or inverse(bins))
+    simulate([Passage(samples, random_channel(number, 8000, 0), 0) for number in range(1, 25)], 8000, samples)
+    assert not torch.cat(ends).any()
 
 
 QUICK = {"ubm.components": 16, "tv.rank": 20, "augmentation": 1, "speech_detector": "energy", "calibration_folds": 1}
