@@ -8,7 +8,6 @@ from typing import cast
 
 from torch import Tensor
 
-from ivector_torch.adaptation.subspace import SubspaceAdaptation
 from ivector_torch.backend.scorer import number_speakers
 from ivector_torch.core.model import Model
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
@@ -140,23 +139,6 @@ def train_subspaces(
         )
 
     return [IVectorExtractor(view.frontend, view.ubm, train(index, view)) for index, view in enumerate(views)]
-
-
-def adapt_subspaces(
-    new: Dataset, extractors: Sequence[IVectorExtractor], detector: SpeechDetector | None, recipe: Recipe
-) -> list[IVectorExtractor]:
-    adapted, run, options = [], new.run, recipe.adapt
-    cached = CachedStatistics(new, extractors, detector).compute()
-    for index, extractor in enumerate(extractors):
-        statistics = cached.of(extractor)
-        steps = SubspaceAdaptation(
-            extractor.subspace, extractor.ubm, statistics, options, recipe.tv, recipe.seed, run.world
-        )
-        key = digest(cached.shards.key, extractor, options, recipe.tv, recipe.seed)
-        stage = f"{options.method} adaptation, {_view_name(new, index, len(extractors))}"
-        subspace = run.iterate(stage, key, options.iterations, steps.start, steps.step)
-        adapted.append(extractor.replace(subspace=steps.finish(subspace)))
-    return adapted
 
 
 def _view_name(dataset: Dataset, index: int, count: int) -> str:
