@@ -72,6 +72,15 @@ def assert_no_growth(few, many):
     assert not many.rounded, str(many)
 
 
+class _Plans:
+    """cuFFT's plans on one device."""
+
+    size = 0
+
+    def clear(self):
+        self.size = 0
+
+
 class _Allocation:
     """The tag. It lives as long as its storage does."""
 
@@ -117,6 +126,8 @@ class PretendedGPUs(TorchFunctionMode):
         super().__init__()
         self.count, self.total_bytes, self.current = count, total_bytes, 0
         self.free_bytes, self.used, self.peak = total_bytes, 0, 0  # lower `free_bytes`, as another program would
+        self.capability = 9, 0
+        self.fft_plans = [_Plans() for _ in range(count)]
         self.counts = None
         self._in_flight = []  # copies to the host that nobody has waited for, and their values
 
@@ -341,6 +352,9 @@ def pretended_gpus(count=2, total_bytes=16 * 2**30):
 
     cuda = {
         "is_available": lambda: True,
+        "is_initialized": lambda: True,
+        "get_device_capability": lambda device=None: gpus.capability,
+        "get_arch_list": lambda: ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "compute_120"],
         "is_current_stream_capturing": lambda: False,
         "device_count": lambda: count,
         "current_device": lambda: gpus.current,
@@ -356,6 +370,7 @@ def pretended_gpus(count=2, total_bytes=16 * 2**30):
     }
     with (
         mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.object(torch.backends.cuda, "cufft_plan_cache", gpus.fft_plans),
         mock.patch.multiple(dist, **_nccl()),
         mock.patch.object(torch.accelerator, "current_accelerator", lambda **_: None),  # the optimisers ask
         mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda tensor: False),

@@ -1,7 +1,9 @@
-"""Small pieces of linear algebra, seeded random numbers, and the decorators that control gradients."""
+"""The decorators that shield our code from the host program, small pieces of linear algebra, and seeded numbers."""
 
 import functools
+import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -16,13 +18,39 @@ T = TypeVar("T")
 _SMALL_MATRIX = 256  # rows. This is an estimate, and was not timed on a GPU
 
 
-def kernel(function: Callable[P, T]) -> Callable[P, T]:
-    """Ignore the host's autocast and TF32, and record gradients only if an argument asks for them."""
+def entry_point(function: Callable[P, T]) -> Callable[P, T]:
+    """For what users call: `torch.compile` does not look inside, and new tensors are on the CPU by default."""
+
+    def with_the_cpu_as_default(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.get_default_device().type == "cpu":  # naming a default slows every operation
+            return function(*args, **kwargs)
+        with torch.device("cpu"):
+            return function(*args, **kwargs)
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        if torch.compiler.is_compiling():
-            return function(*args, **kwargs)
+        may_be_compiling = "torch._dynamo" in sys.modules  # importing it takes a second
+        call = torch.compiler.disable(with_the_cpu_as_default) if may_be_compiling else with_the_cpu_as_default
+        return call(*args, **kwargs)
+
+    return wrapped
+
+
+def entry_points(cls: type[T]) -> type[T]:
+    """Make each public method of a class an `entry_point`."""
+    for name, member in list(vars(cls).items()):
+        if isinstance(member, staticmethod | classmethod):
+            setattr(cls, name, type(member)(entry_point(member.__func__)))
+        elif isinstance(member, FunctionType) and not name.startswith("_"):
+            setattr(cls, name, entry_point(member))
+    return cls
+
+
+def kernel(function: Callable[P, T]) -> Callable[P, T]:
+    """Ignore the host's autocast and TF32, and record gradients only if an argument asks for them."""
+
+    @entry_point
+    def shielded(*args: P.args, **kwargs: P.kwargs) -> T:
         gradients = torch.is_grad_enabled() and any(map(_wants_gradients, (*args, *kwargs.values())))
         with (
             torch.set_grad_enabled(gradients),
@@ -31,6 +59,10 @@ def kernel(function: Callable[P, T]) -> Callable[P, T]:
             full_precision(),
         ):
             return function(*args, **kwargs)
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (function if torch.compiler.is_compiling() else shielded)(*args, **kwargs)
 
     return wrapped
 
@@ -46,12 +78,12 @@ def _wants_gradients(value: object) -> bool:
     return getattr(value, "requires_grad", False)
 
 
-def home_of_chains(matrix: Tensor) -> torch.device:
-    """Where to run a chain of factorisations of matrices like this one [R, R].
-
-    A GPU makes the host wait for each of them, and a small one is too little work to make up for that.
-    """
+def factorization_device(matrix: Tensor) -> torch.device:
+    """Where to factorise matrices like this one [R, R] in turn. A small one is not worth the wait for a GPU."""
     return torch.device("cpu") if len(matrix) <= _SMALL_MATRIX else matrix.device
+
+
+home_of_chains = factorization_device
 
 
 def symmetric(matrix: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,7 +22,9 @@ T = TypeVar("T")
 
 GB = 2**30
 _MAX_HALVINGS = 8
-_halvings = 0
+# CUDA's libraries also allocate for themselves, and their failures reach torch only as text.
+_OUT_OF_MEMORY = "CUDA error: out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "CUFFT_INTERNAL_ERROR"
+_halvings = 0  # of all threads' batches, since they share the device
 _caches: list[Callable[[], bool]] = []
 _budget: ContextVar[float | None] = ContextVar("memory_budget", default=None)
 
@@ -36,15 +39,34 @@ def memory_budget(gigabytes: float | None) -> Iterator[None]:
         _budget.reset(token)
 
 
-def choose_device(name: str) -> torch.device:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
-        raise InputError(f"device={name}: expected auto, cpu, cuda or cuda:N")
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+def choose_device(name: torch.device | str | int) -> torch.device:
+    """Without an index, CUDA is this process's GPU under torchrun, and otherwise the current one."""
+    name = f"cuda:{name}" if isinstance(name, int) else str(name)
+    if not re.fullmatch(r"auto|cpu(:0)?|cuda(:\d{1,3})?", name):
+        raise InputError(f"device={name}: expected auto, cpu, cuda or cuda:N. Other devices are not supported")
+    if name.startswith("cpu") or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", current))
     if index >= torch.cuda.device_count():
         raise InputError(f"device={name}: needs CUDA device {index}, but this torch sees {torch.cuda.device_count()}")
-    return torch.device("cuda", index)
+    if _has_kernels_for(index):
+        return torch.device("cuda", index)
+    cause = f"torch {torch.__version__} has no kernels for this GPU, {torch.cuda.get_device_name(index)}"
+    if name != "auto":
+        raise InputError(f"device={name}: {cause}. Install a build that has, or use device=cpu")
+    warnings.warn(f"{cause}, so the CPU is used", stacklevel=2)
+    return torch.device("cpu")
+
+
+def _has_kernels_for(index: int) -> bool:
+    """Machine code (sm) runs on the later GPUs of its own generation, and PTX (compute) on all later ones."""
+    major, minor = torch.cuda.get_device_capability(index)
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))  # none under ROCm
+    return not builds or any(
+        (int(generation), int(revision)) <= (major, minor) and (kind == "compute" or int(generation) == major)
+        for kind, generation, revision in builds
+    )
 
 
 def budget_bytes(device: torch.device) -> int:
@@ -79,9 +101,7 @@ def giving_way(free: Callable[[], bool]) -> Iterator[None]:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    """CUDA and its libraries also allocate for themselves, and their failures reach torch only as text."""
-    signs = "CUDA error: out of memory", "_ALLOC_FAILED"
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY)
 
 
 def shrinking(function: Callable[P, T]) -> Callable[P, T]:
@@ -94,21 +114,33 @@ def shrinking(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         global _halvings
-        before = _halvings
+        before, is_first_attempt = _halvings, True
         while True:
+            tried = _halvings
             try:
                 return function(*args, **kwargs)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                if not any(free() for free in _caches):
-                    if _halvings >= _MAX_HALVINGS:
+                freed = sum(free() for free in (_free_fft_plans, *_caches))
+                if not (freed and is_first_attempt):  # each attempt makes new plans
+                    if tried >= _MAX_HALVINGS:
                         _halvings = before
                         raise
-                    _halvings += 1
+                    _halvings = max(_halvings, tried + 1)  # threads that fail together halve once
+            is_first_attempt = False
             torch.cuda.empty_cache()  # outside the handler, where the failed attempt's tensors are free
 
     return wrapped
+
+
+def _free_fft_plans() -> bool:
+    """cuFFT keeps a plan for each shape outside torch's allocator, so `empty_cache` leaves them."""
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    filled = [plans for index in devices if (plans := torch.backends.cuda.cufft_plan_cache[index]).size]
+    for plans in filled:
+        plans.clear()
+    return bool(filled)
 
 
 def allocate(like: Tensor, *shape: int) -> Tensor:
@@ -137,9 +169,9 @@ def send_all(tensors: Sequence[Tensor], device: torch.device, dtype: torch.dtype
         if tensor.device != device or dtype not in (None, tensor.dtype):
             kinds.setdefault((tensor.device, tensor.dtype), []).append(position)
     for positions in kinds.values():
-        own = [tensors[position] for position in positions]
-        joined = send(torch.cat(own, out=_pinned_room(own) if device.type == "cuda" else None), device)
-        parts = joined.to(dtype or joined.dtype).split([len(tensor) for tensor in own])
+        alike = [tensors[position] for position in positions]
+        joined = send(torch.cat(alike, out=_pinned_room(alike) if device.type == "cuda" else None), device)
+        parts = joined.to(dtype or joined.dtype).split([len(tensor) for tensor in alike])
         for position, part in zip(positions, parts, strict=True):
             sent[position] = part
     return sent
@@ -149,4 +181,5 @@ def _pinned_room(tensors: Sequence[Tensor]) -> Tensor | None:
     """Joining host tensors straight into pinned memory spares `send` a copy. Autograd does not allow it."""
     if not tensors[0].is_cpu or any(tensor.requires_grad for tensor in tensors):
         return None
-    return torch.empty(sum(map(len, tensors)), *tensors[0].shape[1:], dtype=tensors[0].dtype, pin_memory=True)
+    shape = sum(map(len, tensors)), *tensors[0].shape[1:]
+    return torch.empty(shape, dtype=tensors[0].dtype, device="cpu", pin_memory=True)

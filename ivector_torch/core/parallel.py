@@ -17,7 +17,8 @@ U = TypeVar("U")
 
 MAX_TASKS = 32
 _MAX_WORKERS = 16  # beyond this they queue for the interpreter lock, so each gets several cores instead
-_worker = threading.local()
+# Threads that a worker starts inherit this. If they waited for the pool, all its workers might be waiting for them.
+_is_in_pool = contextvars.ContextVar("is_in_pool", default=False)
 
 
 @functools.cache
@@ -33,7 +34,7 @@ def protect_forked_children() -> None:
 def worker_count(device: torch.device) -> int:
     """How many blocks `map_blocks` would work on at once, called from here."""
     protect_forked_children()
-    is_serial = device.type != "cpu" or torch.is_grad_enabled() or hasattr(_worker, "busy")
+    is_serial = device.type != "cpu" or torch.is_grad_enabled() or _is_in_pool.get()
     return 1 if is_serial else min(torch.get_num_threads(), _MAX_WORKERS)
 
 
@@ -49,6 +50,7 @@ def map_blocks(function: Callable[[T], U], blocks: Sequence[T], device: torch.de
     inference = torch.is_inference_mode_enabled()
 
     def run(block: T) -> U:
+        _is_in_pool.set(True)
         with torch.inference_mode(inference), torch.no_grad():
             return function(block)
 
@@ -87,7 +89,7 @@ def _in_order(pool: ThreadPoolExecutor, function: Callable[[T], U], items: Itera
     pending: deque[Future[U]] = deque()
     try:
         for item in items:
-            pending.append(pool.submit(contextvars.copy_context().run, function, item))
+            pending.append(_submit(pool, functools.partial(contextvars.copy_context().run, function, item)))
             if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:
@@ -96,22 +98,29 @@ def _in_order(pool: ThreadPoolExecutor, function: Callable[[T], U], items: Itera
         wait([future for future in pending if not future.cancel()])  # nothing goes on writing after a failure
 
 
+def _submit(pool: ThreadPoolExecutor, task: Callable[[], U]) -> Future[U]:
+    """Pools take no more work once the main thread has ended, and the host's other threads may outlive it."""
+    try:
+        return pool.submit(task)
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
+    done: Future[U] = Future()
+    done.set_result(task())
+    return done
+
+
 @functools.cache
 def _pool(process: int, threads: int) -> ThreadPoolExecutor:
     """Keyed by process because threads do not survive a fork."""
     workers = min(threads, _MAX_WORKERS)
-    started = threading.Barrier(workers)
 
-    def start(_: int) -> None:
-        _worker.busy = True
+    def start_worker() -> None:
         torch.get_num_threads()  # torch sets a thread's count on first use, which would undo the next line
         torch.set_num_threads(threads // workers)
-        started.wait()
+        # The count is per thread, but the last call also sets the default for new threads: put that back.
+        restore = threading.Thread(target=torch.set_num_threads, args=(threads,))
+        restore.start()
+        restore.join()
 
-    pool = ThreadPoolExecutor(workers)
-    list(pool.map(start, range(workers)))
-    # The count is per thread, but the last call also sets the default for new threads: put that back.
-    restore = threading.Thread(target=torch.set_num_threads, args=(threads,))
-    restore.start()
-    restore.join()
-    return pool
+    return ThreadPoolExecutor(workers, initializer=start_worker)

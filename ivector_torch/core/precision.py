@@ -1,71 +1,66 @@
 """Keeping float32 products in float32, whatever the host program allows.
 
-TF32 keeps 10 bits of each factor. A log-likelihood is a small difference of large products, so that changes decisions.
-cuDNN uses TF32 by default, and NVIDIA's containers turn it on for matrix products too.
+cuDNN rounds factors to TF32 by default, and NVIDIA's containers turn that on for matrix products too.
 """
 
-import functools
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
+# A flag that was never set follows its backend's "all", and that follows the generic one. Reading gives the result.
+# The attributes of `torch.backends` are not used, since that of mkldnn's "all" sets the generic flag.
+_read_flag, _write_flag = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+_GENERAL_FLAGS = ("generic", "all"), ("mkldnn", "all"), ("cuda", "all")
+_CPU_FLAGS = ("mkldnn", "matmul"), ("mkldnn", "conv"), ("mkldnn", "rnn")
+_CUDA_FLAGS = ("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn")
+
 
 @dataclass
-class _Holders:
-    """The flags belong to the whole process, so the first to enter sets them and the last to leave restores them."""
+class _Callers:
+    """The flags belong to the whole process, so the last caller to leave restores them."""
 
     count: int = 0
     restore: ExitStack = field(default_factory=ExitStack)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-@functools.cache
-def _holders(process: int) -> _Holders:
-    """Keyed by process, since a lock may be held at the moment of a fork."""
-    return _Holders()
+_callers_by_process: dict[int, _Callers] = {}  # a lock may be held at the moment of a fork
 
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    holders = _holders(os.getpid())
-    with holders.lock:
-        if not holders.count:
-            _forbid_rounding(holders.restore)
-        holders.count += 1
+    callers = _callers_by_process.setdefault(os.getpid(), _Callers())
+    with callers.lock:
+        _forbid_rounding(callers.restore)
+        callers.count += 1
     try:
         yield
     finally:
-        with holders.lock:
-            holders.count -= 1
-            if not holders.count:
-                holders.restore.close()
+        with callers.lock:
+            callers.count -= 1
+            if not callers.count:
+                callers.restore.close()
 
 
 def _forbid_rounding(restore: ExitStack) -> None:
-    backends: Any = torch.backends
-    operations = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
-    for operation in operations:
-        restore.callback(_set_precision, operation, operation.fp32_precision)
-    # torch also has two older flags, and refuses to read one that the newer flags contradict. So they move together.
-    with suppress(RuntimeError):
-        if (level := torch.get_float32_matmul_precision()) != "highest":
-            restore.callback(torch.set_float32_matmul_precision, level)
-            torch.set_float32_matmul_precision("highest")
-    with suppress(RuntimeError):
-        if backends.cudnn.allow_tf32:
-            restore.callback(setattr, backends.cudnn, "allow_tf32", True)
-            backends.cudnn.allow_tf32 = False
-    for operation in operations:
-        if operation.fp32_precision != "none":
-            _set_precision(operation, "ieee")
-
-
-def _set_precision(operation: Any, precision: str) -> None:
-    """A flag that is never set keeps following the more general ones."""
-    if operation.fp32_precision != precision:
-        operation.fp32_precision = precision
+    """From the top down: a flag that still differs has a value of its own, so none that follows another is written."""
+    flags = _CPU_FLAGS + (_CUDA_FLAGS if torch.cuda.is_initialized() else ())
+    if all(_read_flag(*flag) in ("none", "ieee") for flag in flags):
+        return
+    for flag in _GENERAL_FLAGS:  # cleared first, so that what is read of the products' flags is their own
+        restore.callback(_write_flag, *flag, _read_flag(*flag))
+        _write_flag(*flag, "none")
+    for flag in ("mkldnn", "matmul"), ("cuda", "matmul"):
+        restore.callback(_write_flag, *flag, _read_flag(*flag))
+    with suppress(RuntimeError):  # torch refuses to read its older flag where the newer ones contradict it
+        restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    _write_flag("generic", "all", "ieee")
+    for flag in flags:
+        if (value := _read_flag(*flag)) != "ieee":
+            restore.callback(_write_flag, *flag, value)
+            _write_flag(*flag, "ieee")

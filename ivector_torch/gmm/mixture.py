@@ -19,6 +19,9 @@ from ivector_torch.kernels import is_tuned_for
 from ivector_torch.kernels.densities import LN2, Densities, Groups, ShortlistKernel
 from ivector_torch.kernels.products import matmul, reused_size
 
+_BLOCKS_AT_ONCE = 16  # a block of frames is divided among the lists, and each part should still be large
+_LEAST_FRAMES = 512  # an utterance's sums take as much memory as so many frames do
+
 
 class Moments(NamedTuple):
     """Sums of γ times the expanded frames."""
@@ -96,8 +99,8 @@ class DiagonalGMM(Aligner):
                 parts = (self.moments([utterances[i][piece] for i in group], second_order) for piece in pieces)
                 linear, squares = functools.reduce(Moments.plus, parts)
                 rows = send(torch.tensor(group), device)
-                for whole, own in zip((counts, first), _about_the_means(linear, offsets), strict=True):
-                    whole.index_copy_(0, rows, own)
+                for whole, part in zip((counts, first), _about_the_means(linear, offsets), strict=True):
+                    whole.index_copy_(0, rows, part)
                 if squares is not None:
                     total += torch.cat([linear.detach().sum(0), squares], 1)
             return total
@@ -107,14 +110,21 @@ class DiagonalGMM(Aligner):
         total = add_blocks(collect, [groups[i::tasks] for i in range(tasks)] or [[]], device)
         return Statistics(counts, first, _second_order(total, offsets) if second_order else None)
 
+    def statistics_of_batch(self, features: Tensor) -> Statistics:
+        if not torch.compiler.is_compiling():
+            return super().statistics_of_batch(features)
+        expanded = self.expand(features)  # nothing here may depend on the sizes, which a graph leaves open
+        linear = self.densities(expanded).weigh(expanded[..., : 1 + self.means.shape[1]])
+        return Statistics(*_about_the_means(linear, self.means - self.centre))
+
     def statistics_given(self, frames: Frames, posteriors: Tensor) -> Statistics:
         """The plain form of `statistics`, from posteriors [frames, C] that are packed like the frames."""
         expanded, offsets = self.expand(frames.values), self.means - self.centre
         if torch.compiler.is_compiling():  # a graph cannot split by the lengths, so each utterance masks the others
             ends = frames.lengths.to(expanded.device).cumsum(0)[:, None]
             position = torch.arange(expanded.shape[0], device=expanded.device)
-            is_own = (position < ends) & (position >= ends - frames.lengths.to(ends)[:, None])
-            moments = torch.einsum("tc,btk->bck", posteriors, is_own[..., None] * expanded)
+            is_inside = (position < ends) & (position >= ends - frames.lengths.to(ends)[:, None])
+            moments = torch.einsum("tc,btk->bck", posteriors, is_inside[..., None] * expanded)
         elif expanded.is_cpu:
             pairs = zip(*(part.split(frames.lengths.tolist()) for part in (posteriors, expanded)), strict=True)
             moments = torch.stack([weights.T @ values for weights, values in pairs])
@@ -166,10 +176,6 @@ def _second_order(moments: Tensor, offsets: Tensor) -> Tensor:
     return (square - offsets * (2 * linear - count * offsets)).detach()
 
 
-_BLOCKS_AT_ONCE = 16  # a block of frames is divided among the lists, and each part should still be large
-_LEAST_FRAMES = 512  # an utterance's sums take as much memory as so many frames do
-
-
 class ShortlistGMM(DiagonalGMM):
     """The best Gaussian of a small `selector` picks a frame's list. The posteriors of all other Gaussians are zero."""
 
@@ -204,5 +210,5 @@ class ShortlistGMM(DiagonalGMM):
         if not is_tuned_for(self.means):
             return super().moments(utterances, second_order)
         tuned = self._derived("kernel", lambda: ShortlistKernel(self.lists, self.coefficients_about(self.centre)))
-        expanded, lengths = self.expand(torch.cat(list(utterances))), torch.tensor([len(one) for one in utterances])
+        expanded, lengths = self.expand(torch.cat(list(utterances))), torch.tensor(list(map(len, utterances)))
         return Moments(*tuned.moments(expanded, self.choose(expanded), lengths, second_order))

@@ -96,6 +96,10 @@ class Aligner(Model):
     def statistics(self, frames: Frames, second_order: bool = True) -> Statistics:
         raise NotImplementedError
 
+    def statistics_of_batch(self, features: Tensor) -> Statistics:
+        """Without the second order, of utterances of one length [B, N, D]."""
+        return self.statistics(Frames.pack(features.unbind()), second_order=False)
+
     def log_likelihood(self, frames: Tensor) -> Tensor:
         """[N, D] to [N]."""
         raise NotImplementedError

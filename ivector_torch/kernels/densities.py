@@ -14,6 +14,7 @@ from ivector_torch.kernels.products import matmul, operand, products
 
 LN2 = math.log(2)
 _NEGLIGIBLE = -60.0  # log₂ of the least posterior: smaller ones lead to denormal numbers, which slow the next product
+_LEAST_TILE, _LARGEST_TILE = 16, 256  # rows
 
 
 class Densities(NamedTuple):
@@ -59,18 +60,16 @@ class ShortlistKernel:
         tile = 32 if len(expanded) >= 32 * count * len(lengths) else 16
         slots, tiles = _tiled(choices, lengths, count, tile)
         columns = min(round_up(1 + dimension, 16), expanded.shape[1])  # whole SIMD vectors are faster
-        sums, squares = (
-            expanded.new_zeros(count, len(lengths), size, columns),
-            expanded.new_zeros(self.components, dimension),
-        )
-        for index, own in enumerate(slots.split(tiles.sum(1).tolist())):
-            if not len(own):
+        sums = expanded.new_zeros(count, len(lengths), size, columns)
+        squares = expanded.new_zeros(self.components, dimension)
+        for index, list_slots in enumerate(slots.split(tiles.sum(1).tolist())):
+            if not len(list_slots):
                 continue
-            frames = expanded.index_select(0, own.flatten().clamp_min(0))
+            frames = expanded.index_select(0, list_slots.flatten().clamp_min(0))
             relative, total, _ = Densities.of(matmul(self.coefficients[index], frames.T))
-            frames *= ((own.flatten() >= 0) / total)[:, None]
-            by_tile = frames.new_empty(len(own), size, columns)
-            left, right = relative.view(size, -1, tile).transpose(0, 1), frames.unflatten(0, own.shape)[..., :columns]
+            frames *= ((list_slots.flatten() >= 0) / total)[:, None]
+            by_tile = frames.new_empty(len(list_slots), size, columns)
+            left, right = relative.view(size, -1, tile).transpose(0, 1), frames.unflatten(0, (-1, tile))[..., :columns]
             products(operand(left), operand(right), operand(by_tile))
             sums[index].index_add_(0, torch.repeat_interleave(tiles[index]), by_tile)
             if second_order:
@@ -83,9 +82,8 @@ class ShortlistKernel:
         places, utterances = self.places, torch.arange(batch)[:, None]
         rows = (places // size * batch + utterances) * size + places % size
         offsets = self.starts + utterances * count * size
-        return embedding_bag(rows.flatten(), sums.view(-1, columns), offsets.flatten(), mode="sum").unflatten(
-            0, (batch, -1)
-        )
+        totals = embedding_bag(rows.flatten(), sums.view(-1, columns), offsets.flatten(), mode="sum")
+        return totals.unflatten(0, (batch, -1))
 
 
 def _tiled(choices: Tensor, lengths: Tensor, count: int, tile: int) -> tuple[Tensor, Tensor]:
@@ -96,9 +94,6 @@ def _tiled(choices: Tensor, lengths: Tensor, count: int, tile: int) -> tuple[Ten
     slots = order.new_full((len(order) + int(padding.sum()),), -1)
     slots[torch.arange(len(order)) + (padding.cumsum(0) - padding)[cells]] = order
     return slots.view(-1, tile), ((frames + padding) // tile).view(count, -1)
-
-
-_LEAST_TILE, _LARGEST_TILE = 16, 256  # rows
 
 
 class Groups:

@@ -1,8 +1,4 @@
-"""Matrix products by the fastest library for the device: large ones, thin batched ones, and those with T.
-
-NumPy's OpenBLAS has AVX-512 kernels for these that are twice as fast as torch.bmm on AMD processors, and NumPy slices
-ten times faster than torch. Where those kernels exist, `operand` turns a tensor into an array over the same memory.
-"""
+"""Matrix products by the fastest library for the device: large ones, thin batched ones, and those with T."""
 
 import functools
 import itertools
@@ -23,6 +19,9 @@ from ivector_torch.kernels import is_tuned_for
 # NumPy's OpenBLAS is a third faster.
 _PREFER_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _LEAST_PRODUCTS = 3_000_000  # below this, the overhead of calling either outweighs the gain
+_MAX_PRODUCTS = 100**3  # up to here OpenBLAS copies no operand, and stays on the calling thread
+
+Operand = Any  # a tensor or an array. Use only what they share: slices, `swapaxes`, `shape` and arithmetic
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -55,15 +54,15 @@ def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 @functools.cache
-def numpy_blas() -> dict[str, Any]:
+def _numpy_blas() -> dict[str, Any]:
     """What threadpoolctl says of the library that NumPy's wheel carries; nothing for another build of NumPy."""
-    found = (one for one in threadpoolctl.threadpool_info() if "numpy" in Path(one["filepath"]).parent.name)
-    return next(found, {})
+    libraries = threadpoolctl.threadpool_info()
+    return next((library for library in libraries if "numpy" in Path(library["filepath"]).parent.name), {})
 
 
 def prefers_openblas() -> bool:
     """Only where this thread is to use one core and OpenBLAS does so too, since its count is the whole process's."""
-    library = numpy_blas()
+    library = _numpy_blas()
     is_avx2 = library.get("architecture") in ("Haswell", "Zen")
     return is_avx2 and library["num_threads"] == 1 and torch.get_num_threads() == 1
 
@@ -83,16 +82,16 @@ def reused_size(count: int) -> int:
     return round_up(count, 16) if count <= 240 else round_up(count + 16, 2 ** ((count + 15).bit_length() - 4)) - 16
 
 
-Operand = Any  # a tensor or an array. Use only what they share: slices, `swapaxes`, `shape` and arithmetic
-
-_MAX_PRODUCTS = 100**3  # up to here OpenBLAS copies no operand, and stays on the calling thread
-
-
 def _numpy_has_small_kernels() -> bool:
-    return numpy_blas().get("architecture") in ("SkylakeX", "Cooperlake", "SapphireRapids")
+    return _numpy_blas().get("architecture") in ("SkylakeX", "Cooperlake", "SapphireRapids")
 
 
 def operand(tensor: Tensor) -> Operand:
+    """What `products` takes: an array over the same memory where NumPy is the faster, and otherwise the tensor.
+
+    For batches in which one size is about 16, OpenBLAS's AVX-512 kernels are twice as fast as torch.bmm on AMD
+    processors. NumPy also slices ten times faster than torch.
+    """
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
     return tensor.detach().numpy() if is_plain and (_numpy_has_small_kernels() or prefers_openblas()) else tensor
 

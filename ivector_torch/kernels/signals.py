@@ -1,8 +1,4 @@
-"""Long Fourier transforms, the powers of spectra, and resampling by a simple ratio.
-
-torchaudio's convolution then has only one or two output channels, and takes ten times as long as a matrix product
-that applies its filter at many positions at once.
-"""
+"""Long Fourier transforms, the powers of spectra, and resampling by a simple ratio."""
 
 import functools
 import math
@@ -19,6 +15,8 @@ from ivector_torch.core.memory import block_size
 from ivector_torch.core.spans import spans
 from ivector_torch.kernels import is_tuned_for
 from ivector_torch.kernels.products import matmul
+
+TILE_PHASES = 64  # output samples per row: enough columns for an efficient product
 
 
 def magnitudes(spectra: Tensor) -> Tensor:
@@ -45,13 +43,14 @@ def long_inverse(spectra: Tensor) -> Tensor:
     return torch.from_numpy(scipy.fft.irfft(spectra.numpy())) if is_tuned_for(spectra) else torch.fft.irfft(spectra)
 
 
-TILE_PHASES = 64  # output samples per row: enough columns for an efficient product
-
-
 @functools.lru_cache(maxsize=8)
 @torch.inference_mode(False)
 def tiled_resampler(resampler: Any) -> Callable[[Tensor], Tensor]:
-    """What a `torchaudio.transforms.Resample` computes of [samples], with a few samples too many at the end."""
+    """What a `torchaudio.transforms.Resample` computes of [samples], with a few samples too many at the end.
+
+    By a ratio such as 48 to 16 kHz its convolution has only one or two output channels, and takes ten times as long
+    on a CPU as a matrix product that applies the filter at many positions at once.
+    """
     taps, stride, reach = resampler.kernel[:, 0].T, resampler.orig_freq, resampler.width  # [inputs, phases]
     repeats = math.ceil(TILE_PHASES / taps.shape[1])
     tiled = torch.cat([pad(taps, (0, 0, n * stride, (repeats - 1 - n) * stride)) for n in range(repeats)], 1)

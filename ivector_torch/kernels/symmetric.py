@@ -1,9 +1,8 @@
 """Batches of symmetric R×R matrices: the plain form, and the CPU's in strips at about half the memory and work.
 
-Nearly all the arithmetic is in batched products, which run much faster than LAPACK does at these sizes.
-
-Each matrix is its upper triangle, cut into strips of rows. A strip of the whole batch, [n, rows, R − top], is dense,
-so sums over Gaussians or utterances are plain matrix products.
+In strips, each matrix is its upper triangle, cut into groups of rows. A strip of the whole batch, [n, rows, R − top],
+is dense, so sums over Gaussians or utterances are plain matrix products. So is nearly all the arithmetic of solving,
+which runs much faster than LAPACK does at these sizes.
 """
 
 import math
@@ -21,6 +20,11 @@ from ivector_torch.core.parallel import for_blocks, map_blocks, worker_count
 from ivector_torch.core.spans import round_up, spans
 from ivector_torch.kernels.products import Operand, as_tensor, matmul, operand, products, transposed
 
+_STRIP_ROWS = 16
+_VECTOR = 16  # products are much faster on rows of whole SIMD vectors, so the right-hand sides are padded with zeros
+_PANEL_COLUMNS = 64
+_FEW_UNKNOWNS = 1600  # in a batch. Up to here LAPACK beats the strips' many calls: measured at ranks 50 to 600, on AVX2
+
 
 class Solution(NamedTuple):
     """Of systems A x = b. Where a matrix is not positive definite, its other results mean nothing."""
@@ -32,7 +36,7 @@ class Solution(NamedTuple):
 
 
 class SymmetricBatch(Protocol):
-    """n matrices A_i. `DenseBatch` is the plain form, and `kernels.strips.StripBatch` the tuned one."""
+    """n matrices A_i. `DenseBatch` is the plain form, and `StripBatch` the tuned one."""
 
     @classmethod
     def zeros(cls, count: int, rank: int, like: Tensor) -> Self: ...
@@ -119,15 +123,11 @@ class DenseBatch:
         return factor, Solution(values, halfway.square().sum(1), half_log_determinants, definite)
 
 
-STRIP_ROWS = 16
-_VECTOR = 16  # products are much faster on rows of whole SIMD vectors, so the right-hand sides are padded with zeros
+def _strip_rows(rank: int) -> list[slice]:
+    return [slice(top, min(top + _STRIP_ROWS, rank)) for top in range(0, rank, _STRIP_ROWS)]
 
 
-def strip_rows(rank: int) -> list[slice]:
-    return [slice(top, min(top + STRIP_ROWS, rank)) for top in range(0, rank, STRIP_ROWS)]
-
-
-class Cholesky:
+class _Cholesky:
     """A = UᵀU for the strips of matrices A [n, R, R], together with Z = U⁻ᵀB for right-hand sides B [n, R, K].
 
     Where a matrix is not positive definite, `definite` says so and its other results mean nothing.
@@ -139,18 +139,18 @@ class Cholesky:
         rank, end = self.rank, self.rank + self.sides
         width = round_up(end, _VECTOR)
         self._work = allocate(right, count, width, width)  # [U Z]; the rows below are room for `second_moments`
-        self._scratch = right.new_empty(count, STRIP_ROWS, width)
+        self._scratch = right.new_empty(count, _STRIP_ROWS, width)
         self._steps: list[tuple[slice, Operand]] = []  # each strip's rows, and −U⁻ᵀ of its diagonal block
         work, scratch, targets = operand(self._work), operand(self._scratch), operand(right)
-        negative_identity, failures = -identity(STRIP_ROWS, right), []
-        for rows, strip in zip(strip_rows(rank), strips, strict=True):
+        negative_identity, failures = -identity(_STRIP_ROWS, right), []
+        for rows, strip in zip(_strip_rows(rank), strips, strict=True):
             top, height = rows.start, rows.stop - rows.start
             excess = scratch[:, :height]  # what the rows above explain, less [A B]
             products(transposed(work[:, :top, rows]), work[:, :top, top:], excess[..., top:])
             excess[..., top:rank] -= operand(strip)
             excess[..., rank:end] -= targets[:, rows]
             block, failure = torch.linalg.cholesky_ex(as_tensor(transposed(-excess[..., rows])))
-            if height < STRIP_ROWS:
+            if height < _STRIP_ROWS:
                 negative_identity = negative_identity[:height, :height]
             inverse = operand(torch.linalg.solve_triangular(block, negative_identity, upper=False))
             products(inverse, excess[..., top:], work[:, rows, top:])
@@ -166,12 +166,12 @@ class Cholesky:
         end, columns = self.rank + self.sides, 1 if self.sides == 1 else round_up(self.sides, _VECTOR)
         solution = self._work.new_empty(len(self._work), end, columns)
         solution[:, self.rank :] = -identity(columns, solution)[: self.sides]
-        work, found = operand(self._work), operand(solution)
-        scratch = operand(solution.new_empty(len(solution), STRIP_ROWS, columns))
+        work, unknowns = operand(self._work), operand(solution)
+        scratch = operand(solution.new_empty(len(solution), _STRIP_ROWS, columns))
         for rows, inverse in reversed(self._steps):
             known = scratch[:, : rows.stop - rows.start]
-            products(work[:, rows, rows.stop : end], found[:, rows.stop :], known)
-            products(transposed(inverse), known, found[:, rows])
+            products(work[:, rows, rows.stop : end], unknowns[:, rows.stop :], known)
+            products(transposed(inverse), known, unknowns[:, rows])
         return solution[:, : self.rank, : self.sides]
 
     @np.errstate(all="ignore")
@@ -195,17 +195,13 @@ class Cholesky:
         return -self._work[:, :rank, rank : rank + self.sides]
 
 
-_PANEL_COLUMNS = 64
-_FEW_UNKNOWNS = 1600  # in a batch. Up to here LAPACK beats the strips' many calls: measured at ranks 50 to 600, on AVX2
-
-
 class StripBatch:
-    """See `kernels.symmetric.SymmetricBatch` for what each method computes."""
+    """See `SymmetricBatch` for what each method computes."""
 
     storage: Tensor
 
     def __init__(self, strip: Callable[[int], Tensor], rank: int) -> None:
-        self.strip, self.rank, self.indices = strip, rank, range(len(strip_rows(rank)))
+        self.strip, self.rank, self.indices = strip, rank, range(len(_strip_rows(rank)))
 
     @classmethod
     def of(cls, strips: Sequence[Tensor]) -> Self:
@@ -213,7 +209,7 @@ class StripBatch:
 
     @classmethod
     def zeros(cls, count: int, rank: int, like: Tensor) -> Self:
-        shapes = [(count, rows.stop - rows.start, rank - rows.start) for rows in strip_rows(rank)]
+        shapes = [(count, rows.stop - rows.start, rank - rows.start) for rows in _strip_rows(rank)]
         storage = allocate(like, sum(map(math.prod, shapes))).zero_()
         pieces = storage.split(list(map(math.prod, shapes)))
         batch = cls.of([piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)])
@@ -223,7 +219,7 @@ class StripBatch:
     @classmethod
     def gram(cls, matrix: Tensor, variances: Tensor, transient: bool = False) -> Self:
         """A transient one computes each strip anew whenever it is read."""
-        rank, all_rows = matrix.shape[2], strip_rows(matrix.shape[2])
+        rank, all_rows = matrix.shape[2], _strip_rows(matrix.shape[2])
 
         def strip(index: int) -> Tensor:
             rows = all_rows[index]
@@ -269,9 +265,9 @@ class StripBatch:
             return DenseBatch(self.dense()).solve(right)
         values = torch.empty_like(right)
 
-        def finish(factors: Cholesky, block: slice) -> None:
-            found = factors.second_moments(self._strips(block)) if into_second_moments else factors.solve()
-            values[block] = found[..., 0]
+        def finish(factors: _Cholesky, block: slice) -> None:
+            solved = factors.second_moments(self._strips(block)) if into_second_moments else factors.solve()
+            values[block] = solved[..., 0]
 
         quadratic_forms, *rest = self._factor_in_blocks(right[..., None], finish)
         return Solution(values, quadratic_forms[:, 0], *rest)
@@ -282,7 +278,7 @@ class StripBatch:
         panels = {} if lower is None else {n: lower[n:, n : n + _PANEL_COLUMNS].contiguous() for n in lefts}
 
         @np.errstate(all="ignore")  # the rows of a matrix that is not definite may be NaN
-        def finish(factors: Cholesky, block: slice) -> None:
+        def finish(factors: _Cholesky, block: slice) -> None:
             solved = factors.solve().mT
             if lower is None:
                 out[block] = solved
@@ -293,11 +289,11 @@ class StripBatch:
 
         return Solution(out, *self._factor_in_blocks(rows.mT, finish))
 
-    def _factor_in_blocks(self, right: Tensor, finish: Callable[[Cholesky, slice], None]) -> list[Tensor]:
+    def _factor_in_blocks(self, right: Tensor, finish: Callable[[_Cholesky, slice], None]) -> list[Tensor]:
         """`finish` uses each block's factors while they are in the cache. Returns the last three of a `Solution`."""
 
         def factor(block: slice) -> tuple[Tensor, Tensor, Tensor]:
-            factors = Cholesky(self._strips(block), right[block])
+            factors = _Cholesky(self._strips(block), right[block])
             finish(factors, block)
             return factors.quadratic_forms, factors.half_log_determinants, factors.definite
 
@@ -308,6 +304,6 @@ class StripBatch:
 def system_blocks(count: int, rank: int, device: torch.device) -> list[slice]:
     """Blocks that are large enough to hide the cost of the many calls, and that leave work for every core."""
     # A step reads a quarter of each matrix at most, and only that has to stay in the cache.
-    workers, size = worker_count(device), block_size(rank * (rank + STRIP_ROWS), device)
+    workers, size = worker_count(device), block_size(rank * (rank + _STRIP_ROWS), device)
     rounds = max(1, math.ceil(count / size / workers))
     return spans(count, max(math.ceil(count / (rounds * workers)), size // 4, 1))

@@ -6,6 +6,7 @@ import json
 import os
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from ivector_torch.core.model import identity_of
 from ivector_torch.io.atomic import appearing
 
 CACHE_VERSION = 3  # raise it whenever the same inputs and options would give other values
+_MISSING_OR_DAMAGED = FileNotFoundError, KeyError, TypeError, ValueError, safetensors.SafetensorError
 _WRITERS = 4
 _UNWRITTEN_BYTES = 2**30  # of host memory, at which the computation waits for the disk
 
@@ -42,29 +44,24 @@ class Cache:
         return self.folder is not None and (self.folder / f"{name}.safetensors").exists()
 
     def get(self, name: str) -> Entry | None:
+        """None for a damaged entry too, which is then computed again."""
         if self.folder is None:
             return None
         path = self.folder / f"{name}.safetensors"
         if path.exists() and not os.access(path, os.R_OK):
             warnings.warn(f"{self.folder}: entries that you may not read are computed again", stacklevel=1)
             return None
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                keys = file.keys()
-                return Entry({key: file.get_tensor(key) for key in keys}, json.loads(file.metadata()["notes"]))
-        except (
-            FileNotFoundError,
-            KeyError,
-            TypeError,
-            ValueError,
-            safetensors.SafetensorError,
-        ):  # a damaged entry is computed again
-            return None
+        with suppress(*_MISSING_OR_DAMAGED), safetensors.safe_open(path, "pt") as file:
+            keys = file.keys()
+            return Entry({key: file.get_tensor(key) for key in keys}, json.loads(file.metadata()["notes"]))
+        return None
 
     def put(self, name: str, entry: Entry) -> None:
         if self.folder is None:
             return
-        with appearing(self.folder / f"{name}.safetensors") as partial:
+        path = self.folder / f"{name}.safetensors"
+        # Windows refuses to replace a file that another run is reading. The entry that is there serves as well.
+        with suppress(PermissionError) if path.exists() else nullcontext(), appearing(path) as partial:
             partial.touch()
             mode = partial.stat().st_mode  # the umask's; safetensors would leave a file that only its owner can read
             tensors = {key: tensor.cpu().contiguous() for key, tensor in entry.tensors.items()}
@@ -92,8 +89,8 @@ class DeviceCache(Cache):
         return name in self._unwritten or super().has(name)
 
     def get(self, name: str) -> Entry | None:
-        if name in self._resident:
-            return self._resident[name]
+        if entry := self._resident.get(name):
+            return entry
         self._finish(name)
         return super().get(name)
 
@@ -106,14 +103,17 @@ class DeviceCache(Cache):
             if write.done() or sum(size for _, size in self._unwritten.values()) > _UNWRITTEN_BYTES:
                 self._finish(other)
         self.hold(name, entry)
-        tensors = {key: one.contiguous().to("cpu", non_blocking=True, copy=True) for key, one in entry.tensors.items()}
+        tensors = {
+            key: tensor.contiguous().to("cpu", non_blocking=True, copy=True) for key, tensor in entry.tensors.items()
+        }
         copied, notes = torch.cuda.current_stream(self._device).record_event(), copy.deepcopy(entry.notes)
 
         def write_when_copied() -> None:
             copied.synchronize()
             Cache.put(self, name, Entry(tensors, notes))
 
-        self._unwritten[name] = self.writers.submit(write_when_copied), sum(one.nbytes for one in tensors.values())
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        self._unwritten[name] = self.writers.submit(write_when_copied), size
 
     def hold(self, name: str, entry: Entry) -> None:
         size = sum(tensor.nbytes for tensor in entry.tensors.values() if tensor.is_cuda)

@@ -24,7 +24,7 @@ from ivector_torch.store import models
 
 M = TypeVar("M", bound=Model)
 Observer = Callable[[float], None]
-_PATIENCE = timedelta(hours=12)  # for a slower process to finish its share; a dead one is noticed at once
+_PATIENCE = timedelta(hours=12)  # for a slower process. Ending the job when one has died is up to the launcher
 
 
 @option_set
@@ -56,14 +56,14 @@ class Run:
         `before` runs first, outside the stage, unless everything is cached.
         """
         name, console = f"checkpoints/{digest(key, iterations)}", self.console
-        entry = self.cache.get(name)
+        if entry := self.cache.get(name):  # copied, since Windows cannot replace a file that is mapped
+            entry = Entry({key: tensor.clone() for key, tensor in entry.tensors.items()}, entry.notes)
         # Only if every process sees the same checkpoint may they skip the same steps.
         agreed = len(set(self.world.gather(None if entry is None else len(entry.notes["objective"])))) == 1
         model, observe = None, console.observer(stage)
         objectives = console.objectives[stage]
         if entry is not None and agreed:
-            tensors = {key: tensor.clone() for key, tensor in entry.tensors.items()}
-            model = models.put_together(entry.notes["model"], tensors).to(self.device)
+            model = models.put_together(entry.notes["model"], entry.tensors).to(self.device)
             objectives += entry.notes["objective"]
             if len(objectives) == iterations:
                 console.say(f"  cached    {stage}")

@@ -19,6 +19,8 @@ from ivector_torch.kernels.products import add_outer, matmul, project
 from ivector_torch.tv.subspace import Subspace
 
 Batches = Statistics | Iterable[Statistics]  # read once per iteration, so not a generator
+_POWER_ITERATIONS = 2
+_RELEVANCE = 1.0  # frames: keeps a Gaussian that an utterance barely touched from counting in full
 
 
 @option_set
@@ -118,20 +120,20 @@ class SubspaceAccumulator:
     @shrinking
     def _solve(self, options: SubspaceOptions, share: range) -> tuple[Tensor, Tensor]:
         """The new T and Σ of a share of the Gaussians, and zeros for the others."""
-        old, own = self.subspace, slice(share.start, share.stop)
+        old, part = self.subspace, slice(share.start, share.stop)
         rescaling = self.minimum_divergence() if options.minimum_divergence else None
         matrix, variances = allocate(old.matrix, *old.matrix.shape), torch.zeros_like(old.variances)
-        matrix[: own.start], matrix[own.stop :] = 0, 0
+        matrix[: part.start], matrix[part.stop :] = 0, 0
         if share:
             # T_c = (Σ_u F_uc E[w]ᵀ) (Σ_u N_uc E[w wᵀ])⁻¹ (7)
-            solution = self.moments[own].solve_rows(self.cross[:, own].permute(1, 2, 0), rescaling, out=matrix[own])
+            solution = self.moments[part].solve_rows(self.cross[:, part].permute(1, 2, 0), rescaling, out=matrix[part])
             # Σ_c = (Σ_u S_uc − diag((Σ_u F_uc E[w]ᵀ) T_cᵀ)) / Σ_u N_uc (8)
-            residual = (self.second[own] - solution.quadratic_forms) / self.counts[own, None]
-            floored = residual.to(matrix.dtype).maximum(options.variance_floor * old.ubm_variances[own])
+            residual = (self.second[part] - solution.quadratic_forms) / self.counts[part, None]
+            floored = residual.to(matrix.dtype).maximum(options.variance_floor * old.ubm_variances[part])
             # A Gaussian that saw too few frames keeps its T_c and Σ_c.
-            updated = solution.definite & (self.counts[own] >= options.min_count)
-            variances[own] = floored.where(updated[:, None] & options.update_variances, old.variances[own])
-            starved = own.start + (~updated).nonzero()[:, 0]
+            updated = solution.definite & (self.counts[part] >= options.min_count)
+            variances[part] = floored.where(updated[:, None] & options.update_variances, old.variances[part])
+            starved = part.start + (~updated).nonzero()[:, 0]
             matrix[starved] = old.matrix[starved] if rescaling is None else old.matrix[starved] @ rescaling
         return matrix, variances
 
@@ -159,7 +161,7 @@ def refine_subspace(
     In a `world`, each process passes its own part of the statistics. `prior` holds `add_prior`'s arguments.
     """
     options = options or SubspaceOptions()
-    require_rereadable(statistics)
+    _require_rereadable(statistics)
     for _ in range(options.iteration_count):
         accumulator = _e_step(subspace, statistics)
         subspace.forget_derived()
@@ -193,13 +195,9 @@ def _e_step(subspace: Subspace, statistics: Batches) -> SubspaceAccumulator:
     return accumulator
 
 
-def require_rereadable(statistics: Batches) -> None:
+def _require_rereadable(statistics: Batches) -> None:
     if isinstance(statistics, Iterator):
         raise InputError("training reads the statistics several times: pass a list or a loader, not a generator")
-
-
-_POWER_ITERATIONS = 2
-_RELEVANCE = 1.0  # frames: keeps a Gaussian that an utterance barely touched from counting in full
 
 
 def random_subspace(ubm: Aligner, rank: int, seed: int = 0) -> Subspace:
@@ -216,7 +214,7 @@ def spectral_subspace(start: Subspace, statistics: Batches, world: World = ALONE
 
     A pass needs no R×R matrix per utterance, so it costs a fraction of an EM iteration.
     """
-    require_rereadable(statistics)
+    _require_rereadable(statistics)
     basis = start.matrix
     for _ in range(_POWER_ITERATIONS):
         image, energy, shares = _power_step(start, basis, statistics)

@@ -1,8 +1,11 @@
 """A host program's TF32 settings reach no kernel, and are left as they were."""
 
+import itertools
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,42 +21,83 @@ def precisions():
     return [flag.fp32_precision for flag in FLAGS]
 
 
-def older_flags():
-    """Reading one fails if the newer flags contradict it."""
-    return torch.get_float32_matmul_precision(), BACKENDS.cuda.matmul.allow_tf32, BACKENDS.cudnn.allow_tf32
+def all_flags():
+    def or_refusal(read):
+        try:
+            return read()
+        except RuntimeError:
+            return "refused"
+
+    general = BACKENDS.fp32_precision, BACKENDS.cudnn.fp32_precision, BACKENDS.mkldnn.fp32_precision
+    older = (
+        torch.get_float32_matmul_precision,
+        lambda: BACKENDS.cuda.matmul.allow_tf32,
+        lambda: BACKENDS.cudnn.allow_tf32,
+    )
+    return [*general, *precisions(), *map(or_refusal, older)]
+
+
+def reset():
+    torch.set_float32_matmul_precision("highest")
+    for flag in BACKENDS, BACKENDS.cudnn, BACKENDS.cuda.matmul, BACKENDS.mkldnn.matmul:
+        flag.fp32_precision = "none"
 
 
 @pytest.fixture(autouse=True)
 def restored():
-    before = precisions()
     yield
-    torch.set_float32_matmul_precision("highest")
-    for flag, precision in zip(FLAGS, before, strict=True):
-        flag.fp32_precision = precision
+    reset()
 
 
-@pytest.mark.parametrize(
-    "allow",
-    [
-        lambda: None,  # cuDNN allows it by default
-        lambda: torch.set_float32_matmul_precision("high"),
-        lambda: torch.set_float32_matmul_precision("medium"),
-        lambda: setattr(BACKENDS.cuda.matmul, "allow_tf32", True),
-        lambda: setattr(BACKENDS.cuda.matmul, "fp32_precision", "tf32"),
-    ],
-)
-def test_kernels_compute_in_float32_and_restore_the_flags(allow):
+SETTINGS = [
+    lambda: None,  # cuDNN allows TF32 by default
+    lambda: torch.set_float32_matmul_precision("high"),
+    lambda: torch.set_float32_matmul_precision("medium"),
+    lambda: setattr(BACKENDS.cuda.matmul, "allow_tf32", True),
+    lambda: setattr(BACKENDS.cuda.matmul, "fp32_precision", "tf32"),
+    lambda: setattr(BACKENDS.cudnn, "fp32_precision", "tf32"),
+    *(lambda name=name: setattr(BACKENDS, "fp32_precision", name) for name in ("tf32", "bf16", "ieee", "none")),
+]
+
+
+@pytest.mark.parametrize("uses_cuda", [False, True])
+def test_kernels_compute_in_float32_and_the_hosts_settings_act_as_if_none_had_run(uses_cuda, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: uses_cuda)
+
     @kernel
     def failing():
         kernel(precisions)()  # an inner kernel restores nothing yet
-        assert set(precisions()) <= {"ieee", "none"} and older_flags() == ("highest", False, False)
+        assert set(precisions() if uses_cuda else [BACKENDS.mkldnn.matmul.fp32_precision]) <= {"ieee", "none"}
         raise KeyError
 
-    allow()
-    before = precisions()
-    with pytest.raises(KeyError):
-        failing()
-    assert precisions() == before and BACKENDS.cudnn.allow_tf32
+    def call():
+        with pytest.raises(KeyError):
+            failing()
+
+    def history(steps):
+        reset()
+        return [(step(), all_flags())[1] for step in steps]
+
+    for before, after in itertools.product(SETTINGS, repeat=2):
+        expected = history([before, lambda: None, after])
+        assert history([before, call, after]) == expected
+
+
+def test_the_flags_stay_off_until_the_last_thread_has_left():
+    torch.set_float32_matmul_precision("medium")
+    both_inside, first_has_left = threading.Barrier(2, timeout=20), threading.Event()
+
+    @kernel
+    def outlast():
+        both_inside.wait()
+        first_has_left.wait(20)
+        return BACKENDS.mkldnn.matmul.fp32_precision
+
+    with ThreadPoolExecutor(1) as pool:
+        last = pool.submit(outlast)
+        kernel(both_inside.wait)()
+        first_has_left.set()
+    assert last.result() == "ieee" and torch.get_float32_matmul_precision() == "medium"
 
 
 def test_a_command_turns_off_a_containers_tf32_before_torch_reads_it():

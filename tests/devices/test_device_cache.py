@@ -1,6 +1,7 @@
 """The cache of a run on a GPU: it writes while the device computes, and gives way when memory runs out."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -77,6 +78,8 @@ def test_training_fits_wherever_it_would_without_the_cache(start, gpus, tmp_path
         torch.OutOfMemoryError("CUDA out of memory"),
         RuntimeError("CUDA error: out of memory"),
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        RuntimeError("cuFFT error: CUFFT_INTERNAL_ERROR"),
     ],
 )
 def test_memory_that_never_suffices_is_named_with_the_keys(error, gpus, tmp_path):
@@ -90,3 +93,32 @@ def test_memory_that_never_suffices_is_named_with_the_keys(error, gpus, tmp_path
     with pytest.raises(InputError, match="ran out of memory; lower memory="), start_run(ON_GPU, tmp_path, False):
         failing()
     assert attempts == [4096 >> halvings for halvings in range(9)]
+
+
+@pytest.mark.parametrize(("failures", "halvings"), [(1, 0), (3, 2)])
+def test_fft_plans_are_freed_before_batches_are_halved(failures, halvings, gpus):
+    plans_at_the_start = []
+
+    @memory.shrinking
+    def transform():
+        plans_at_the_start.append(gpus.fft_plans[1].size)
+        gpus.fft_plans[1].size += 2
+        if len(plans_at_the_start) <= failures:
+            raise RuntimeError("cuFFT error: CUFFT_INTERNAL_ERROR")
+
+    transform()
+    assert plans_at_the_start == [0] * (1 + failures) and memory._halvings == halvings
+
+
+def test_threads_that_run_out_of_memory_together_halve_once(gpus):
+    together = threading.Barrier(4, timeout=20)
+
+    @memory.shrinking
+    def work(_):
+        if not memory._halvings:
+            together.wait()
+            raise torch.OutOfMemoryError
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert memory._halvings == 1

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import close, planted_statistics, random_gmm
 
-from ivector_torch import Frames
+from ivector_torch import Frames, InputError
 from ivector_torch.core import memory
 from ivector_torch.core.model import Model
 from ivector_torch.frontend import Frontend, FrontendOptions, resample
@@ -52,18 +52,20 @@ def test_batches_shrink_when_memory_runs_out_and_nothing_is_counted_twice(monkey
     assert 20 < torch.no_grad()(lambda: subspace.batch_size)() <= 40
 
 
-def test_the_thread_pool_gives_one_threads_result_and_leaves_new_threads_alone():
-    from concurrent.futures import ThreadPoolExecutor
+@pytest.mark.parametrize(
+    ("capability", "is_usable"), [((7, 0), False), ((6, 1), False), ((11, 0), False), ((8, 6), True), ((13, 0), True)]
+)
+def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over(capability, is_usable, gpus):
+    gpus.capability = capability
+    if is_usable:
+        assert memory.choose_device("auto") == torch.device("cuda:0")
+        return
+    with pytest.warns(UserWarning, match="no kernels for this GPU, a pretended GPU, so the CPU is used"):
+        assert memory.choose_device("auto") == torch.device("cpu")
+    with pytest.raises(InputError, match=r"no kernels .* use device=cpu"):
+        memory.choose_device("cuda")
 
-    gmm, frames = random_gmm(64, 10), Frames.pack([torch.randn(9000, 10) for _ in range(6)])
-    threads = torch.get_num_threads()
-    with ThreadPoolExecutor(1) as caller:  # its thread count is its own
-        caller.submit(torch.get_num_threads).result()
-        found = []
-        for count in (1, 3):
-            caller.submit(torch.set_num_threads, count).result()
-            found.append(caller.submit(collect_statistics, gmm, frames).result())
-        with ThreadPoolExecutor(1) as later:
-            assert later.submit(torch.get_num_threads).result() == 3
-        caller.submit(torch.set_num_threads, threads).result()
-    close(found[0].first, found[1].first, 1e-6)
+
+def test_cuda_without_an_index_is_the_current_gpu(gpus):
+    with torch.cuda.device(1):
+        assert memory.choose_device(torch.device("cuda")) == memory.choose_device(1) == torch.device("cuda:1")

@@ -11,9 +11,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import ROOT, SMALL, train_with
+from helpers import ROOT, SMALL, close, random_gmm, train_with
 
 from ivector_torch import IVectorSystem
+from ivector_torch.gmm import DiagonalGMM
+from ivector_torch.runs.cache import Cache, Entry
+from ivector_torch.runs.run import RunOptions, start_run
 from ivector_torch.store import models
 
 KILLS = int(os.environ.get("IVECTOR_TORCH_TEST_KILLS", "2"))  # raise it for a longer soak
@@ -125,3 +128,36 @@ def test_damaged_cache_entries_are_computed_again(corpus, tmp_path):
         path.write_bytes(path.read_bytes()[:-9])
     train_with(*keys)
     assert results(tmp_path) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the list of mapped files stands in for Windows")
+def test_resuming_replaces_no_file_that_is_mapped(tmp_path, monkeypatch):
+    replace, start, steps = Path.replace, random_gmm(4, 3), iter(range(99))
+
+    def as_on_windows(path, target):
+        assert str(target) not in {mapping.path for mapping in psutil.Process().memory_maps()}
+        return replace(path, target)
+
+    def step(gmm, observe):
+        if next(steps) == 1:
+            raise KeyboardInterrupt
+        observe(0.0)
+        return DiagonalGMM(gmm.weights, gmm.means + 1, gmm.variances)
+
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    with pytest.raises(KeyboardInterrupt), start_run(RunOptions(device="cpu"), tmp_path, False) as run:
+        run.iterate("UBM", "key", 3, lambda: start, step)
+    with start_run(RunOptions(device="cpu"), tmp_path, False) as run:
+        close(run.iterate("UBM", "key", 3, None, step).means, start.means + 3)
+
+
+def test_an_entry_that_another_run_holds_open_stays(tmp_path, monkeypatch):
+    def refuse(path, target):
+        raise PermissionError(13, "Access is denied")
+
+    Cache(tmp_path).put("held", entry := Entry({}, "first"))
+    monkeypatch.setattr(Path, "replace", refuse)
+    Cache(tmp_path).put("held", entry)
+    assert Cache(tmp_path).get("held") == entry and len(list(tmp_path.iterdir())) == 1
+    with pytest.raises(PermissionError):
+        Cache(tmp_path).put("new", entry)
