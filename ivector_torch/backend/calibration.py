@@ -13,11 +13,17 @@ from torch.nn.functional import pad, softplus
 
 from ivector_torch.backend.scorer import balanced_order, group_means, number_speakers
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.linalg import fitting, identity, seeded_permutation
+from ivector_torch.core.linalg import fitting, seeded_permutation
 from ivector_torch.core.model import Model
 
+UNCHANGED = 0  # The channel number of audio that went through no simulated channel.
 _NEWTON_STEPS = 50
 _MANY_TRIALS = 100_000  # Fewer are fitted on the host: each step waits for a GPU, and would give it next to no work.
+_FOLDS, _LEAST_SPEAKERS = 4, 6  # It takes so many speakers, with several utterances each, to hold any out.
+_TESTED_SPEAKERS, _TESTED_UTTERANCES = 50, 500  # in a fold for a calibration
+_FUSION_SPEAKERS, _FUSION_RECORDINGS = 100, 3500  # in a fold for a fusion
+_FUSION_TRIALS = 6000  # per fold, kind and answer
+_SHORT_SECONDS, _LONG_SECONDS = 1.6, 9.0
 
 
 class Calibration(Model):
@@ -50,10 +56,9 @@ def fit_calibration(scores: Tensor, is_target: Tensor, prior: float = 0.1) -> Ca
     deviation, mean = torch.std_mean(scores, 0)
     deviation = deviation.where(deviation > 0, 1.0)
     features = pad((scores - mean) / deviation, (0, 1), value=1)
-    on_target = prior * torch.where(is_target, (targets + 1) / targets, 1 / nontargets).to(scores) / (targets + 2)
-    on_other = (
-        (1 - prior) * torch.where(is_target, 1 / targets, (nontargets + 1) / nontargets).to(scores) / (nontargets + 2)
-    )
+    as_target = torch.where(is_target, (targets + 1) / targets, 1 / nontargets).to(scores)
+    as_other = torch.where(is_target, 1 / targets, (nontargets + 1) / nontargets).to(scores)
+    on_target, on_other = prior * as_target / (targets + 2), (1 - prior) * as_other / (nontargets + 2)
     log_odds = math.log(prior / (1 - prior))
 
     def loss(parameters: Tensor) -> Tensor:
@@ -65,9 +70,8 @@ def fit_calibration(scores: Tensor, is_target: Tensor, prior: float = 0.1) -> Ca
     for _ in range(_NEWTON_STEPS):
         posteriors = (features @ parameters + log_odds).sigmoid()
         weighted = (on_target + on_other) * posteriors
-        curvature = (features.T * (weighted * (1 - posteriors))) @ features + 1e-10 * identity(
-            len(parameters), features
-        )
+        curvature = (features.T * (weighted * (1 - posteriors))) @ features
+        curvature.diagonal().add_(1e-10)
         step = torch.linalg.solve(curvature, (weighted - on_target) @ features)
         while (lower := loss(parameters - step)) > current and step.abs().max() > 1e-9:
             step = step / 2
@@ -78,8 +82,12 @@ def fit_calibration(scores: Tensor, is_target: Tensor, prior: float = 0.1) -> Ca
     return Calibration(weights, parameters[-1] - weights @ mean).to(device)
 
 
-MIN_SPEAKERS = 6  # with several utterances each
-_TESTED_SPEAKERS, _TESTED_UTTERANCES = 50, 500  # per fold
+def _split_speakers(sizes: Tensor, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
+    """Each fold's speakers: those with several utterances, and those with one. No folds if they are too few."""
+    shuffled = seeded_permutation(seed, len(sizes))
+    repeated, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]
+    count = min(count, len(repeated) // 2) if len(repeated) >= _LEAST_SPEAKERS else 0
+    return [(repeated[fold::count], single[fold::count]) for fold in range(count)]
 
 
 class Fold(NamedTuple):
@@ -95,17 +103,11 @@ def sessions_of(ids: Sequence[str]) -> Tensor:
     return number_speakers([name.rpartition("/")[0] or re.sub(r"[-_][^-_]*$", "", name) for name in ids])
 
 
-def folds(speakers: Tensor, sessions: Tensor, count: int, seed: int) -> Iterator[Fold]:
+def folds(speakers: Tensor, sessions: Tensor, seed: int) -> Iterator[Fold]:
     """Nothing, if the speakers are too few. Where speakers have several sessions, a target trial pairs two of them."""
-    sizes = speakers.bincount()
-    shuffled = seeded_permutation(seed, len(sizes))
-    repeated, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]
-    if len(repeated) < MIN_SPEAKERS:
-        return
-    count = min(count, len(repeated) // 2)
-    for index in range(count):
-        own = repeated[index::count][:_TESTED_SPEAKERS]
-        held = torch.isin(speakers, torch.cat([own, single[index::count][: len(own)]]))
+    for repeated, single in _split_speakers(speakers.bincount(), _FOLDS, seed):
+        repeated = repeated[:_TESTED_SPEAKERS]
+        held = torch.isin(speakers, torch.cat([repeated, single[: len(repeated)]]))
         tested = held.nonzero()[:, 0]
         tested = tested[balanced_order(speakers[tested], seed)[:_TESTED_UTTERANCES]].sort().values
         enroll, test = torch.triu_indices(len(tested), len(tested), 1)
@@ -114,14 +116,7 @@ def folds(speakers: Tensor, sessions: Tensor, count: int, seed: int) -> Iterator
         yield Fold((~held).nonzero()[:, 0], tested, enroll[keep], test[keep], same[keep])
 
 
-UNCHANGED = 0  # The channel number of audio that went through no simulated channel.
-_FOLDS = 4
-_FUSION_SPEAKERS, _FUSION_RECORDINGS = 100, 3500  # per fold
-_TRIALS = 6000  # per fold, kind and answer
-_SHORT_SECONDS, _LONG_SECONDS = 1.6, 9.0
-
-
-class Kind(IntEnum):
+class TrialKind(IntEnum):
     """Each kind has targets and non-targets of equal weight, so that only OWN_DEVICE makes the channel evidence."""
 
     CLEAN = 0  # Neither side went through a simulated channel.
@@ -133,7 +128,7 @@ class Kind(IntEnum):
     LONG_SITTING = 6  # Long clean recordings, with targets from one sitting.
 
 
-class Recordings(NamedTuple):
+class RecordingLabels(NamedTuple):
     """The labels [N] of the training utterances and their copies, on the CPU. Numbers count from 0."""
 
     speakers: Tensor
@@ -144,7 +139,7 @@ class Recordings(NamedTuple):
     seconds: Tensor  # of speech
 
 
-class Trials(NamedTuple):
+class FusionTrials(NamedTuple):
     enroll: Tensor  # positions among the recordings
     test: Tensor
     is_target: Tensor
@@ -156,21 +151,16 @@ class Trials(NamedTuple):
         return bool(torch.isin(self.kinds[self.is_target], self.kinds[~self.is_target]).any())
 
 
-def held_out_trials(recordings: Recordings, vectors: Tensor, seed: int) -> Iterator[tuple[Tensor, Trials]]:
+def held_out_trials(recordings: RecordingLabels, vectors: Tensor, seed: int) -> Iterator[tuple[Tensor, FusionTrials]]:
     """For each fold, which recordings [N] may train its back ends, and its trials. Nothing if speakers are too few.
 
     `vectors` [N, R] are the recordings' i-vectors of all views, side by side.
     """
     speakers = recordings.speakers
     sizes = torch.stack([speakers, recordings.utterances]).unique(dim=1)[0].bincount()
-    shuffled = seeded_permutation(seed, len(sizes))
-    repeated, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]
-    if len(repeated) < MIN_SPEAKERS:
-        return
-    types, count = voice_types(vectors, speakers), min(_FOLDS, len(repeated) // 2)
-    random = np.random.default_rng(seed)
-    for fold in range(count):
-        held = torch.isin(speakers, torch.cat([some[fold::count][:_FUSION_SPEAKERS] for some in (repeated, single)]))
+    types, random = voice_types(vectors, speakers), np.random.default_rng(seed)
+    for repeated, single in _split_speakers(sizes, _FOLDS, seed):
+        held = torch.isin(speakers, torch.cat([repeated[:_FUSION_SPEAKERS], single[:_FUSION_SPEAKERS]]))
         tested = _at_most(held.numpy(), _FUSION_RECORDINGS, random)
         yield ~held, _draw(recordings, types, tested, random)
 
@@ -185,46 +175,41 @@ def voice_types(vectors: Tensor, speakers: Tensor) -> Tensor:
     return (means @ torch.linalg.eigh(means.T @ means).eigenvectors[:, -1] > 0)[speakers]
 
 
-def _draw(recordings: Recordings, types: Tensor, tested: np.ndarray, random: np.random.Generator) -> Trials:
+def _draw(recordings: RecordingLabels, types: Tensor, tested: np.ndarray, random: np.random.Generator) -> FusionTrials:
     """From masks over all pairs of the tested recordings. NumPy searches those several times faster than torch."""
 
     def same(labels: Tensor) -> np.ndarray:
-        own = labels.int().numpy()[tested]
-        return own[:, None] == own
+        return np.equal.outer(labels.int().numpy()[tested], labels.int().numpy()[tested])
 
     def both(holds: Tensor) -> np.ndarray:
-        own = holds.numpy()[tested]
-        return own[:, None] & own
+        return np.logical_and.outer(holds.numpy()[tested], holds.numpy()[tested])
 
-    one_speaker, one_channel, once = (
-        same(recordings.speakers),
-        same(recordings.channels),
-        ~np.tri(len(tested), dtype=bool),
-    )
-    targets = once & one_speaker & ~same(recordings.utterances)
-    one_sitting = targets & same(recordings.sessions)
-    if 10 * np.count_nonzero(targets & ~one_sitting) > np.count_nonzero(targets):
-        targets &= ~one_sitting
-    impostors = once & ~one_speaker & same(types)
-    impostors = impostors if impostors.any() else once & ~one_speaker
+    same_speaker, same_channel = same(recordings.speakers), same(recordings.channels)
+    once = ~np.tri(len(tested), dtype=bool)
+    targets = once & same_speaker & ~same(recordings.utterances)
+    same_sitting = targets & same(recordings.sessions)
+    if 10 * np.count_nonzero(targets & ~same_sitting) > np.count_nonzero(targets):
+        targets &= ~same_sitting
+    impostors = once & ~same_speaker & same(types)
+    impostors = impostors if impostors.any() else once & ~same_speaker
     clean, long = both(recordings.channels == UNCHANGED), both(recordings.seconds > _LONG_SECONDS)
     conditions = {
-        Kind.CLEAN: clean,
-        Kind.SHARED_CHANNEL: one_channel & ~clean,
-        Kind.DIFFERENT_CHANNELS: ~one_channel,
-        Kind.SHORT: both(recordings.seconds < _SHORT_SECONDS) & (clean | ~one_channel),
-        Kind.LONG: long,
+        TrialKind.CLEAN: clean,
+        TrialKind.SHARED_CHANNEL: same_channel & ~clean,
+        TrialKind.DIFFERENT_CHANNELS: ~same_channel,
+        TrialKind.SHORT: both(recordings.seconds < _SHORT_SECONDS) & (clean | ~same_channel),
+        TrialKind.LONG: long,
     }
     candidates = {kind: (impostors & holds, targets & holds) for kind, holds in conditions.items()}
-    candidates[Kind.OWN_DEVICE] = (impostors & both(recordings.is_close), one_sitting & clean)
-    candidates[Kind.LONG_SITTING] = (impostors & long & clean, one_sitting & long & clean)
+    candidates[TrialKind.OWN_DEVICE] = (impostors & both(recordings.is_close), same_sitting & clean)
+    candidates[TrialKind.LONG_SITTING] = (impostors & long & clean, same_sitting & long & clean)
     columns = []
     for kind, answers in candidates.items():
         for is_target, allowed in enumerate(answers):
-            pairs = tested[np.stack(divmod(_at_most(allowed, _TRIALS, random), len(tested)))]
+            pairs = tested[np.stack(divmod(_at_most(allowed, _FUSION_TRIALS, random), len(tested)))]
             columns.append(np.concatenate([pairs, np.tile([[is_target], [kind]], pairs.shape[1])]))
     enroll, test, is_targets, kinds = torch.from_numpy(np.concatenate(columns, 1))
-    return Trials(enroll, test, is_targets.bool(), kinds)
+    return FusionTrials(enroll, test, is_targets.bool(), kinds)
 
 
 def _at_most(allowed: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:

@@ -1,13 +1,9 @@
-"""Training a back end from its options, and choosing how far it may depart from the cosine.
-
-A network was trained on thousands of voices. Whitening its output by the few of a small corpus magnifies the directions
-that it meant to be ignored, and those are where a new channel shows.
-"""
+"""Training a back end from its options, and choosing how far it may depart from the cosine."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
@@ -42,48 +38,7 @@ from ivector_torch.core.options import Count, Natural, NonNegative, Positive, op
 from ivector_torch.evaluation import eer
 
 _LEAST_VARIANCE = 1e-3  # within or between speakers, where the two add up to about 1
-
-
-@dataclass(frozen=True)
-class NearCosine:
-    """What the training speakers show of centred embeddings of one length. Their axes keep their scales."""
-
-    projection: Projection
-    between: Tensor
-    within: Tensor
-
-    @staticmethod
-    def of(vectors: Tensor, speakers: Tensor) -> "NearCosine":
-        varying_columns(*torch.std_mean(vectors, 0))
-        mean = _shared_offset(group_means(vectors, speakers)[0])
-        scale = (vectors - mean).square().mean().rsqrt()  # measuring a shift compares the variances without the length
-        projection = Projection(mean, scale * identity(len(mean), mean), fixed_length=True)
-        scatter = Scatter.of(projection(vectors), speakers)
-        within, of_means = scatter.within / scatter.freedom, scatter.means.T @ scatter.means / len(scatter.means)
-        noise = within.trace() * scatter.sizes.reciprocal().mean()  # that is left in a speaker's mean
-        return NearCosine(projection, of_means * (1 - noise / of_means.trace()).clamp_min(0), within)
-
-    def plda(self, reliance: float) -> PLDA:
-        """With covariances that lie `reliance` of the way from spheres to those seen. Spheres rank as the cosine."""
-        eye = identity(len(self.within), self.within)
-        between, within = (
-            torch.lerp(seen.diagonal().mean().clamp_min(_LEAST_VARIANCE) * eye, seen, reliance)
-            for seen in (self.between, self.within)
-        )
-        return PLDA(self.projection, torch.zeros_like(eye[0]), between, within)
-
-
-def is_near_cosine(plda: PLDA) -> bool:
-    """Whether it reads the embeddings along their own axes, as those from `NearCosine` do."""
-    projection, matrix = plda.projection, plda.projection.matrix
-    is_scaled_identity = matrix.equal(matrix[0, 0] * identity(len(matrix), matrix))
-    return is_scaled_identity and projection.fixed_length and not plda.renormalize
-
-
-def _shared_offset(means: Tensor) -> Tensor:
-    """The mean of the speakers' means [S, R], less the share that so few voices would show by chance (James-Stein)."""
-    mean, chance = means.mean(0), means.var(0).sum() / len(means)
-    return mean * (1 - chance / mean.square().sum().clamp_min(1e-30)).clamp_min(0)
+_RELIANCES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
 
 
 @option_set
@@ -180,29 +135,63 @@ def _fit_projection(vectors: Tensor, speakers: Tensor, options: BackendOptions) 
     return projection.replace(reduction=lda_wccn(projection(vectors), speakers, options.lda_dim, options.shrinkage))
 
 
-RELIANCES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
-# Held-out speakers share the source's channels, and so flatter a back end. A gain of less than this does not count.
-_SAME_ERROR = 1.05
+@dataclass(frozen=True)
+class NearCosine:
+    """What the training speakers show of centred embeddings of one length. Their axes keep their scales.
+
+    A network was trained on thousands of voices. Whitening its output by the few of a small corpus magnifies the
+    directions that it meant to be ignored, and those are where a new channel shows.
+    """
+
+    projection: Projection
+    between: Tensor
+    within: Tensor
+
+    @staticmethod
+    def of(vectors: Tensor, speakers: Tensor) -> "NearCosine":
+        varying_columns(*torch.std_mean(vectors, 0))
+        mean = _shared_offset(group_means(vectors, speakers)[0])
+        scale = (vectors - mean).square().mean().rsqrt()  # measuring a shift compares the variances without the length
+        projection = Projection(mean, scale * identity(len(mean), mean), fixed_length=True)
+        scatter = Scatter.of(projection(vectors), speakers)
+        within, of_means = scatter.within / scatter.freedom, scatter.means.T @ scatter.means / len(scatter.means)
+        noise = within.trace() * scatter.sizes.reciprocal().mean()  # that is left in a speaker's mean
+        return NearCosine(projection, of_means * (1 - noise / of_means.trace()).clamp_min(0), within)
+
+    def plda(self, reliance: float) -> PLDA:
+        """With covariances that lie `reliance` of the way from spheres to those seen. Spheres rank as the cosine."""
+        eye = identity(len(self.within), self.within)
+        between, within = (
+            torch.lerp(seen.diagonal().mean().clamp_min(_LEAST_VARIANCE) * eye, seen, reliance)
+            for seen in (self.between, self.within)
+        )
+        return PLDA(self.projection, torch.zeros_like(eye[0]), between, within)
 
 
-class Reliance(NamedTuple):
-    value: float
-    errors: dict[float, float]  # the held-out EER of each choice; empty if the speakers were too few
+def is_near_cosine(plda: PLDA) -> bool:
+    """Whether it reads the embeddings along their own axes, as those from `NearCosine` do."""
+    projection, matrix = plda.projection, plda.projection.matrix
+    is_scaled_identity = matrix.equal(matrix[0, 0] * identity(len(matrix), matrix))
+    return is_scaled_identity and projection.fixed_length and not plda.renormalize
+
+
+def _shared_offset(means: Tensor) -> Tensor:
+    """The mean of the speakers' means [S, R], less the share that so few voices would show by chance (James-Stein)."""
+    mean, chance = means.mean(0), means.var(0).sum() / len(means)
+    return mean * (1 - chance / mean.square().sum().clamp_min(1e-30)).clamp_min(0)
 
 
 @fitting
-def choose_reliance(
+def reliance_errors(
     embeddings: Sequence[Tensor], speakers: Tensor, folds: Sequence[Fold], options: BackendOptions
-) -> Reliance:
-    """The least one that is about as good as the best, for the summed scores of each embedder's vectors [N, R]."""
-    if not folds:
-        return Reliance(0.0, {})
-    errors = dict.fromkeys(RELIANCES, 0.0)
+) -> dict[float, float]:
+    """The held-out EER at each reliance, of the summed scores of each embedder's vectors [N, R]."""
+    errors = dict.fromkeys(_RELIANCES, 0.0)
     for fold in folds:
-        scores = torch.stack([_held_out_scores(own.double(), speakers, fold, options) for own in embeddings]).sum(0)
-        for reliance, own in zip(RELIANCES, scores.cpu(), strict=True):
-            errors[reliance] += eer(own, fold.is_target) / len(folds)
-    return Reliance(next(one for one in RELIANCES if errors[one] <= _SAME_ERROR * min(errors.values())), errors)
+        scores = torch.stack([_held_out_scores(vectors.double(), speakers, fold, options) for vectors in embeddings])
+        for reliance, summed in zip(_RELIANCES, scores.sum(0).cpu(), strict=True):
+            errors[reliance] += eer(summed, fold.is_target) / len(folds)
+    return errors
 
 
 def _held_out_scores(vectors: Tensor, speakers: Tensor, fold: Fold, options: BackendOptions) -> Tensor:
@@ -210,5 +199,5 @@ def _held_out_scores(vectors: Tensor, speakers: Tensor, fold: Fold, options: Bac
     training, tested = (vectors[fold.training], number_speakers(speakers[fold.training])), vectors[fold.tested]
     seen = NearCosine.of(*training)
     full = fit_backend(*training, dataclasses.replace(options, reliance=1.0))
-    scorers = [*(seen.plda(reliance) for reliance in RELIANCES[:-1]), full]
+    scorers = [*(seen.plda(reliance) for reliance in _RELIANCES[:-1]), full]
     return torch.stack([scorer(tested, tested)[fold.enroll, fold.test] for scorer in scorers])

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize, pad, softplus
 from torch.optim.adam import adam
 
-from ivector_torch.backend.calibration import UNCHANGED, Kind, Recordings, Trials
+from ivector_torch.backend.calibration import UNCHANGED, FusionTrials, RecordingLabels, TrialKind
 from ivector_torch.backend.projection import shrunk
 from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.linalg import diagonalize, fitting, kernel, seeded_normal
@@ -40,13 +40,13 @@ _LARGEST_EXCESS = 0.75
 
 _HIDDEN = 16
 _KIND_WEIGHTS = {
-    Kind.CLEAN: 0.5,
-    Kind.SHARED_CHANNEL: 0.35,
-    Kind.DIFFERENT_CHANNELS: 1.0,
-    Kind.OWN_DEVICE: 1.5,
-    Kind.SHORT: 0.6,
-    Kind.LONG: 0.6,
-    Kind.LONG_SITTING: 0.2,
+    TrialKind.CLEAN: 0.5,
+    TrialKind.SHARED_CHANNEL: 0.35,
+    TrialKind.DIFFERENT_CHANNELS: 1.0,
+    TrialKind.OWN_DEVICE: 1.5,
+    TrialKind.SHORT: 0.6,
+    TrialKind.LONG: 0.6,
+    TrialKind.LONG_SITTING: 0.2,
 }
 _ENOUGH_TRIALS = 200  # A kind with fewer targets or non-targets has less than its weight.
 _STEPS, _BATCH, _LEARNING_RATE = 600, 1024, 0.03
@@ -208,8 +208,8 @@ def fit_traits(vectors: Tensor, conditions: Tensor, channels: Tensor) -> Channel
 def fit_fusion(
     vectors: Tensor,
     conditions: Tensor,
-    recordings: Recordings,
-    trials: Trials,
+    recordings: RecordingLabels,
+    trials: FusionTrials,
     scores: Tensor,
     routes: Tensor,
     robust: Tensor,
@@ -230,7 +230,7 @@ def fit_fusion(
         speakers = len(recordings.speakers[trials.enroll[trials.is_target]].unique())
         caution = max(1, _ENOUGH_SPEAKERS / speakers) ** 2
         weights = [hidden, output]
-        averages, squares = ([torch.zeros_like(one) for one in weights] for _ in range(2))
+        averages, squares = ([torch.zeros_like(layer) for layer in weights] for _ in range(2))
         counts = [torch.tensor(0.0) for _ in weights]
         for step, batch in enumerate(batches):
             sides = (described.index_select(0, side[batch]) for side in (trials.enroll, trials.test))
@@ -246,10 +246,10 @@ def fit_fusion(
         )
 
 
-def _balanced_batches(trials: Trials, seed: int) -> Tensor:
+def _balanced_batches(trials: FusionTrials, seed: int) -> Tensor:
     """Positions [steps, batch] in which each kind has its weight, half of it in targets. Rare kinds weigh less."""
-    counts = (2 * trials.kinds + trials.is_target).bincount(minlength=2 * len(Kind)).view(-1, 2)
-    weights = torch.tensor([_KIND_WEIGHTS[kind] for kind in Kind]) * (counts.amin(1) / _ENOUGH_TRIALS).clamp_max(1)
+    counts = (2 * trials.kinds + trials.is_target).bincount(minlength=2 * len(TrialKind)).view(-1, 2)
+    weights = torch.tensor([_KIND_WEIGHTS[kind] for kind in TrialKind]) * (counts.amin(1) / _ENOUGH_TRIALS).clamp_max(1)
     chances = weights[trials.kinds] / counts[trials.kinds, trials.is_target.long()]
     generator = torch.Generator().manual_seed(seed)
     return torch.multinomial(chances, _STEPS * _BATCH, replacement=True, generator=generator).view(_STEPS, _BATCH)

@@ -46,15 +46,15 @@ def train_svms(positives: Tensor, groups: Tensor | None, background: Tensor, cos
     size = len(background)
     among, across = (matmul(side, background.T).cpu().numpy() for side in (background, positives))
     on_host = positives.cpu()  # in one copy, and not one for each model
-    background_weights, own_weights = np.zeros((len(members), size)), np.zeros(len(positives))
+    background_duals, target_duals = np.zeros((len(members), size)), np.zeros(len(positives))
     biases, gram = np.zeros((len(members), 1)), np.empty((0, 0))
     with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
         for model in sorted(range(len(members)), key=lambda m: len(members[m])):
-            rows, own = members[model].numpy(), on_host[members[model]]
+            rows, enrolled = members[model].numpy(), on_host[members[model]]
             if len(gram) != size + len(rows):
                 gram = np.pad(among.astype(np.float64), (0, len(rows)))
             gram[size:, :size], gram[:size, size:] = across[rows], across[rows].T
-            gram[size:, size:] = (own @ own.T).numpy()
+            gram[size:, size:] = (enrolled @ enrolled.T).numpy()
             # A cohort utterance may be in the background too, and cannot be its own impostor.
             squares = gram.diagonal()
             twins = (2 * gram[size:, :size] > _SAME * (squares[size:, None] + squares[:size])).any(0)
@@ -63,10 +63,14 @@ def train_svms(positives: Tensor, groups: Tensor | None, background: Tensor, cos
             machine.fit(gram if len(used) == len(gram) else gram[used][:, used], used >= size)
             duals = np.zeros(len(gram))
             duals[used[machine.support_]] = machine.dual_coef_[0]
-            background_weights[model], own_weights[rows], biases[model] = duals[:size], duals[size:], machine.intercept_
-    of_background, of_own, bias = (
-        torch.from_numpy(a).to(background) for a in (background_weights, own_weights, biases)
+            background_duals[model], target_duals[rows], biases[model] = (
+                duals[:size],
+                duals[size:],
+                machine.intercept_,
+            )
+    of_background, of_targets, bias = (
+        torch.from_numpy(a).to(background) for a in (background_duals, target_duals, biases)
     )
     weights = matmul(of_background, background)
-    weights += sum_by(of_own[:, None] * positives, groups, len(members))
+    weights += sum_by(of_targets[:, None] * positives, groups, len(members))
     return torch.cat([weights, bias], 1)

@@ -52,18 +52,15 @@ def measure_bands(waveforms: Sequence[Tensor], rate: int, speech: Sequence[Tenso
         if (longest := counts[group[0]] + 1) <= _LEAST_FRAMES:
             return [rate / 2] * len(group)
         chosen = [_telling_frames(counts[i], size, rate, decisions[i] if decisions else None) for i in group]
-        rows = send(
-            torch.from_numpy(np.concatenate([row * longest + own for row, own in enumerate(chosen)])), like.device
-        )
+        rows = torch.from_numpy(np.concatenate([row * longest + positions for row, positions in enumerate(chosen)]))
         frames = stacked([waveforms[i] for i in group], like, 0, longest * size).view(-1, size)
-        above = np.split(_power_above(frames.index_select(0, rows).float()), np.cumsum([len(own) for own in chosen]))[
-            :-1
-        ]
-        return [_edge(own, rate) if len(own) >= _LEAST_FRAMES else rate / 2 for own in above]
+        above = _power_above(frames.index_select(0, send(rows, like.device)).float())
+        by_waveform = np.split(above, np.cumsum([len(positions) for positions in chosen])[:-1])
+        return [_edge(power, rate) if len(power) >= _LEAST_FRAMES else rate / 2 for power in by_waveform]
 
     groups, bands = similar_lengths(counts, block_size(8 * size, like.device)), torch.empty(len(waveforms))
-    for group, found in zip(groups, map_blocks(of_group, groups, like.device), strict=True):
-        bands[group] = torch.tensor(found)
+    for group, edges in zip(groups, map_blocks(of_group, groups, like.device), strict=True):
+        bands[group] = torch.tensor(edges)
     return bands
 
 

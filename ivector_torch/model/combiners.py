@@ -59,9 +59,8 @@ class _Nesting(Combiner):
         return [slice(*ends) for ends in pairwise(accumulate((part.count for part in self.parts), initial=0))]
 
     def _prepare_parts(self, embeddings: Embeddings, groups: Tensor | None) -> list[Any]:
-        return [
-            p.prepare(embeddings.of_subsystems(own), groups) for p, own in zip(self.parts, self.ranges, strict=True)
-        ]
+        parts = zip(self.parts, self.ranges, strict=True)
+        return [part.prepare(embeddings.of_subsystems(views), groups) for part, views in parts]
 
     def _part_scores(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Iterator[Tensor]:
         return (part(scores, *sides, pairs) for part, *sides in zip(self.parts, models, tests, strict=True))
@@ -92,7 +91,8 @@ class WeightedSum(_Nesting):
         return super().count or len(self.weights)
 
     def measures(self, embedders: Sequence[Embedder]) -> list[Embedder]:
-        return [m for part, own in zip(self.parts, self.ranges, strict=True) for m in part.measures(embedders[own])]
+        parts = zip(self.parts, self.ranges, strict=True)
+        return [measure for part, views in parts for measure in part.measures(embedders[views])]
 
     def prepare(self, embeddings: Embeddings, groups: Tensor | None) -> Any:
         return self._prepare_parts(embeddings, groups)
@@ -155,8 +155,8 @@ class GenderRouter(_Nesting):
         super().__init__(parts=nn.ModuleList(parts))
 
     def measures(self, embedders: Sequence[Embedder]) -> list[Embedder]:
-        extractors = [embedders[own][0] for own in self.ranges]
-        return [UBMLikelihood(one.frontend, one.ubm) for one in extractors if isinstance(one, StatisticsExtractor)]
+        extractors = [embedders[views][0] for views in self.ranges]
+        return [UBMLikelihood(view.frontend, view.ubm) for view in extractors if isinstance(view, StatisticsExtractor)]
 
     def prepare(self, embeddings: Embeddings, groups: Tensor | None) -> Any:
         return group_means(embeddings.routing, groups)[0], self._prepare_parts(embeddings, groups)
@@ -171,7 +171,7 @@ class GenderRouter(_Nesting):
 
 def with_genders(embeddings: Embeddings, genders: Sequence[str | None]) -> Embeddings:
     """A label outweighs the UBMs' guess. Bare vectors have no guess, and so need a label for every utterance."""
-    labels = torch.tensor([[gender == one for one in GENDERS] for gender in genders]).to(embeddings.conditions)
+    labels = torch.tensor([[gender == known for known in GENDERS] for gender in genders]).to(embeddings.conditions)
     if embeddings.routing.shape[1]:
         return Embeddings(embeddings.items, embeddings.conditions, embeddings.routing + 1e6 * labels)
     return Embeddings(embeddings.items, embeddings.conditions, labels) if all(genders) else embeddings

@@ -11,8 +11,16 @@ from torch import Tensor
 from ivector_torch.adaptation import coral
 from ivector_torch.adaptation.subspace import strongest_directions
 from ivector_torch.backend import Cosine, Projection, Scorer, fit_backend, fit_calibration, fit_norm
-from ivector_torch.backend.calibration import UNCHANGED, Fold, Recordings, Trials, folds, held_out_trials, sessions_of
-from ivector_torch.backend.fit import choose_reliance
+from ivector_torch.backend.calibration import (
+    UNCHANGED,
+    Fold,
+    FusionTrials,
+    RecordingLabels,
+    folds,
+    held_out_trials,
+    sessions_of,
+)
+from ivector_torch.backend.fit import reliance_errors
 from ivector_torch.backend.fusion import fit_fusion
 from ivector_torch.backend.scorer import balanced_order, number_speakers
 from ivector_torch.core.parallel import map_blocks
@@ -40,25 +48,12 @@ from ivector_torch.training.recipe import Recipe
 from ivector_torch.training.sizes import view_recipes
 from ivector_torch.tv import spectral_subspace
 
-
-def with_source_rank(recipe: Recipe, system: IVectorSystem) -> Recipe:
-    """The recipe of an imported model lacks the rank, which `directions_to_read` needs."""
-    if recipe.tv.rank or system.subspace is None:
-        return recipe
-    return dataclasses.replace(recipe, tv=dataclasses.replace(recipe.tv, rank=system.subspace.rank))
-
-
-def directions_to_read(embedder: Embedder, recipe: Recipe) -> Tensor | None:
-    """None stands for all of them."""
-    rank = recipe.tv.rank
-    if not (isinstance(embedder, IVectorExtractor) and recipe.tv.damping and rank and embedder.dimension > rank):
-        return None
-    half = embedder.dimension // 2  # a small view started from a lower rank than the recipe's
-    is_small = any(view.tv.rank == half for view in view_recipes(recipe, len(ALL_VIEWS)))
-    return strongest_directions(embedder.subspace, half if is_small else rank)
-
-
 _FRAME_SCORED = 600  # gmm_ubm keeps frames in memory, and needs only so many utterances for a calibration
+_SPEAKERS_PER_DIMENSION = 5  # with more, no single speaker shapes T
+_BAND_SAMPLE, _BAND_SECONDS = 100, 10.0  # recordings, and of each, that show the source's band
+_SMOOTHING_WITH_COPIES = 0.3  # of backend.smoothing: the channels already spread each speaker
+# Held-out speakers share the source's channels, and so flatter a back end. A gain of less than this does not count.
+_SAME_ERROR = 1.05
 
 
 class SystemKind(NamedTuple):
@@ -108,101 +103,6 @@ KINDS = {
 }
 
 
-_FOLDS = 4
-
-
-def are_pretrained(embedders: Sequence[Embedder]) -> bool:
-    return all(isinstance(embedder, PrecomputedEmbedder | ModuleEmbedder) for embedder in embedders)
-
-
-def plain_cosine(system: IVectorSystem) -> IVectorSystem:
-    """The same embedders with no back end. The cosines of several are averaged."""
-    parts = [
-        Subsystem(one, Cosine(Projection(torch.zeros(one.dimension), torch.eye(one.dimension)).to(system.device)))
-        for one in system.embedders
-    ]
-    return IVectorSystem(parts, WeightedSum.mean_of(len(parts)), system.detector)
-
-
-def with_reliance(recipe: Recipe, source: Dataset, embedders: Sequence[Embedder], corpus: EmbeddedCorpus) -> Recipe:
-    """Fill in `backend.reliance`, unless the user has set it or has asked for a back end of another form."""
-    options, speakers, console = recipe.backend, corpus.speakers, source.run.console
-    if speakers is None or options.reliance is not None or not (options.is_plain_plda and are_pretrained(embedders)):
-        return recipe
-    sessions = sessions_of([utterance.id for utterance in corpus.utterances])
-    with console.stage(f"comparing back ends, {source.name}"):
-        held_out = list(folds(speakers, sessions, _FOLDS, recipe.seed))
-        chosen = (
-            choose_reliance(corpus.embeddings.items, speakers, held_out, options) if source.run.world.leads else None
-        )
-    chosen = source.run.world.gather(chosen)[0]  # one process decides for all
-    assert chosen
-    if chosen.errors:
-        here, cosine, full = (f"{100 * chosen.errors[one]:.2f}%" for one in (chosen.value, 0, 1))
-        reason = f"held-out speakers have an EER of {here}, beside {cosine} by centred cosine and {full} by full PLDA"
-    else:
-        reason = "the speakers are too few to show that anything beats the cosine"
-    console.say(f"backend.reliance={chosen.value:g}: {reason}.")
-    return dataclasses.replace(recipe, backend=dataclasses.replace(options, reliance=chosen.value))
-
-
-def train_fusion(
-    source: Dataset,
-    corpus: EmbeddedCorpus,
-    roles: list[View],
-    fit_subsystems: Callable[[EmbeddedCorpus], list[Subsystem]],
-    recipe: Recipe,
-) -> FusedScores | None:
-    """None if the speakers are too few to hold any out."""
-    recordings, vectors = _labels(source, corpus), torch.cat(corpus.embeddings.items, 1)
-    scores, folds, console = [], [], source.run.console
-    with console.stage(f"calibration, {source.name}", recipe.calibration_folds):
-        for is_training, trials in islice(held_out_trials(recordings, vectors, recipe.seed), recipe.calibration_folds):
-            parts = fit_subsystems(corpus.at(is_training.nonzero()[:, 0]))
-            scores.append(_raw_scores(parts, corpus, trials))
-            folds.append(trials)
-            console.advance()
-        if not folds or not (trials := Trials(*map(torch.cat, zip(*folds, strict=True)))).are_of_both_answers:
-            return None
-        # A row for each score. A clean back end knows neither the telephone nor filters.
-        uses = [
-            (role.scores_wide_band, role.scores_narrow_band and not is_clean, role.is_robust and not is_clean)
-            for role, part in zip(roles, parts, strict=True)
-            for is_clean in range(len(part.scorers))
-        ]
-        routes, robust = torch.tensor(uses).T[:2], torch.tensor(uses)[:, 2]
-        conditions = corpus.embeddings.conditions
-        fusion = fit_fusion(vectors, conditions, recordings, trials, torch.cat(scores), routes, robust, recipe.seed)
-    return FusedScores(fusion, len(roles))
-
-
-def _labels(source: Dataset, corpus: EmbeddedCorpus) -> Recordings:
-    assert source.augmentation and corpus.speakers is not None
-    ids, (numbers, channels) = [one.id for one in corpus.utterances], corpus.channels.unique(return_inverse=True)
-    close = torch.tensor([is_close(n, source.augmentation.rate, source.augmentation.seed) for n in numbers.tolist()])
-    seconds = corpus.embeddings.speech_seconds.cpu()
-    return Recordings(
-        corpus.speakers, sessions_of(ids), number_speakers(ids), corpus.channels, close[channels], seconds
-    )
-
-
-def _raw_scores(parts: list[Subsystem], corpus: EmbeddedCorpus, trials: Trials) -> Tensor:
-    """[trials, scorers]."""
-    rows, positions = torch.stack([trials.enroll, trials.test]).unique(return_inverse=True)
-    tested = corpus.embeddings[rows]
-    enroll, test = positions.to(tested.conditions.device)
-
-    def of_part(index: int) -> list[Tensor]:
-        return [column.float() for column in scores_among([parts[index]], [tested.items[index]], (enroll, test))]
-
-    return torch.stack(list(chain(*map_blocks(of_part, range(len(parts)), enroll.device))), 1)
-
-
-_SPEAKERS_PER_DIMENSION = 5  # with more, no single speaker shapes T
-_BAND_SAMPLE, _BAND_SECONDS = 100, 10.0  # recordings, and of each, that show the source's band
-_SMOOTHING_WITH_COPIES = 0.3  # of backend.smoothing: the channels already spread each speaker
-
-
 def embed_source(
     source: Dataset,
     embedders: Sequence[Embedder],
@@ -232,23 +132,14 @@ def train_backends(
     has_copies = bool(corpus.channels.any())
     views = sum(isinstance(embedder, IVectorExtractor) for embedder in embedders)
     roles = roles_of(views) + [ANY_VIEW] * (len(embedders) - views)
-    recipe = with_reliance(recipe, source, embedders, corpus)
-
-    def subsystems(part: EmbeddedCorpus, is_fused: bool, observe: Observer | None = None) -> list[Subsystem]:
-        speakers = part.speakers
-
-        def of_embedder(index: int) -> Subsystem:
-            role, items = roles[index] if is_fused else ANY_VIEW, part.embeddings.items[index]
-            labelled = _Labelled(items, speakers, part.channels)
-            return _fit_subsystem(embedders[index], labelled, role, recipe, None if index else observe)
-
-        return list(map_blocks(of_embedder, range(len(embedders)), source.run.device))
+    recipe = _with_reliance(recipe, source, embedders, corpus)
 
     fusion = None
     if has_copies and corpus.speakers is not None and recipe.calibration_folds:
-        fusion = train_fusion(source, corpus, roles, lambda part: subsystems(part, True), recipe)
+        fusion = _train_fusion(source, corpus, embedders, roles, recipe)
+    roles = roles if fusion else [ANY_VIEW] * len(embedders)
     with console.stage(stage := f"back end, {source.name}"):
-        parts = subsystems(corpus, fusion is not None, console.observer(stage))
+        parts = _fit_subsystems(corpus, embedders, roles, recipe, console.observer(stage))
     combiner = fusion or WeightedSum.mean_of(len(parts))
     system = IVectorSystem(
         parts, combiner, detector, least_known_band=_least_known_band(source, corpus, embedders[0], recipe)
@@ -259,16 +150,84 @@ def train_backends(
     scores, is_target = [], []
     sessions = sessions_of([utterance.id for utterance in corpus.utterances])
     with console.stage(f"calibration, {source.name}", recipe.calibration_folds):
-        for fold in islice(folds(corpus.speakers, sessions, 4, recipe.seed), recipe.calibration_folds):
+        for fold in islice(folds(corpus.speakers, sessions, recipe.seed), recipe.calibration_folds):
             is_biased = trained_on_source and recolour_as is None
             embeddings = _as_if_unseen(corpus, fold, source, embedders, detector) if is_biased else corpus.embeddings
             training, tested = corpus._replace(embeddings=embeddings).at(fold.training), embeddings[fold.tested]
-            held_out = system.replace(subsystems=subsystems(training, False))
+            held_out = system.replace(subsystems=_fit_subsystems(training, embedders, roles, recipe, None))
             scores.append(held_out.score(held_out.enroll(tested), tested)[fold.enroll, fold.test])
             is_target.append(fold.is_target)
             console.advance()
-        found = fit_calibration(torch.cat(scores), torch.cat(is_target)) if scores else None
-    return recalibrated(system, float(found.weights), float(found.offset)) if found and found.weights > 0 else system
+        line = fit_calibration(torch.cat(scores), torch.cat(is_target)) if scores else None
+    return recalibrated(system, float(line.weights), float(line.offset)) if line and line.weights > 0 else system
+
+
+def _fit_subsystems(
+    corpus: EmbeddedCorpus, embedders: Sequence[Embedder], roles: list[View], recipe: Recipe, observe: Observer | None
+) -> list[Subsystem]:
+    """`observe` follows the first view's EM."""
+    speakers, is_clean, fit_scorer = corpus.speakers, corpus.channels == UNCHANGED, KINDS[recipe.system.kind].fit_scorer
+    smoothing = recipe.backend.smoothing * (1 if is_clean.all() else _SMOOTHING_WITH_COPIES)
+    for_copies = dataclasses.replace(recipe, backend=dataclasses.replace(recipe.backend, smoothing=smoothing))
+    is_plain = recipe.backend.kind == "plda" and recipe.norm.method == "none"
+
+    def of_view(index: int) -> Subsystem:
+        embedder, items, clean_scorer = embedders[index], corpus.embeddings.items[index], None
+        if roles[index].has_clean_backend and is_plain and speakers is not None:
+            clean_scorer = fit_scorer(items[is_clean], speakers[is_clean], embedder, recipe, None)
+        scorer = fit_scorer(items, speakers, embedder, for_copies, None if index else observe)
+        return Subsystem(embedder, scorer, fit_norm(scorer, items, speakers, recipe.norm, recipe.seed), clean_scorer)
+
+    return list(map_blocks(of_view, range(len(embedders)), corpus.embeddings.conditions.device))
+
+
+def _train_fusion(
+    source: Dataset, corpus: EmbeddedCorpus, embedders: Sequence[Embedder], roles: list[View], recipe: Recipe
+) -> FusedScores | None:
+    """None if the speakers are too few to hold any out."""
+    recordings, vectors = _labels(source, corpus), torch.cat(corpus.embeddings.items, 1)
+    scores, folds, console = [], [], source.run.console
+    with console.stage(f"calibration, {source.name}", recipe.calibration_folds):
+        for is_training, trials in islice(held_out_trials(recordings, vectors, recipe.seed), recipe.calibration_folds):
+            parts = _fit_subsystems(corpus.at(is_training.nonzero()[:, 0]), embedders, roles, recipe, None)
+            scores.append(_raw_scores(parts, corpus, trials))
+            folds.append(trials)
+            console.advance()
+        if not folds or not (trials := FusionTrials(*map(torch.cat, zip(*folds, strict=True)))).are_of_both_answers:
+            return None
+        # A row for each score. A clean back end knows neither the telephone nor filters.
+        uses = [
+            (role.scores_wide_band, role.scores_narrow_band and not is_clean, role.is_robust and not is_clean)
+            for role, part in zip(roles, parts, strict=True)
+            for is_clean in (False, True)[: len(part.scorers)]
+        ]
+        routes, robust = torch.tensor(uses).T[:2], torch.tensor(uses)[:, 2]
+        conditions = corpus.embeddings.conditions
+        fusion = fit_fusion(vectors, conditions, recordings, trials, torch.cat(scores), routes, robust, recipe.seed)
+    return FusedScores(fusion, len(roles))
+
+
+def _labels(source: Dataset, corpus: EmbeddedCorpus) -> RecordingLabels:
+    assert source.augmentation and corpus.speakers is not None
+    ids = [utterance.id for utterance in corpus.utterances]
+    numbers, channels = corpus.channels.unique(return_inverse=True)
+    close = torch.tensor([is_close(n, source.augmentation.rate, source.augmentation.seed) for n in numbers.tolist()])
+    seconds = corpus.embeddings.speech_seconds.cpu()
+    return RecordingLabels(
+        corpus.speakers, sessions_of(ids), number_speakers(ids), corpus.channels, close[channels], seconds
+    )
+
+
+def _raw_scores(parts: list[Subsystem], corpus: EmbeddedCorpus, trials: FusionTrials) -> Tensor:
+    """[trials, scorers]."""
+    rows, positions = torch.stack([trials.enroll, trials.test]).unique(return_inverse=True)
+    tested = corpus.embeddings[rows]
+    enroll, test = positions.to(tested.conditions.device)
+
+    def of_part(index: int) -> list[Tensor]:
+        return [column.float() for column in scores_among([parts[index]], [tested.items[index]], (enroll, test))]
+
+    return torch.stack(list(chain(*map_blocks(of_part, range(len(parts)), enroll.device))), 1)
 
 
 def _least_known_band(source: Dataset, corpus: EmbeddedCorpus, embedder: Embedder, recipe: Recipe) -> float | None:
@@ -278,28 +237,6 @@ def _least_known_band(source: Dataset, corpus: EmbeddedCorpus, embedder: Embedde
         return least_known_band(corpus.embeddings.bands)
     excerpts = source.excerpts(_BAND_SAMPLE, _BAND_SECONDS, embedder.sample_rate, recipe.seed)
     return least_known_band(measure_bands(excerpts, embedder.sample_rate, None, torch.empty(0))) if excerpts else None
-
-
-class _Labelled(NamedTuple):
-    items: Any  # what one embedder gave
-    speakers: Tensor | None
-    channels: Tensor
-
-
-def _fit_subsystem(
-    embedder: Embedder, corpus: _Labelled, role: View, recipe: Recipe, observe: Observer | None
-) -> Subsystem:
-    items, speakers, options = corpus.items, corpus.speakers, recipe.backend
-    has_copies, clean_scorer = bool(corpus.channels.any()), None
-    fit_scorer = KINDS[recipe.system.kind].fit_scorer
-    if role.has_clean_backend and options.kind == "plda" and recipe.norm.method == "none" and speakers is not None:
-        is_clean = corpus.channels == UNCHANGED
-        clean_scorer = fit_scorer(items[is_clean], speakers[is_clean], embedder, recipe, None)
-    if has_copies:
-        options = dataclasses.replace(options, smoothing=_SMOOTHING_WITH_COPIES * options.smoothing)
-    scorer = fit_scorer(items, speakers, embedder, dataclasses.replace(recipe, backend=options), observe)
-    norm = fit_norm(scorer, items, speakers, recipe.norm, recipe.seed)
-    return Subsystem(embedder, scorer, norm, clean_scorer)
 
 
 def _as_if_unseen(
@@ -313,12 +250,61 @@ def _as_if_unseen(
     speakers = {utterance.speaker for utterance in corpus.utterances}
     if not extractors or len(speakers) > _SPEAKERS_PER_DIMENSION * extractors[0].dimension:
         return corpus.embeddings
-    held = {one.id for one in corpus.utterances} - {corpus.utterances[row].id for row in fold.training.tolist()}
+    ids = [utterance.id for utterance in corpus.utterances]
+    held = set(ids) - {ids[row] for row in fold.training.tolist()}
     cached = CachedStatistics(source, embedders, detector)
     unbiased = [
-        one.replace(subspace=spectral_subspace(one.subspace, cached.of(one, held), source.run.world))
-        if isinstance(one, IVectorExtractor)
-        else one
-        for one in embedders
+        view.replace(subspace=spectral_subspace(view.subspace, cached.of(view, held), source.run.world))
+        if isinstance(view, IVectorExtractor)
+        else view
+        for view in embedders
     ]
     return embed_dataset(source, unbiased, detector).with_labels().embeddings
+
+
+def are_pretrained(embedders: Sequence[Embedder]) -> bool:
+    return all(isinstance(embedder, PrecomputedEmbedder | ModuleEmbedder) for embedder in embedders)
+
+
+def plain_cosine(system: IVectorSystem) -> IVectorSystem:
+    """The same embedders with no back end. The cosines of several are averaged."""
+    unchanged = (Projection(torch.zeros(view.dimension), torch.eye(view.dimension)) for view in system.embedders)
+    parts = list(map(Subsystem, system.embedders, (Cosine(projection).to(system.device) for projection in unchanged)))
+    return IVectorSystem(parts, WeightedSum.mean_of(len(parts)), system.detector)
+
+
+def _with_reliance(recipe: Recipe, source: Dataset, embedders: Sequence[Embedder], corpus: EmbeddedCorpus) -> Recipe:
+    """The least `backend.reliance` that is about as good as any, unless the user has chosen it or another back end."""
+    options, speakers, console = recipe.backend, corpus.speakers, source.run.console
+    if speakers is None or options.reliance is not None or not (options.is_plain_plda and are_pretrained(embedders)):
+        return recipe
+    sessions = sessions_of([utterance.id for utterance in corpus.utterances])
+    with console.stage(f"comparing back ends, {source.name}"):
+        held_out, world = list(folds(speakers, sessions, recipe.seed)), source.run.world
+        errors = reliance_errors(corpus.embeddings.items, speakers, held_out, options) if world.leads else {}
+    errors = world.gather(errors)[0]  # one process decides for all
+    chosen = min(reliance for reliance, error in errors.items() if error <= _SAME_ERROR * min(errors.values()))
+    if held_out:
+        here, cosine, full = (f"{100 * errors[reliance]:.2f}%" for reliance in (chosen, 0, 1))
+        reason = f"held-out speakers have an EER of {here}, beside {cosine} by centred cosine and {full} by full PLDA"
+    else:
+        reason = "the speakers are too few to show that anything beats the cosine"
+    console.say(f"backend.reliance={chosen:g}: {reason}.")
+    return dataclasses.replace(recipe, backend=dataclasses.replace(options, reliance=chosen))
+
+
+def with_source_rank(recipe: Recipe, system: IVectorSystem) -> Recipe:
+    """The recipe of an imported model lacks the rank, which `directions_to_read` needs."""
+    if recipe.tv.rank or system.subspace is None:
+        return recipe
+    return dataclasses.replace(recipe, tv=dataclasses.replace(recipe.tv, rank=system.subspace.rank))
+
+
+def directions_to_read(embedder: Embedder, recipe: Recipe) -> Tensor | None:
+    """None stands for all of them."""
+    rank = recipe.tv.rank
+    if not (isinstance(embedder, IVectorExtractor) and recipe.tv.damping and rank and embedder.dimension > rank):
+        return None
+    half = embedder.dimension // 2  # a small view started from a lower rank than the recipe's
+    is_small = any(view.tv.rank == half for view in view_recipes(recipe, len(ALL_VIEWS)))
+    return strongest_directions(embedder.subspace, half if is_small else rank)

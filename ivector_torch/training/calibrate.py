@@ -36,7 +36,7 @@ class Recalibration(NamedTuple):
     scale: float
     offset: float
     speakers: int
-    held_out_cllr: tuple[float, float] | None  # before and after; None if the speakers are too few to hold any out
+    held_out_cllr: list[float] | None  # before and after; None if the speakers are too few to hold any out
 
 
 def calibrate(system: IVectorSystem, tests: TrialSet, prior: float) -> IVectorSystem:
@@ -45,26 +45,25 @@ def calibrate(system: IVectorSystem, tests: TrialSet, prior: float) -> IVectorSy
     (corpus,) = tests.embed([system])
     known = with_known_bands(system.replace(pools_enrolments=True), corpus.embeddings.bands)
     # On a band that the system had not seen, its own calibration is nothing to hold on to.
-    is_trusted = system.calibrated and torch.equal(
-        *(has_unknown_band(one, corpus.embeddings) for one in (system, known))
-    )
+    was_unknown, is_unknown = has_unknown_band(system, corpus.embeddings), has_unknown_band(known, corpus.embeddings)
+    is_trusted = system.calibrated and was_unknown.equal(is_unknown)
     scores = tests.scores_of(known, corpus)
     if tests.dataset.problems:
         console.say(f"{len(tests.dataset.problems):,} recordings hold no speech, and their trials are left out.")
     enroll, test = tests.protocol.speaker_numbers() or linked_speakers(trials)
     speakers = np.stack([enroll[trials.enroll.codes], test[trials.test.codes]], 1)[trials.bona_fide]
     labelled = LabelledScores(scores[trials.bona_fide], is_target, speakers)
-    found = recalibrate(labelled.at(~tests.lacks_speech(corpus)[trials.bona_fide]), prior, is_trusted)
-    if (found.scale, found.offset) == (1, 0):
-        console.say(f"These {found.speakers} speakers do not show that another calibration is better, so it stays.")
+    change = recalibrate(labelled.at(~tests.lacks_speech(corpus)[trials.bona_fide]), prior, is_trusted)
+    if (change.scale, change.offset) == (1, 0):
+        console.say(f"These {change.speakers} speakers do not show that another calibration is better, so it stays.")
     else:
-        console.say(f"Scores become {found.scale:.4g} × score {found.offset:+.4g}.")
-    if found.held_out_cllr:
-        console.say("Cllr on held-out speakers: {:.3f} before, {:.3f} after.".format(*found.held_out_cllr))
+        console.say(f"Scores become {change.scale:.4g} × score {change.offset:+.4g}.")
+    if change.held_out_cllr:
+        console.say("Cllr on held-out speakers: {:.3f} before, {:.3f} after.".format(*change.held_out_cllr))
     else:
         console.say("There are too few speakers to hold any out, so the calibration is untested. It takes four.")
-    result = recalibrated(known, found.scale, found.offset)
-    result.info["calibration"] = found._asdict() | {"held_out_cllr": found.held_out_cllr and list(found.held_out_cllr)}
+    result = recalibrated(known, change.scale, change.offset)
+    result.info["calibration"] = change._asdict()
     return result
 
 
@@ -80,23 +79,21 @@ def recalibrate(trials: LabelledScores, prior: float, is_calibrated: bool) -> Re
     shares = np.array([0, 0.25, 0.5, 0.75, 1] if is_calibrated else [0, 1])
     costs = []  # [folds, shares]
     for training, held in _folds(trials, speakers):
-        own_scale, own_offset = _fit(training, prior, is_cautious)
-        costs.append([held.cllr(1 + share * (own_scale - 1), share * own_offset) for share in shares])
+        fold_scale, fold_offset = _fit(training, prior, is_cautious)
+        costs.append([held.cllr(1 + share * (fold_scale - 1), share * fold_offset) for share in shares])
     if not costs:  # only a calibration that is worse than saying nothing is replaced on so little evidence
         share = float(not is_calibrated or trials.cllr() > 1)
         return Recalibration(1 + share * (scale - 1), share * offset, len(speakers), None)
     gains = np.array(costs)[:, :1] - costs
     doubt = gains.std(0) * min(1.0, _MANY_SPEAKERS / 2 / len(speakers))
     best = int((gains.mean(0) - doubt).argmax()) if is_calibrated else 1
-    before, after = np.mean(costs, 0)[[0, best]].tolist()
-    return Recalibration(
-        float(1 + shares[best] * (scale - 1)), float(shares[best] * offset), len(speakers), (before, after)
-    )
+    share, before_and_after = float(shares[best]), np.mean(costs, 0)[[0, best]].tolist()
+    return Recalibration(1 + share * (scale - 1), share * offset, len(speakers), before_and_after)
 
 
 def _fit(trials: LabelledScores, prior: float, is_cautious: bool) -> tuple[float, float]:
-    found = fit_calibration(torch.from_numpy(trials.scores), torch.from_numpy(trials.is_target), prior)
-    scale, offset = float(found.weights), float(found.offset)
+    fitted = fit_calibration(torch.from_numpy(trials.scores), torch.from_numpy(trials.is_target), prior)
+    scale, offset = float(fitted.weights), float(fitted.offset)
     excess = max(1.0, scale) if is_cautious else 1.0  # the threshold stays where it was fitted
     return scale / excess, offset / excess
 

@@ -38,7 +38,7 @@ def test_folds_hold_whole_speakers_out_and_pair_different_sessions():
     ids = [f"{speaker}-{session}-{n}" for speaker in range(12) for session in range(2) for n in range(3)]
     speakers, sessions, tested = torch.arange(12).repeat_interleave(6), sessions_of(ids), []
     assert sessions_of(["a/v/1.wav", "a/v/2.wav", "a/w/1.wav", "b_1_1", "b_1_2"]).tolist() == [0, 0, 1, 2, 2]
-    for fold in folds(speakers, sessions, 4, 0):
+    for fold in folds(speakers, sessions, 0):
         first, second = fold.tested[fold.enroll], fold.tested[fold.test]
         assert not torch.isin(speakers[fold.tested], speakers[fold.training]).any()
         assert (
@@ -46,7 +46,7 @@ def test_folds_hold_whole_speakers_out_and_pair_different_sessions():
             and (sessions[first] != sessions[second]).all()
         )
         tested += fold.tested.tolist()
-    assert sorted(tested) == list(range(72)) and not list(folds(speakers[:30], sessions[:30], 4, 0))
+    assert sorted(tested) == list(range(72)) and not list(folds(speakers[:30], sessions[:30], 0))
 
 
 def test_a_trained_model_is_calibrated_for_new_speakers(trained, recordings):

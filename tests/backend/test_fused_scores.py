@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from ivector_torch.backend.calibration import Kind, Recordings, Trials, held_out_trials
+from ivector_torch.backend.calibration import FusionTrials, RecordingLabels, TrialKind, held_out_trials
 from ivector_torch.backend.fusion import fit_fusion, fit_traits
 
 SPEAKERS, UTTERANCES, COPIES, CHANNELS = 30, 5, 4, 13
@@ -11,7 +11,7 @@ ROUTES, ROBUST = torch.tensor([[1, 1, 0], [0, 0, 1]]), torch.tensor([0, 1, 1])
 
 
 def corpus(speakers=SPEAKERS, channels=CHANNELS):
-    """Recordings whose i-vectors are a voice, a channel and noise. Every fourth channel is narrow-band."""
+    """RecordingLabels whose i-vectors are a voice, a channel and noise. Every fourth channel is narrow-band."""
     generator = torch.Generator().manual_seed(0)
     utterances = torch.arange(speakers * UTTERANCES).repeat_interleave(COPIES)
     channel = torch.randint(channels, utterances.shape, generator=generator) * (torch.arange(len(utterances)) % 4 > 0)
@@ -21,7 +21,7 @@ def corpus(speakers=SPEAKERS, channels=CHANNELS):
     vectors[:, 0] += 30 * is_narrow
     seconds = 0.6 + 5 * torch.rand(len(speaker), generator=generator)
     conditions = torch.stack([seconds, torch.where(is_narrow, 4000.0, 8000.0)], 1)
-    return Recordings(speaker, utterances, utterances, channel, channel % 2 == 0, seconds), vectors, conditions
+    return RecordingLabels(speaker, utterances, utterances, channel, channel % 2 == 0, seconds), vectors, conditions
 
 
 def raw_scores(recordings, trials, seed):
@@ -33,7 +33,9 @@ def raw_scores(recordings, trials, seed):
 
 
 def all_trials(recordings, vectors):
-    return Trials(*map(torch.cat, zip(*(trials for _, trials in held_out_trials(recordings, vectors, 0)), strict=True)))
+    return FusionTrials(
+        *map(torch.cat, zip(*(trials for _, trials in held_out_trials(recordings, vectors, 0)), strict=True))
+    )
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +66,7 @@ def test_too_few_speakers_give_no_trials():
 def test_impostors_who_share_a_channel_are_not_accepted(fitted):
     fusion, traits, trials = fitted
     ratios = fusion(raw_scores(corpus()[0], trials, 1), traits, traits, (trials.enroll, trials.test))
-    for kind in (Kind.CLEAN, Kind.SHARED_CHANNEL, Kind.DIFFERENT_CHANNELS):
+    for kind in (TrialKind.CLEAN, TrialKind.SHARED_CHANNEL, TrialKind.DIFFERENT_CHANNELS):
         accepted = [
             (ratios[(trials.kinds == kind) & (trials.is_target == answer)] > 0).float().mean() for answer in (0, 1)
         ]
