@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softsign
 
-from ivector_torch.core.frames import similar_lengths
+from ivector_torch.core.frames import map_groups, similar_lengths
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import block_size, send
-from ivector_torch.core.parallel import map_blocks
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, on_host
+from ivector_torch.frontend.filters import frame_spectra
 from ivector_torch.frontend.padded import stacked
 from ivector_torch.kernels.products import matmul
 from ivector_torch.kernels.signals import powers
@@ -58,10 +58,8 @@ def measure_bands(waveforms: Sequence[Tensor], rate: int, speech: Sequence[Tenso
         by_waveform = np.split(above, np.cumsum([len(positions) for positions in chosen])[:-1])
         return [_edge(power, rate) if len(power) >= _LEAST_FRAMES else rate / 2 for power in by_waveform]
 
-    groups, bands = similar_lengths(counts, block_size(8 * size, like.device)), torch.empty(len(waveforms))
-    for group, edges in zip(groups, map_blocks(of_group, groups, like.device), strict=True):
-        bands[group] = torch.tensor(edges)
-    return bands
+    groups = similar_lengths(counts, block_size(8 * size, like.device))
+    return torch.tensor(map_groups(of_group, groups, like.device), dtype=torch.float32, device="cpu")
 
 
 def _telling_frames(count: int, size: int, rate: int, speech: Tensor | None) -> np.ndarray:
@@ -76,7 +74,7 @@ def _telling_frames(count: int, size: int, rate: int, speech: Tensor | None) -> 
 def _power_above(frames: Tensor) -> np.ndarray:
     """[frames, steps]: the power above each multiple of _STEP_HZ. On so few values NumPy is several times faster."""
     size, peaks = frames.shape[1], frames.abs().amax(1, keepdim=True).clamp_min(1e-30)  # so that no square overflows
-    power = powers(torch.fft.rfft(frames.div_(peaks).mul_(torch.hann_window(size, device=frames.device))))
+    power = powers(frame_spectra(frames.div_(peaks).mul_(torch.hann_window(size, device=frames.device))))
     bins = torch.arange(size // 2, device=frames.device)
     above = matmul(power[:, : size // 2], (bins[:, None] >= bins[::4]).float())
     return (above.double() * peaks.double().square()).cpu().numpy()

@@ -11,7 +11,7 @@ ROUTES, ROBUST = torch.tensor([[1, 1, 0], [0, 0, 1]]), torch.tensor([0, 1, 1])
 
 
 def corpus(speakers=SPEAKERS, channels=CHANNELS):
-    """RecordingLabels whose i-vectors are a voice, a channel and noise. Every fourth channel is narrow-band."""
+    """Recordings whose i-vectors are a voice, a channel and noise. Every fourth channel is narrow-band."""
     generator = torch.Generator().manual_seed(0)
     utterances = torch.arange(speakers * UTTERANCES).repeat_interleave(COPIES)
     channel = torch.randint(channels, utterances.shape, generator=generator) * (torch.arange(len(utterances)) % 4 > 0)
