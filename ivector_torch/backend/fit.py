@@ -32,7 +32,7 @@ from ivector_torch.backend.scorer import (
 )
 from ivector_torch.backend.svm import SVM
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.linalg import fitting, home_of_chains, identity
+from ivector_torch.core.linalg import factorization_device, fitting, identity
 from ivector_torch.core.memory import send
 from ivector_torch.core.options import Count, Natural, NonNegative, Positive, option_set
 from ivector_torch.evaluation import eer
@@ -104,7 +104,7 @@ def fit_backend(
         return SVM(projection, normalize(projection(background)), options.cost)
 
     scatter = Scatter.of(projection(vectors), speakers)
-    fitted = _fit_covariances(scatter.to(home_of_chains(scatter.within)), options, observe)
+    fitted = _fit_covariances(scatter.to(factorization_device(scatter.within)), options, observe)
     mean, between, within = (send(part, vectors.device) for part in fitted)
     return PLDA(projection, mean, between, within, options.scoring)
 

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from ivector_torch.backend.projection import Projection, shrunk
 from ivector_torch.backend.scorer import Scatter, Scorer, group_means
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.linalg import diagonalize, home_of_chains, identity, kernel, symmetric
+from ivector_torch.core.linalg import diagonalize, factorization_device, identity, kernel, symmetric
 from ivector_torch.core.memory import send
 
 
@@ -47,7 +47,7 @@ class PLDA(Scorer):
 
     def _diagonal_form(self) -> tuple[Tensor, Tensor]:
         """The basis where within = I and between = diag(ψ), without directions that tell no speakers apart."""
-        home = home_of_chains(self.within)
+        home = factorization_device(self.within)
         psi, basis = diagonalize(self.between.to(home, torch.float64), self.within.to(home, torch.float64))
         useful = (psi >= 1e-10 * psi[0]) | self.renormalize
         psi, basis = (send(part[..., useful], self.mean.device).to(self.mean.dtype) for part in (psi, basis))
