@@ -17,7 +17,7 @@ from ivector_torch.core.memory import block_size, send, send_all
 from ivector_torch.core.options import Count, Natural, NonNegative, option_set
 from ivector_torch.core.spans import spans
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count
-from ivector_torch.frontend.filters import dct_matrix, filter_bank
+from ivector_torch.frontend.filters import dct_matrix, filter_bank, frame_spectra
 from ivector_torch.frontend.frontend import BaseFrontend, PaddedFrames, speech_at
 from ivector_torch.frontend.padded import (
     add_deltas,
@@ -107,8 +107,8 @@ class KaldiFrontend(BaseFrontend):
     def padded(self, waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None = None) -> PaddedFrames:
         statics, lengths = self._statics(waveforms)
         if speech is None:
-            return self._finish(statics, lengths, self._own_decisions(statics, lengths))
-        last = send(torch.tensor([len(own) - 0.5 for own in speech]) / DECISIONS_PER_SECOND, statics.device)
+            return self._finish(statics, lengths, self._energy_decisions(statics, lengths))
+        last = send(torch.tensor([len(mask) - 0.5 for mask in speech]) / DECISIONS_PER_SECOND, statics.device)
         times = self._times(statics.shape[1]).minimum(last[:, None].clamp_min(0))
         return self._finish(statics, lengths, speech_at(times, speech) & real_frames(lengths, statics.shape[1]))
 
@@ -119,10 +119,10 @@ class KaldiFrontend(BaseFrontend):
 
     @kernel
     def from_statics(self, statics: Sequence[Tensor], speech: Sequence[Tensor | None]) -> Frames:
-        if wrong := [one.shape[1] for one in statics if one.shape[1] != self.options.statics]:
-            raise InputError(f"the features have {wrong[0]} dimensions, but the model's have {self.options.statics}")
+        if wrong := {matrix.shape[1] for matrix in statics} - {self.options.statics}:
+            raise InputError(f"the features have {min(wrong)} dimensions, but the model's have {self.options.statics}")
         return self._in_groups(
-            [len(one) for one in statics],
+            [len(matrix) for matrix in statics],
             16 * self.options.dimension,
             lambda group: self._from_stored([statics[i] for i in group], [speech[i] for i in group]),
         )
@@ -130,16 +130,16 @@ class KaldiFrontend(BaseFrontend):
     def _from_stored(self, statics: Sequence[Tensor], speech: Sequence[Tensor | None]) -> PaddedFrames:
         device = self.placement.device
         values = pad(send(pad_sequence(list(statics), batch_first=True), device).to(self.placement), (0, 0, 0, 1))
-        lengths = send(torch.tensor([len(one) for one in statics]), device)
-        is_given = torch.tensor([own is not None for own in speech])
+        lengths = send(torch.tensor([len(matrix) for matrix in statics]), device)
+        is_given = torch.tensor([mask is not None for mask in speech])
         given = torch.zeros(values.shape[:2], dtype=torch.bool)
         for row, decisions in enumerate(speech):
             if decisions is not None:
                 given[row, : len(decisions)] = decisions
-        keep = send(given, device).where(send(is_given, device)[:, None], self._own_decisions(values, lengths))
+        keep = send(given, device).where(send(is_given, device)[:, None], self._energy_decisions(values, lengths))
         return self._finish(values, lengths, keep)
 
-    def _own_decisions(self, statics: Tensor, lengths: Tensor) -> Tensor:
+    def _energy_decisions(self, statics: Tensor, lengths: Tensor) -> Tensor:
         vad = self.options.vad
         return _loud_frames(statics[..., :1], lengths, vad) if vad else real_frames(lengths, statics.shape[1])
 
@@ -173,7 +173,7 @@ class KaldiFrontend(BaseFrontend):
             shaped = raw * window
             shaped[:, 1:].addcmul_(raw[:, :-1], window[1:], value=-options.preemphasis_coefficient)
             shaped[:, 0].mul_(1 - options.preemphasis_coefficient)  # the first sample stands for the one before it
-            squares = torch.view_as_real(torch.fft.rfft(shaped, size)).square().flatten(1)
+            squares = torch.view_as_real(frame_spectra(pad(shaped, (0, size - frame)))).square().flatten(1)
             cepstra = (matmul(squares, mel) * gains[block]).clamp_min(_EPSILON).log() @ dct
             if options.use_energy:
                 energy = (raw if options.raw_energy else shaped).square().sum(1, keepdim=True) * gains[block]
@@ -206,8 +206,10 @@ def _laid_out(waveforms: list[Tensor], frame: int, hop: int, snip_edges: bool) -
     Without `snip_edges` the frames are centred on their hops, and each waveform is mirrored at its ends.
     """
     zeros, margin = waveforms[0].new_zeros(max(frame, hop)), 0 if snip_edges else frame
-    framed = [one if len(one) >= frame else zeros[:frame] for one in waveforms]
-    ends = torch.stack([end for one in framed for end in (one[:margin], one[len(one) - margin :])]).flip(1)
+    framed = [samples if len(samples) >= frame else zeros[:frame] for samples in waveforms]
+    ends = torch.stack(
+        [end for samples in framed for end in (samples[:margin], samples[len(samples) - margin :])]
+    ).flip(1)
     lead = 0 if snip_edges else margin - (frame // 2 - hop // 2)  # samples before the first frame
     pieces, firsts, length = [], [], 0
     for row, samples in enumerate(framed):
@@ -215,7 +217,7 @@ def _laid_out(waveforms: list[Tensor], frame: int, hop: int, snip_edges: bool) -
         pieces += [zeros[:gap], ends[2 * row], samples, ends[2 * row + 1]]
         firsts.append((length + gap + lead) // hop)
         length += gap + len(samples) + 2 * margin
-    sizes = torch.tensor([len(one) for one in waveforms])
+    sizes = torch.tensor([len(samples) for samples in waveforms])
     counts = (sizes - frame) // hop + 1 if snip_edges else (sizes + hop // 2) // hop
     return torch.cat(pieces), torch.tensor(firsts), counts * (sizes >= frame)
 

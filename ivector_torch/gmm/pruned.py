@@ -104,7 +104,7 @@ def _whitened(
 ) -> Tensor:
     """(frames[row] − means[c]) @ roots[c] for each slot, whose group is the Gaussian c and whose frame `rows` gives."""
     results, centres = [], means[:, None]
-    for gaussian, own in zip(groups.keys, groups.split(rows), strict=True):
-        product = ((embedding(own, frames) - centres[gaussian]) @ roots[gaussian]).flatten(0, -2)
+    for gaussian, its_rows in zip(groups.keys, groups.split(rows), strict=True):
+        product = ((embedding(its_rows, frames) - centres[gaussian]) @ roots[gaussian]).flatten(0, -2)
         results.append(product.square().sum(1) if squared_norms else product)
     return torch.cat(results)

@@ -63,7 +63,7 @@ def _tensor(reader: Reader, values: np.ndarray | list[np.ndarray], *shape: int |
         reader.fail("the Gaussians' matrices are missing or differ in size")
     tensor = torch.from_numpy(np.asarray(values, np.float64))
     fits = tensor.dim() == len(shape) and all(
-        size in (None, found) for size, found in zip(shape, tensor.shape, strict=True)
+        size in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)
     )
     if not (fits and tensor.numel() and tensor.isfinite().all()):
         reader.fail(
