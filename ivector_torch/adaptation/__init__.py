@@ -1,8 +1,7 @@
 """Adapting a system to a new domain, without labels."""
 
 from ivector_torch.adaptation.backend import Shift, adapt_by_evidence, coral, measure_shift
-from ivector_torch.adaptation.options import AdaptOptions
-from ivector_torch.adaptation.subspace import adapt_subspace, concatenate_subspaces
+from ivector_torch.adaptation.subspace import AdaptOptions, adapt_subspace, concatenate_subspaces
 
 __all__ = [
     "AdaptOptions",

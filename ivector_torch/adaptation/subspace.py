@@ -1,26 +1,64 @@
-"""Adapting T: the three ways of Li, Zhang, He and Liu (2014), and a MAP update. The UBM stays as it is.
+"""The keys `adapt.*`, and adapting T: the three ways of Li, Zhang, He and Liu (2014), and a MAP update.
 
 An hour or two of audio cannot determine a whole T, so the three ways are damped unless `SubspaceOptions.damping` is 0.
 """
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, TypeVar, get_args
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from ivector_torch.adaptation.options import AdaptOptions
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import fitting
+from ivector_torch.core.options import CONF, Count, NonNegative, option_set
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.gmm import Aligner
 from ivector_torch.tv import Subspace, SubspaceOptions, refine_subspace, train_subspace
 from ivector_torch.tv.em import Batches, rescale_subspace
 
+T = TypeVar("T")
+Method = Literal["none", "iterative", "concat", "combined", "map"]
+
+# Every other file in conf/adapt names a stage and switches it on, so a new stage needs no line here.
+_SWITCHES = sorted({path.stem for path in (CONF / "adapt").glob("*.yaml")} - set(get_args(Method)))
 _ASSUMED_FRAMES = 10_000.0  # per Gaussian, behind a subspace that does not know, such as an imported one
 _LARGEST_NEW_SCALE = 0.5  # of a damped concat's new half, which has learnt nothing from the source
+
+
+def _with_switches(cls: type[T]) -> type[T]:
+    for name in _SWITCHES:
+        cls.__annotations__[name] = bool
+        setattr(cls, name, field(default=False, metadata={"help": f"run the stage that +adapt={name} is named for"}))
+    return cls
+
+
+@option_set
+@_with_switches
+class AdaptOptions:
+    """Beside these keys, each stage other than those of T has a switch of its own name, such as `center`."""
+
+    method: Method = "none"  # of adapting T: none, iterative, concat, combined or map
+    iterations: Count = 6  # of EM on the new audio
+    rank: Count | None = None  # of concat's new half; None: the source's rank
+    variances: Literal["new", "source"] = "new"  # which half gives a concatenated model its Σ
+    source_weight: NonNegative = 1.0  # map: of the source's frames, beside the new domain's
+    cluster_weight: Annotated[float, Field(ge=0, le=1)] = 0.3  # cluster: of the clusters' covariances
+
+    @property
+    def stages(self) -> list[str]:
+        """The names of the chosen ones."""
+        return [self.method] * (self.method != "none") + [name for name in _SWITCHES if getattr(self, name)]
+
+    def adapted_rank(self, rank: int) -> int:
+        return rank + {"concat": self.rank or rank, "combined": rank}.get(self.method, 0)
+
+    @property
+    def needs_source(self) -> bool:
+        return bool({"channel", "coral", "iterative", "concat", "combined"} & set(self.stages))
 
 
 def concatenate_subspaces(source: Subspace, new: Subspace, variances: Literal["new", "source"] = "new") -> Subspace:

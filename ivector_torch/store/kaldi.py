@@ -14,7 +14,7 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import symmetric
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions
 from ivector_torch.gmm import DiagonalGMM, PrunedGMM
-from ivector_torch.io.kaldi import Location, Reader, open_reader
+from ivector_torch.io.kaldi import Reader, open_reader
 from ivector_torch.io.lists.table import numbered_lines
 from ivector_torch.model.embedders import IVectorExtractor
 from ivector_torch.model.system import IVectorSystem
@@ -62,14 +62,15 @@ def _tensor(reader: Reader, values: np.ndarray | list[np.ndarray], *shape: int |
     if isinstance(values, list) and len({block.shape for block in values}) != 1:
         reader.fail("the Gaussians' matrices are missing or differ in size")
     tensor = torch.from_numpy(np.asarray(values, np.float64))
-    fits = tensor.dim() == len(shape) and all(
-        size in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)
-    )
-    if not (fits and tensor.numel() and tensor.isfinite().all()):
-        reader.fail(
-            f"expected finite values of shape {['any' if s is None else s for s in shape]}, found {list(tensor.shape)}"
-        )
+    wanted = [size or actual for size, actual in zip(shape, tensor.shape, strict=False)]
+    if not (tensor.dim() == len(shape) and list(tensor.shape) == wanted and tensor.numel() and tensor.isfinite().all()):
+        reader.fail(f"expected finite values of shape {[size or 'any' for size in shape]}, found {list(tensor.shape)}")
     return tensor
+
+
+def _read_array(path: Path, *shape: int | None) -> Tensor:
+    with open_reader(path) as reader:
+        return _tensor(reader, reader.start().array(), *shape)
 
 
 def _roots(reader: Reader, count: int, dimension: int) -> Tensor:
@@ -148,9 +149,9 @@ def _scorer(mean_path: Path | None, transform_path: Path | None, plda_path: Path
     """Centre, transform and normalise the length, then PLDA; without a PLDA file, the cosine."""
     mean, matrix = torch.zeros(rank).double(), torch.eye(rank).double()
     if mean_path:
-        mean = _tensor(Reader(b"", str(mean_path)), Location(str(mean_path)).read(), rank)
+        mean = _read_array(mean_path, rank)
     if transform_path:
-        rows = _tensor(Reader(b"", str(transform_path)), Location(str(transform_path)).read(), None, None)
+        rows = _read_array(transform_path, None, None)
         if rows.shape[1] not in (rank, rank + 1):
             raise InputError(f"{transform_path}: has {rows.shape[1]} columns, but the i-vectors have {rank} dimensions")
         matrix = rows[:, :rank].T
