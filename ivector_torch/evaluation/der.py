@@ -13,6 +13,9 @@ from ivector_torch.core.trials import Turn
 from ivector_torch.evaluation.report import template
 
 COLLAR_SECONDS = 0.25  # This much is forgiven on each side of a boundary of the reference.
+_PART_SECONDS = 600  # A longer recording is also shown in parts of this length, in which single turns can be seen.
+_TICK_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)
+_MOST_TICKS = 10
 
 
 class DiarizationErrors(NamedTuple):
@@ -35,18 +38,18 @@ class DiarizationErrors(NamedTuple):
 
 
 def diarization_errors(
-    reference: Sequence[Turn], found: Sequence[Turn], collar: float = COLLAR_SECONDS
+    reference: Sequence[Turn], hypothesis: Sequence[Turn], collar: float = COLLAR_SECONDS
 ) -> DiarizationErrors:
     """Of one recording, under the best one-to-one mapping of the speakers."""
-    expected_spans, found_spans = (np.array([t[:2] for t in turns]).reshape(-1, 2) for turns in (reference, found))
+    expected_spans, given_spans = (np.array([t[:2] for t in turns]).reshape(-1, 2) for turns in (reference, hypothesis))
     collars = expected_spans[expected_spans[:, 1] > expected_spans[:, 0]].reshape(-1, 1) + np.array([-collar, collar])
     # Nothing changes between two neighbouring edges, so each such interval is scored as a whole.
-    edges = np.unique(np.concatenate([expected_spans, found_spans, collars]))
+    edges = np.unique(np.concatenate([expected_spans, given_spans, collars]))
     if len(edges) < 2:
         return DiarizationErrors()
     seconds = np.diff(edges) * (_activity(collars, [""] * len(collars), edges).sum(0) == 0)
     expected = _activity(expected_spans, [turn.speaker for turn in reference], edges)
-    given = _activity(found_spans, [turn.speaker for turn in found], edges)
+    given = _activity(given_spans, [turn.speaker for turn in hypothesis], edges)
     together = ((expected * seconds) @ given.T).toarray()
     correct = together[linear_sum_assignment(together, maximize=True)].sum()
     expected_count, given_count = expected.sum(0), given.sum(0)
@@ -65,11 +68,6 @@ def _activity(spans: np.ndarray, speakers: Sequence[str], edges: np.ndarray) -> 
     intervals = np.arange(sizes.sum()) + np.repeat(last - sizes.cumsum(), sizes)
     cover = np.ones(len(intervals)), (np.repeat(numbers, sizes), intervals)
     return sparse.csr_array(cover, shape=(len(names), len(edges) - 1)).minimum(1)
-
-
-_PART_SECONDS = 600  # A longer recording is also shown in parts of this length, in which single turns can be seen.
-_TICK_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)
-_MOST_TICKS = 10
 
 
 class Diarized(NamedTuple):
@@ -98,7 +96,7 @@ class _Chart(NamedTuple):
     @property
     def ticks(self) -> range:
         least = self.seconds / _MOST_TICKS
-        step = next((one for one in _TICK_SECONDS if one >= least), 3600 * math.ceil(least / 3600))
+        step = next((tick for tick in _TICK_SECONDS if tick >= least), 3600 * math.ceil(least / 3600))
         return range(int(self.start), math.ceil(self.start + 0.96 * self.seconds), step)  # The last label needs room.
 
 
@@ -107,7 +105,7 @@ def render_timelines(
 ) -> str:
     """`total` holds the DER of all the recordings, and `problems` says why others were unusable."""
     return template("timeline.html").render(
-        recordings=[(one, *_charts(one)) for one in recordings],
+        recordings=[(recording, *_charts(recording)) for recording in recordings],
         total=total,
         notes=notes,
         problems=problems,
@@ -118,8 +116,8 @@ def render_timelines(
 
 def _charts(recording: Diarized) -> tuple[_Chart, list[_Chart]]:
     """The whole recording, and the parts of a long one."""
-    lanes = [_Lane(name, colour, own) for colour, (name, own) in enumerate(_by_speaker(recording.turns).items())]
-    lanes += [_Lane(name, None, own) for name, own in _by_speaker(recording.reference).items()]
+    lanes = [_Lane(name, colour, turns) for colour, (name, turns) in enumerate(_by_speaker(recording.turns).items())]
+    lanes += [_Lane(name, None, turns) for name, turns in _by_speaker(recording.reference).items()]
     starts = range(0, math.ceil(recording.seconds), _PART_SECONDS) if recording.seconds > _PART_SECONDS else ()
     parts = [_chart(lanes, start, _PART_SECONDS) for start in starts]
     return _chart(lanes, 0, recording.seconds), [part for part in parts if part.lanes]

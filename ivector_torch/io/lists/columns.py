@@ -11,6 +11,38 @@ import numpy as np
 from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES
 from ivector_torch.io.lists.table import Table
 
+Span = tuple[float, float | None]  # None: to the end
+
+PATH_COLUMNS: tuple[str, ...] = ("path", "file", "filename", "filepath", "wav", "audio")
+PATH_COLUMNS += ("audiofilepath", "audiopath", "audiofile", "wavpath")
+ID_COLUMNS = ("id", "utt", "uttid", "utterance", "utteranceid", "uniqid")
+SPEAKER_COLUMNS = ("speaker", "speakerid", "spk", "spkid", "speakername", "clientid", "label")
+CHANNEL_COLUMNS = ("channel", "chan", "channelid", "channelindex", "channelselector")
+GENDER_COLUMNS = ("gender", "sex")
+COLUMN_NAMES = {*PATH_COLUMNS, *ID_COLUMNS, *SPEAKER_COLUMNS, *CHANNEL_COLUMNS, *GENDER_COLUMNS, "start", "end"}
+
+SIDE_LETTERS = {"a": 0, "b": 1}
+_SIDE_WORDS = {*SIDE_LETTERS, "0", "1", "2"}
+
+_ROLES = {
+    **dict.fromkeys(("start", "begin", "beg", "onset", "offset"), "start"),
+    **dict.fromkeys(("end", "stop"), "end"),
+    **dict.fromkeys(("duration", "dur"), "duration"),
+}
+_UNITS = {
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), "seconds"),
+    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), "milliseconds"),
+    **dict.fromkeys(("sample", "samples"), "samples"),
+}
+_TIME_COLUMN = re.compile(rf"(?:segment|seg|time|t)?({'|'.join(_ROLES)})(?:time)?(?:in)?({'|'.join(_UNITS)})")
+_BOUNDARY = re.compile(
+    r"(start|begin|onset|offset|finish).*|.*(start|begin|onset|offset|stop)|end(s|ing|pos|frame|point|idx|index)?|beg"
+    r"|from|to|until|till|t[012se]|[tx]m(in|ax)|st|et"
+)
+_TIME = re.compile(r"time(s|stamps?|code)?|span|interval|seek")
+_TIME_IF_ALONE = ("range", "position", "in", "out")  # but not in names such as `age_range`
+_LENGTH = re.compile(r"dur.*|len|length|frames|samples|seconds")
+
 
 def with_side(call: str, side: int) -> str:
     return f"{call}_{'ab'[side]}"
@@ -41,23 +73,19 @@ class IdIndex:
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
+        ids_of: dict[str, list[str]] = {}
         for name in self.ids:
-            found.setdefault(without_suffix(name), []).append(name)
-        return found
+            ids_of.setdefault(without_suffix(name), []).append(name)
+        return ids_of
 
     @cached_property
     def _by_tail(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
+        ids_of: dict[str, list[str]] = {}
         for name in self.ids:
             tail = without_suffix(name)
             while tail := tail.partition("/")[2]:
-                found.setdefault(tail, []).append(name)
-        return found
-
-
-SIDE_LETTERS = {"a": 0, "b": 1}
-_SIDE_WORDS = {*SIDE_LETTERS, "0", "1", "2"}
+                ids_of.setdefault(tail, []).append(name)
+        return ids_of
 
 
 def read_channels(table: Table, column: int | None) -> list[int | None]:
@@ -92,28 +120,6 @@ def read_sides(table: Table, column: int) -> np.ndarray:
     return sides
 
 
-Span = tuple[float, float | None]  # None: to the end
-
-_ROLES = {
-    **dict.fromkeys(("start", "begin", "beg", "onset", "offset"), "start"),
-    **dict.fromkeys(("end", "stop"), "end"),
-    **dict.fromkeys(("duration", "dur"), "duration"),
-}
-_UNITS = {
-    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), "seconds"),
-    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), "milliseconds"),
-    **dict.fromkeys(("sample", "samples"), "samples"),
-}
-_NAME = re.compile(rf"(?:segment|seg|time|t)?({'|'.join(_ROLES)})(?:time)?(?:in)?({'|'.join(_UNITS)})")
-_BOUNDARY = re.compile(
-    r"(start|begin|onset|offset|finish).*|.*(start|begin|onset|offset|stop)|end(s|ing|pos|frame|point|idx|index)?|beg"
-    r"|from|to|until|till|t[012se]|[tx]m(in|ax)|st|et"
-)
-_TIME = re.compile(r"time(s|stamps?|code)?|span|interval|seek")
-_TIME_IF_ALONE = ("range", "position", "in", "out")  # but not in names such as `age_range`
-_LENGTH = re.compile(r"dur.*|len|length|frames|samples|seconds")
-
-
 class TimeColumn(NamedTuple):
     column: int
     unit: str  # seconds, milliseconds or samples
@@ -121,15 +127,15 @@ class TimeColumn(NamedTuple):
 
 def find_time_columns(table: Table) -> dict[str, TimeColumn]:
     """By their role: start, end or duration. A column that may be a time and is not understood is refused."""
-    found: dict[str, TimeColumn] = {}
-    names = {column: match for column, name in enumerate(table.header) if (match := _NAME.fullmatch(name))}
+    by_role: dict[str, TimeColumn] = {}
+    names = {column: match for column, name in enumerate(table.header) if (match := _TIME_COLUMN.fullmatch(name))}
     has_onset = any(match[1] == "onset" for match in names.values())
     for column, match in names.items():
         role = "end" if match[1] == "offset" and has_onset else _ROLES[match[1]]
-        if role in found and role != "duration":
+        if role in by_role and role != "duration":
             raise table.column_error(column, f"gives a second {role}; remove one of the two")
-        found.setdefault(role, TimeColumn(column, _UNITS[match[2]]))
-    lacks_end = found.keys() == {"start"}
+        by_role.setdefault(role, TimeColumn(column, _UNITS[match[2]]))
+    lacks_end = by_role.keys() == {"start"}
     for column in range(len(table.header)):
         if column not in names and _may_be(table, column, _BOUNDARY, _TIME, *[_LENGTH] * lacks_end):
             raise table.column_error(
@@ -137,19 +143,19 @@ def find_time_columns(table: Table) -> dict[str, TimeColumn]:
                 "may be a time, and is not understood. Call it start, end or duration if it is in seconds, "
                 "start_ms or start_sample and so on if not, or remove it",
             )
-    return found
+    return by_role
 
 
 def refuse_times(table: Table, reason: str) -> None:
     for column, name in enumerate(table.header):
-        if (match := _NAME.fullmatch(name)) and _ROLES[match[1]] != "duration" and _has_times(table, column):
+        if (match := _TIME_COLUMN.fullmatch(name)) and _ROLES[match[1]] != "duration" and _has_times(table, column):
             raise table.column_error(column, f"is a time. {reason}")
 
 
 def require_start_and_end(table: Table, start: int, end: int) -> None:
     """A header must not say that the two columns hold anything else."""
     for column, role in ((start, "start"), (end, "end")):
-        match = _NAME.fullmatch(table.header[column]) if column < len(table.header) else None
+        match = _TIME_COLUMN.fullmatch(table.header[column]) if column < len(table.header) else None
         if match and (_ROLES[match[1]], _UNITS[match[2]]) != (role, "seconds"):
             raise table.column_error(column, f"stands where the {role} in seconds belongs")
 
@@ -194,20 +200,3 @@ def read_spans(
 
 
 # The names that manifests give their columns.
-PATH_COLUMNS = (
-    "path",
-    "file",
-    "filename",
-    "filepath",
-    "wav",
-    "audio",
-    "audiofilepath",
-    "audiopath",
-    "audiofile",
-    "wavpath",
-)
-ID_COLUMNS = ("id", "utt", "uttid", "utterance", "utteranceid", "uniqid")
-SPEAKER_COLUMNS = ("speaker", "speakerid", "spk", "spkid", "speakername", "clientid", "label")
-CHANNEL_COLUMNS = ("channel", "chan", "channelid", "channelindex", "channelselector")
-GENDER_COLUMNS = ("gender", "sex")
-COLUMN_NAMES = {*PATH_COLUMNS, *ID_COLUMNS, *SPEAKER_COLUMNS, *CHANNEL_COLUMNS, *GENDER_COLUMNS, "start", "end"}

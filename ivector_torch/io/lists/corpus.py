@@ -18,190 +18,19 @@ from ivector_torch.core.options import Natural, option_set
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES, is_audio
 from ivector_torch.io.audio.read import Header, read_header
-from ivector_torch.io.lists import listings
-from ivector_torch.io.lists.columns import (
-    CHANNEL_COLUMNS,
-    COLUMN_NAMES,
-    GENDER_COLUMNS,
-    ID_COLUMNS,
-    PATH_COLUMNS,
-    SPEAKER_COLUMNS,
-    Span,
-    find_side_column,
-    find_time_columns,
-    read_channels,
-    read_sides,
-    read_spans,
-    without_suffix,
-)
+from ivector_torch.io.lists import columns, listings
 from ivector_torch.io.lists.listings import GENDERS, KINDS, Utterance, locate, read_keyed
 from ivector_torch.io.lists.table import MAX_COLUMNS, Form, Table, listed, numbered_lines, read_table
 
+_EMBEDDING_FILES = ("ivector.scp", "xvector.scp", "ivectors.npz", "ivectors.scp", "xvectors.scp", "embeddings.npz")
+_MANIFEST = Form(
+    columns.COLUMN_NAMES, lambda row, _: any(columns.without_suffix(cell) != cell for cell in row), columns.PATH_COLUMNS
+)
 # Files that corpora hold beside their audio. Any other file may be audio of a kind that is not recognised.
 _NOT_AUDIO = (
     *("", ".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".yaml", ".xml", ".html", ".pdf", ".log", ".lst", ".map"),
     *(".scp", ".ark", ".npz", ".rttm", ".uem", ".lab", ".textgrid", ".phn", ".wrd", ".jpg", ".png", ".db", ".ini"),
 )
-
-
-def from_folder(folder: Path, labels: bool) -> list[Utterance]:
-    """The first folder level is the speaker, and an utterance's id is its relative path."""
-    utterances, left_out = [], []
-    for name, entry in _files(os.path.abspath(folder), "", frozenset()):
-        suffix = os.path.splitext(name)[1].lower()
-        if name.startswith(".") or "/." in name:
-            if suffix in AUDIO_SUFFIXES and not entry.name.startswith("._"):  # macOS keeps metadata in ._ files
-                left_out.append(name)
-        elif is_audio(entry.path):
-            speaker = name.split("/")[0] if labels and "/" in name else None
-            utterances.append(Utterance(name, Clip(entry.path), speaker))
-        elif suffix not in _NOT_AUDIO:
-            left_out.append(name)
-    if utterances and left_out:
-        warnings.warn(
-            f"{folder}: left out {len(left_out):,} files that are hidden or not known as audio: {first_few(left_out)}",
-            stacklevel=2,
-        )
-    return utterances
-
-
-def _files(path: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Each file below `path`, with its relative name."""
-    if (real := os.path.realpath(path)) in above:  # a link back up the tree
-        return
-    for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
-        name = prefix + os.fsencode(entry.name).decode(errors="backslashreplace")
-        if not entry.is_dir():
-            yield name, entry
-        elif "/." not in f"/{name}" or os.access(entry.path, os.R_OK):  # a system's hidden folders may be closed
-            yield from _files(entry.path, f"{name}/", above | {real})
-
-
-_FORM = Form(COLUMN_NAMES, lambda row, below: any(without_suffix(cell) != cell for cell in row), PATH_COLUMNS)
-
-
-def from_manifest(path: Path, labels: bool, must_exist: bool = True) -> list[Utterance]:
-    is_json = path.is_file() and next(numbered_lines(path), (0, ""))[1].startswith("{")
-    table = _read_json_lines(path) if is_json else read_table(path, _FORM)
-    path_column = table.find(*PATH_COLUMNS)
-    if path_column is None:
-        raise InputError(
-            f"{path}: a manifest needs a header with the column 'path' (in JSON lines, the key 'audio_filepath'), "
-            "and optionally id, speaker, start, end, channel, gender"
-        )
-    table.require_width(path_column + 1, len(table.header), " ".join(table.header))
-
-    def cells(names: tuple[str, ...], wanted: bool = True) -> list[str]:
-        column = table.find(*names) if wanted else None
-        return [""] * len(table) if column is None else table.text(column)
-
-    if labels and not is_json and table.find(*SPEAKER_COLUMNS[:-1]) is None and "label" in table.header:
-        warnings.warn(f"{path}: the column 'label' is taken as the speaker", stacklevel=2)
-    entries, ids, speakers, genders = (
-        cells(PATH_COLUMNS),
-        cells(ID_COLUMNS),
-        cells(SPEAKER_COLUMNS, labels),
-        cells(GENDER_COLUMNS, labels),
-    )
-    _warn_of_like_speakers(table, speakers)
-    files = _named_files(table, entries, must_exist)
-    spans, channels, repeats = _spans(table, files, is_json), _channels(table), Counter(entries)
-    utterances: dict[str, Utterance] = {}
-    for row, (entry, (start, end)) in enumerate(zip(entries, spans, strict=True)):
-        # NeMo's manifests have no ids, so the parts of one file are named by where they start.
-        name = ids[row] or (f"{entry}@{start:.10g}" if is_json and repeats[entry] > 1 else entry)
-        if name in utterances:
-            remedy = "" if ids[row] else "; add a column 'id' to tell the parts of one file apart"
-            raise InputError(f"{table.place(row)}: {name!r} is already listed at {utterances[name].origin}{remedy}")
-        clip, gender = Clip(files[row], start, end, channels[row]), GENDERS.get(genders[row].lower())
-        utterances[name] = Utterance(name, clip, speakers[row] or None, gender, table.place(row))
-    return list(utterances.values())
-
-
-def _read_json_lines(path: Path) -> Table:
-    """An object on each line. Numbers keep their spelling, and null is an empty cell."""
-    records, lines, keys = [], [], dict[str, None]()
-    for number, line in numbered_lines(path):
-        try:
-            record = json.loads(line, parse_int=str, parse_float=str)
-            cells = {key: "" if value is None else str(value).strip() for key, value in record.items()}
-            "".join([*cells, *cells.values()]).encode()  # JSON can spell half a character
-        except (ValueError, AttributeError, RecursionError) as error:
-            raise InputError(f"{path}, line {number}: expected one JSON object on each line: {error}") from None
-        keys |= dict.fromkeys(cells)
-        if len(keys) > MAX_COLUMNS:
-            raise InputError(f"{path}, line {number}: more than the limit of {MAX_COLUMNS} keys")
-        records.append(cells)
-        lines.append(number)
-    columns = [pa.chunked_array([[record.get(key, "") for record in records]]) for key in keys]
-    return Table(path, None, list(keys), columns, np.full(len(lines), len(keys)), np.array(lines))
-
-
-def _warn_of_like_speakers(table: Table, speakers: list[str]) -> None:
-    """Labels are text, so `Bob` and `bob.` are two speakers. In a typed list that is rarely meant."""
-    spellings: dict[str, str] = {}
-    for speaker in dict.fromkeys(speakers):
-        other = spellings.setdefault(unicodedata.normalize("NFKC", speaker).casefold().rstrip("."), speaker)
-        if other != speaker:
-            place = table.place(speakers.index(speaker))
-            warnings.warn(f"{place}: {speaker!r} and {other!r} are taken as two speakers", stacklevel=2)
-            return
-
-
-def _named_files(table: Table, entries: list[str], must_exist: bool) -> list[str]:
-    folder, found = table.path.parent, dict[str, str]()
-    clips = folder / "clips"  # where Common Voice keeps the files that its lists name
-    has_clips = clips.is_dir()
-    for row, entry in enumerate(entries):
-        if entry not in found:
-            in_clips = has_clips and not os.path.isfile(os.path.join(folder, entry))
-            found[entry] = locate(entry, clips if in_clips else folder, table.place(row), must_exist)
-    return [found[entry] for entry in entries]
-
-
-def _channels(table: Table) -> list[int | None]:
-    channel = table.find(*CHANNEL_COLUMNS)
-    if channel is None and (side := find_side_column(table, "")) is not None:
-        return read_sides(table, side).tolist()
-    return read_channels(table, channel)
-
-
-def _spans(table: Table, files: list[str], is_json: bool) -> list[Span]:
-    times = find_time_columns(table)
-    # Beside an end, or in a table with no start, a duration only describes the file. NeMo reads just that much of it.
-    if "end" in times or not ("start" in times or is_json):
-        times.pop("duration", None)
-    header_of = cache(_header)
-    units = dict(times.values())
-    if {"wav", "start", "stop"} <= set(table.header):
-        # SpeechBrain reads to the end where the two are equal. It counts them in samples, but others fill its columns
-        # with seconds. Samples show in stops that, as seconds, all lie past the ends of their files.
-        start_column, stop_column = times["start"].column, times["end"].column
-        table = table.without_cells(stop_column, equal_to=start_column)
-        starts, stops = table.numbers(start_column, "start", "0"), table.numbers(stop_column, "stop", "0")
-        ends = ((end, header_of(file)) for end, file in zip(np.maximum(starts, stops), files, strict=True) if end > 0)
-        whole_numbers = not (starts % 1).any() and not (stops % 1).any()
-        if whole_numbers and all(header is None or end > header.seconds + 1 for end, header in ends):
-            units = dict.fromkeys(units, "samples")
-    per_second: dict[int, float | np.ndarray] = {}
-    for column, unit in units.items():
-        if unit == "samples":
-            per_second[column] = np.array([header.rate if (header := header_of(file)) else 1 for file in files])
-        elif unit == "milliseconds":
-            per_second[column] = 1000
-    start, end, duration = (times[role].column if role in times else None for role in ("start", "end", "duration"))
-    return read_spans(table, start, end, duration, per_second)
-
-
-def _header(file: str) -> Header | None:
-    """None for an unusable file, which is named when the audio is surveyed."""
-    try:
-        return read_header(Clip(file))
-    except UnusableAudio:
-        return None
-
-
-EMBEDDING_FILES = ("ivector.scp", "xvector.scp", "ivectors.npz", "ivectors.scp", "xvectors.scp", "embeddings.npz")
 
 
 @option_set
@@ -279,14 +108,14 @@ def _utterances(path: Path, options: ReadingOptions, labels: bool, must_exist: b
             return listings.from_embeddings(path)
         if is_audio(path):
             return [Utterance(path.name, Clip(str(path.absolute())))]
-        return from_manifest(path, labels, must_exist)
+        return _from_manifest(path, labels, must_exist)
     if options.use_features or ((path / "feats.scp").exists() and not (path / "wav.scp").exists()):
         return listings.from_feats_scp(path)
     if (path / "wav.scp").exists():
         return listings.from_wav_scp(path, options.allow_commands, must_exist)
-    if audio := from_folder(path, labels):
+    if audio := _from_folder(path, labels):
         return audio
-    if embeddings := next((path / name for name in EMBEDDING_FILES if (path / name).exists()), None):
+    if embeddings := next((path / name for name in _EMBEDDING_FILES if (path / name).exists()), None):
         return listings.from_embeddings(embeddings)
     raise InputError(f"{path}: has no wav.scp, feats.scp, embeddings or audio files ({', '.join(AUDIO_SUFFIXES)})")
 
@@ -296,3 +125,157 @@ def _genders(path: Path) -> dict[str, str]:
     genders = [GENDERS.get(word.lower(), "") for word in table.text(1)]
     table.require(np.array(genders) != "", "the gender m or f")
     return dict(zip(map(listed, table.text(0)), genders, strict=True))
+
+
+def _from_folder(folder: Path, labels: bool) -> list[Utterance]:
+    """The first folder level is the speaker, and an utterance's id is its relative path."""
+    utterances, left_out = [], []
+    for name, entry in _files(os.path.abspath(folder), "", frozenset()):
+        suffix = os.path.splitext(name)[1].lower()
+        if name.startswith(".") or "/." in name:
+            if suffix in AUDIO_SUFFIXES and not entry.name.startswith("._"):  # macOS keeps metadata in ._ files
+                left_out.append(name)
+        elif is_audio(entry.path):
+            speaker = name.split("/")[0] if labels and "/" in name else None
+            utterances.append(Utterance(name, Clip(entry.path), speaker))
+        elif suffix not in _NOT_AUDIO:
+            left_out.append(name)
+    if utterances and left_out:
+        warnings.warn(
+            f"{folder}: left out {len(left_out):,} files that are hidden or not known as audio: {first_few(left_out)}",
+            stacklevel=2,
+        )
+    return utterances
+
+
+def _files(path: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Each file below `path`, with its relative name."""
+    if (real := os.path.realpath(path)) in above:  # a link back up the tree
+        return
+    for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+        name = prefix + os.fsencode(entry.name).decode(errors="backslashreplace")
+        if not entry.is_dir():
+            yield name, entry
+        elif "/." not in f"/{name}" or os.access(entry.path, os.R_OK):  # a system's hidden folders may be closed
+            yield from _files(entry.path, f"{name}/", above | {real})
+
+
+def _from_manifest(path: Path, labels: bool, must_exist: bool = True) -> list[Utterance]:
+    is_json = path.is_file() and next(numbered_lines(path), (0, ""))[1].startswith("{")
+    table = _read_json_lines(path) if is_json else read_table(path, _MANIFEST)
+    path_column = table.find(*columns.PATH_COLUMNS)
+    if path_column is None:
+        raise InputError(
+            f"{path}: a manifest needs a header with the column 'path' (in JSON lines, the key 'audio_filepath'), "
+            "and optionally id, speaker, start, end, channel, gender"
+        )
+    table.require_width(path_column + 1, len(table.header), " ".join(table.header))
+
+    def cells(names: tuple[str, ...], wanted: bool = True) -> list[str]:
+        column = table.find(*names) if wanted else None
+        return [""] * len(table) if column is None else table.text(column)
+
+    if labels and not is_json and table.find(*columns.SPEAKER_COLUMNS[:-1]) is None and "label" in table.header:
+        warnings.warn(f"{path}: the column 'label' is taken as the speaker", stacklevel=2)
+    entries, ids, speakers, genders = (
+        cells(columns.PATH_COLUMNS),
+        cells(columns.ID_COLUMNS),
+        cells(columns.SPEAKER_COLUMNS, labels),
+        cells(columns.GENDER_COLUMNS, labels),
+    )
+    _warn_of_like_speakers(table, speakers)
+    files = _named_files(table, entries, must_exist)
+    spans, channels, repeats = _spans(table, files, is_json), _channels(table), Counter(entries)
+    utterances: dict[str, Utterance] = {}
+    for row, (entry, (start, end)) in enumerate(zip(entries, spans, strict=True)):
+        # NeMo's manifests have no ids, so the parts of one file are named by where they start.
+        name = ids[row] or (f"{entry}@{start:.10g}" if is_json and repeats[entry] > 1 else entry)
+        if name in utterances:
+            remedy = "" if ids[row] else "; add a column 'id' to tell the parts of one file apart"
+            raise InputError(f"{table.place(row)}: {name!r} is already listed at {utterances[name].origin}{remedy}")
+        clip, gender = Clip(files[row], start, end, channels[row]), GENDERS.get(genders[row].lower())
+        utterances[name] = Utterance(name, clip, speakers[row] or None, gender, table.place(row))
+    return list(utterances.values())
+
+
+def _read_json_lines(path: Path) -> Table:
+    """An object on each line. Numbers keep their spelling, and null is an empty cell."""
+    records, lines, keys = [], [], dict[str, None]()
+    for number, line in numbered_lines(path):
+        try:
+            record = json.loads(line, parse_int=str, parse_float=str)
+            cells = {key: "" if value is None else str(value).strip() for key, value in record.items()}
+            "".join([*cells, *cells.values()]).encode()  # JSON can spell half a character
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise InputError(f"{path}, line {number}: expected one JSON object on each line: {error}") from None
+        keys |= dict.fromkeys(cells)
+        if len(keys) > MAX_COLUMNS:
+            raise InputError(f"{path}, line {number}: more than the limit of {MAX_COLUMNS} keys")
+        records.append(cells)
+        lines.append(number)
+    values = [pa.chunked_array([[record.get(key, "") for record in records]]) for key in keys]
+    return Table(path, None, list(keys), values, np.full(len(lines), len(keys)), np.array(lines))
+
+
+def _warn_of_like_speakers(table: Table, speakers: list[str]) -> None:
+    """Labels are text, so `Bob` and `bob.` are two speakers. In a typed list that is rarely meant."""
+    spellings: dict[str, str] = {}
+    for speaker in dict.fromkeys(speakers):
+        other = spellings.setdefault(unicodedata.normalize("NFKC", speaker).casefold().rstrip("."), speaker)
+        if other != speaker:
+            place = table.place(speakers.index(speaker))
+            warnings.warn(f"{place}: {speaker!r} and {other!r} are taken as two speakers", stacklevel=2)
+            return
+
+
+def _named_files(table: Table, entries: list[str], must_exist: bool) -> list[str]:
+    folder, located = table.path.parent, dict[str, str]()
+    clips = folder / "clips"  # where Common Voice keeps the files that its lists name
+    has_clips = clips.is_dir()
+    for row, entry in enumerate(entries):
+        if entry not in located:
+            in_clips = has_clips and not os.path.isfile(os.path.join(folder, entry))
+            located[entry] = locate(entry, clips if in_clips else folder, table.place(row), must_exist)
+    return [located[entry] for entry in entries]
+
+
+def _channels(table: Table) -> list[int | None]:
+    channel = table.find(*columns.CHANNEL_COLUMNS)
+    if channel is None and (side := columns.find_side_column(table, "")) is not None:
+        return columns.read_sides(table, side).tolist()
+    return columns.read_channels(table, channel)
+
+
+def _spans(table: Table, files: list[str], is_json: bool) -> list[columns.Span]:
+    times = columns.find_time_columns(table)
+    # Beside an end, or in a table with no start, a duration only describes the file. NeMo reads just that much of it.
+    if "end" in times or not ("start" in times or is_json):
+        times.pop("duration", None)
+    header_of = cache(_header)
+    units = dict(times.values())
+    if {"wav", "start", "stop"} <= set(table.header):
+        # SpeechBrain reads to the end where the two are equal. It counts them in samples, but others fill its columns
+        # with seconds. Samples show in stops that, as seconds, all lie past the ends of their files.
+        start_column, stop_column = times["start"].column, times["end"].column
+        table = table.without_cells(stop_column, equal_to=start_column)
+        starts, stops = table.numbers(start_column, "start", "0"), table.numbers(stop_column, "stop", "0")
+        ends = ((end, header_of(file)) for end, file in zip(np.maximum(starts, stops), files, strict=True) if end > 0)
+        whole_numbers = not (starts % 1).any() and not (stops % 1).any()
+        if whole_numbers and all(header is None or end > header.seconds + 1 for end, header in ends):
+            units = dict.fromkeys(units, "samples")
+    per_second: dict[int, float | np.ndarray] = {}
+    for column, unit in units.items():
+        if unit == "samples":
+            per_second[column] = np.array([header.rate if (header := header_of(file)) else 1 for file in files])
+        elif unit == "milliseconds":
+            per_second[column] = 1000
+    start, end, duration = (times[role].column if role in times else None for role in ("start", "end", "duration"))
+    return columns.read_spans(table, start, end, duration, per_second)
+
+
+def _header(file: str) -> Header | None:
+    """None for an unusable file, which is named when the audio is surveyed."""
+    try:
+        return read_header(Clip(file))
+    except UnusableAudio:
+        return None

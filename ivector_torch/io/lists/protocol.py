@@ -8,19 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ivector_torch.core.errors import InputError, first_few
+from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.core.trials import Label, Trials
 from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.lists.columns import (
-    SIDE_LETTERS,
-    IdIndex,
-    find_side_column,
-    read_sides,
-    refuse_times,
-    split_side,
-    with_side,
-    without_suffix,
-)
+from ivector_torch.io.audio.read import count_channels
+from ivector_torch.io.lists import columns
+from ivector_torch.io.lists.columns import IdIndex, with_side
 from ivector_torch.io.lists.corpus import Corpus, ReadingOptions, read_corpus, with_channel
 from ivector_torch.io.lists.listings import Utterance
 from ivector_torch.io.lists.table import Form, Table, listed, read_table
@@ -58,8 +51,8 @@ def read_enrollment(paths: Iterable[Path], ids: Collection[str] = ()) -> dict[st
 def _plain_rows(table: Table, ids: Collection[str]) -> Iterable[tuple[str, list[str]]]:
     table.require_width(2, 2, "model utterance …")
     rows = [_members(cell, table.separator, ids) for cell in table.text(1)]
-    if all(len(row) == 2 and row[1].lower() in SIDE_LETTERS and row[1] not in ids for row in rows):
-        rows = [[with_side(call, SIDE_LETTERS[side.lower()])] for call, side in rows]
+    if all(len(row) == 2 and row[1].lower() in columns.SIDE_LETTERS and row[1] not in ids for row in rows):
+        rows = [[with_side(call, columns.SIDE_LETTERS[side.lower()])] for call, side in rows]
     return zip(table.text(0), rows, strict=True)
 
 
@@ -67,16 +60,15 @@ def _named_rows(table: Table, ids: Collection[str]) -> Iterable[tuple[str, list[
     model, member = table.find(*_MODEL), table.find(*_MEMBER, *_MEMBER_FILE)
     if model is None or member is None:
         raise InputError(f"{table.path}: the header needs the columns modelid and segment")
-    refuse_times(table, "A model cannot name a part of a recording; cut it with a manifest or segments")
+    columns.refuse_times(table, "A model cannot name a part of a recording; cut it with a manifest or segments")
     # Columns such as `utt`, `utt2` and `utt3` each hold a member.
     stem = table.header[member]
-    columns = [table.text(i) for i, name in enumerate(table.header) if name.rstrip("0123456789") == stem]
+    texts = [table.text(i) for i, name in enumerate(table.header) if name.rstrip("0123456789") == stem]
     rows = [
-        [name for cell in cells for name in _members(cell, table.separator, ids)]
-        for cells in zip(*columns, strict=True)
+        [name for cell in cells for name in _members(cell, table.separator, ids)] for cells in zip(*texts, strict=True)
     ]
-    if (column := find_side_column(table, "")) is not None:
-        sides = read_sides(table, column).tolist()
+    if (column := columns.find_side_column(table, "")) is not None:
+        sides = columns.read_sides(table, column).tolist()
         rows = [[with_side(call, side) for call in row] for row, side in zip(rows, sides, strict=True)]
     return zip(table.text(model), rows, strict=True)
 
@@ -178,7 +170,7 @@ def _join(
 def _choose(name: str, index: IdIndex, path: Path, on_side_a: bool = False) -> _Choice | None:
     """The utterance of that name, or else a side of the call that it names."""
     spellings = [_Choice(name, 0 if on_side_a else None)]
-    if sided := (name, 0) if on_side_a else split_side(name):
+    if sided := (name, 0) if on_side_a else columns.split_side(name):
         call, side = sided
         # Kaldi's recipes list the sides of a call as utterances, such as `call_A` or `call-A`.
         spellings += [_Choice(f"{call}{mark}{letter}") for mark in "_-" for letter in ("ab"[side], "AB"[side])]
@@ -196,7 +188,7 @@ def _choose(name: str, index: IdIndex, path: Path, on_side_a: bool = False) -> _
 
 def _require_known(trials: Trials, choices: list[dict[str, _Choice | None]], path: Path, example: str) -> None:
     """`choices` are those of the enrolment ids and of the test ids."""
-    unknown = [{name for name, choice in found.items() if choice is None} for found in choices]
+    unknown = [{name for name, choice in side.items() if choice is None} for side in choices]
     if not any(unknown):
         return
     sides = trials.enroll, trials.test
@@ -218,22 +210,33 @@ def _require_one_suffix(choices: dict[str, _Choice | None], trials: Trials) -> N
     """A list with both `a.wav` and `a.mp3` means two files, so one file cannot stand for both."""
     names: dict[tuple[_Choice | None, str], str] = {}
     for name, choice in choices.items():
-        stem = without_suffix(name)
+        stem = columns.without_suffix(name)
         if choice and stem != name and (other := names.setdefault((choice, stem), name)) != name:
             raise InputError(f"{trials.path}: lists both {other} and {name}, but there is only {choice.id}")
 
 
 def _require_sides_exist(used: set[_Choice], utterances: dict[str, Utterance], path: Path) -> None:
-    """Features, embeddings and audio whose channel the corpus chose are one side of a call, and not both."""
+    """Features, embeddings, a mono file and a channel that the corpus chose are one side of a call, and not both."""
     for name in sorted(choice.id for choice in used if choice.side == 1):
-        source = utterances[name].source
-        if isinstance(source, Clip) and source.channel is None:
-            continue
-        if _Choice(name, 0) in used or (isinstance(source, Clip) and source.channel != 1):
+        source, is_named_twice = utterances[name].source, _Choice(name, 0) in used or _Choice(name) in used
+        if not isinstance(source, Clip):
+            lacks_side = is_named_twice
+        elif source.channel is None:
+            lacks_side = is_named_twice and _is_mono(source)
+        else:
+            lacks_side = source.channel != 1 or _Choice(name, 0) in used
+        if lacks_side:
             raise InputError(
-                f"{utterances[name].origin or path}: {name!r} is one side of a call, and the lists ask for the other. "
-                f"List the sides as {with_side(name, 0)} and {with_side(name, 1)}"
+                f"{utterances[name].origin or path}: {name!r} is one side of a call or has one channel, and the lists "
+                f"ask for another. Give each its own recording, such as {columns.without_suffix(name)}_a and _b"
             )
+
+
+def _is_mono(clip: Clip) -> bool:
+    try:
+        return count_channels(clip) == 1
+    except UnusableAudio:  # it is named when the audio is surveyed
+        return False
 
 
 def _on_channel(utterance: Utterance, side: int | None, default: int | None) -> Utterance:

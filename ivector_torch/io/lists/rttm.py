@@ -42,8 +42,8 @@ def write_rttm(path: Path, turns: Mapping[str, Sequence[Turn]]) -> None:
     with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         file.writelines(
             f"SPEAKER {as_field(recording)} 1 {start:.3f} {end - start:.3f} <NA> <NA> {as_field(speaker)} <NA> <NA>\n"
-            for recording, own in turns.items()
-            for start, end, speaker in own
+            for recording, its_turns in turns.items()
+            for start, end, speaker in its_turns
         )
 
 
@@ -71,12 +71,12 @@ def read_reference(path: Path, ids: Iterable[str]) -> tuple[dict[str, list[Turn]
     by_field = {as_field(name): name for name in ids}
     index, others = IdIndex(by_field), []
     turns: dict[str, list[Turn]] = {}
-    for recording, own in read_rttm(path).items():
+    for recording, its_turns in read_rttm(path).items():
         matches = index.matches(as_field(recording))
         if len(matches) > 1:
             raise InputError(f"{path}: {recording!r} could be {matches[0]!r} or {matches[1]!r}: write the whole id")
         if matches:
-            turns.setdefault(by_field[matches[0]], []).extend(own)
+            turns.setdefault(by_field[matches[0]], []).extend(its_turns)
         else:
             others.append(recording)
     return turns, others

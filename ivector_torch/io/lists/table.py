@@ -18,69 +18,28 @@ import pyarrow.compute as pc
 
 from ivector_torch.core.errors import InputError
 
+Row = list[str]
+Cell = str | float | None
+
+MAX_COLUMNS = 64
 MAX_LINE_BYTES = 2**24
-COMMENT = r"^#($|[#\s])"  # an id may start with # too, so a comment needs a space or a second one
+_COMMENT = r"^#($|[#\s])"  # an id may start with # too, so a comment needs a space or a second one
 _CHUNK_BYTES = 2**22
-
-
-class Chunk(NamedTuple):
-    text: bytes  # whole lines, ended by line feeds
-    first_line: int
-
-    def filled_lines(self) -> tuple[pa.Array, np.ndarray]:
-        """The trimmed lines that are neither empty nor comments, and their numbers."""
-        ends = np.flatnonzero(np.frombuffer(self.text, np.uint8) == ord("\n")) + 1
-        offsets = np.concatenate([[0], ends, [len(self.text)]]).astype(np.int32)
-        lines = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(self.text))
-        lines = pc.ascii_rtrim(pc.ascii_ltrim(lines, " "), " \t\n;,")
-        filled = pc.greater(pc.binary_length(lines), 0)
-        if b"#" in self.text:
-            filled = pc.and_not(filled, pc.match_substring_regex(lines, COMMENT))
-        return lines.filter(filled), self.first_line + pc.indices_nonzero(filled).to_numpy().astype(np.int32)
-
-
-def read_chunks(path: Path) -> Iterator[Chunk]:
-    if not path.exists() or path.is_dir():
-        raise InputError(f"{path}: no such file")
-    first_line = 1
-    with open(path, "rb") as file:
-        while text := file.read(_CHUNK_BYTES):
-            rest = file.readline(MAX_LINE_BYTES)
-            if len(rest) == MAX_LINE_BYTES:
-                line = first_line + text.count(b"\n")
-                raise InputError(f"{path}, line {line}: longer than the limit of {MAX_LINE_BYTES:,} bytes")
-            text += rest
-            if b"\r" in text:
-                text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            if not text.isascii() or b"\0" in text:
-                text = text.replace(codecs.BOM_UTF8, b"")
-                _require_utf8(text, path, first_line)
-            yield Chunk(text, first_line)
-            first_line += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
-
-
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that hold something, with their numbers."""
-    for chunk in read_chunks(path):
-        lines, numbers = chunk.filled_lines()
-        yield from zip(numbers.tolist(), lines.to_pylist(), strict=True)
-
-
-def _require_utf8(text: bytes, path: Path, first_line: int) -> None:
-    try:
-        text.decode()
-        position = text.find(b"\0")
-    except UnicodeDecodeError as error:
-        position = error.start
-    if position >= 0:
-        line = first_line + text.count(b"\n", 0, position)
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8")
-
-
-SAMPLE_LINES = 100
+_ROWS_AT_ONCE = 2**16
+_SAMPLE_LINES = 100  # The layout is told from so many.
 _HEADER_LINES = 5  # how far down a header may stand, below a title
 
-Row = list[str]
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
+_TIME = r"\d+(:\d*){1,2}([.,]\d+)?(\s*[ap]m?)? | \d{1,2}\s+[ap]m?"
+_NOT_KEPT = re.compile(
+    rf"""[-=+@'\#＝＋－＠].*  # a formula, an error value, or the apostrophe that marks text
+    | \(?[$€£¥]?\s*[.,]?\d[\d.,\s]*(e[-+]?\d+)?\s*[%$€£¥]?\)?  # a number: 007, 1e5, 1.50, 20%
+    | (\d{{1,4}}[-/.]\d{{1,2}}([-/.]\d{{1,4}})? | \d{{1,2}}[-/]\d{{4}})([\sT]+({_TIME}))?  # a date
+    | \d{{1,4}}[-/.\s]*{_MONTH}[-/.,\s\d]* | {_MONTH}[-/.,\s]*\d[-/.,\s\d]*
+    | {_TIME} | \d+\s+\d+/\d+ | true | false""",
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
+_SHOWN_AS_IT_IS = re.compile(r"0|[1-9][0-9]{0,10}")  # Longer whole numbers are shown with an exponent.
 
 
 class Form(NamedTuple):
@@ -89,150 +48,6 @@ class Form(NamedTuple):
     column_names: Collection[str] = ()  # a header has two of these
     is_data: Callable[[Row, list[Row]], bool] = lambda row, below: True
     sufficient_names: Collection[str] = ()  # or one of these
-
-
-class Layout(NamedTuple):
-    separator: str | None  # None: any whitespace
-    header: Row | None = None
-    header_row: int = -1  # the rows above it are a title
-
-
-def column_name(cell: str) -> str:
-    """In lower case and without punctuation: `Utterance ID` is `utteranceid`."""
-    return re.sub(r"[\W_]", "", cell).lower()
-
-
-def find_layout(sample: list[str], form: Form) -> Layout:
-    """A row that reads as data is never a header or a title, and no header stands below it."""
-    best, most_known = Layout(_separator_of_rows(sample)), 0
-    for position, line in enumerate(sample[:_HEADER_LINES]):
-        separator = next((mark for mark in "\t;,|" if mark in line), None)
-        header = split_line(line, separator)
-        names = [column_name(cell) for cell in header]
-        known = sum(name in form.column_names for name in names)
-        suffices = any(name in form.sufficient_names for name in names) and bool(separator or len(names) == 1)
-        if known <= most_known or not (known >= 2 or suffices):
-            continue
-        if len(header) == 1:
-            separator = "\t"  # a cell is then a whole line, with its spaces and commas
-        elif separator and not form.sufficient_names and not any(separator in row for row in sample[position + 1 :]):
-            separator = None
-        rows = [split_line(row, separator) for row in sample]
-        below = rows[position + 1 :]
-        # Any two words may be data in a list of two columns, unless it is a kind that always has a header.
-        pairs_above = len(header) == 2 and not form.sufficient_names and any(len(row) == 2 for row in rows[:position])
-        if not pairs_above and not any(form.is_data(row, below) for row in (*rows[:position], header)):
-            best, most_known = Layout(separator, header, position), known
-    return best
-
-
-def split_line(line: str, separator: str | None) -> Row:
-    if separator is None:
-        return [cell.strip('"') for cell in line.split()]
-    return [cell.strip() for cell in next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])]
-
-
-def _separator_of_rows(sample: list[str]) -> str | None:
-    """An id or a path may hold a comma, but then whitespace alone still parts the fields of most lines."""
-    for mark in ";,":
-        parted = sum(bool(re.match(rf'\s*("[^"]*"|[^\s{mark}]+) *{mark}', line)) for line in sample)
-        spaced = sum(bool(re.match(rf"\s*\S*[^\s{mark}]\s+[^\s{mark}]", line)) for line in sample)
-        if 2 * parted > len(sample) and parted > spaced:
-            return mark
-    return None
-
-
-_ROWS_AT_ONCE = 2**16
-
-
-class Rows(NamedTuple):
-    cells: pa.Array  # of all rows, one after another
-    widths: np.ndarray  # [rows]
-    lines: np.ndarray  # [rows]
-
-
-class BrokenQuotes(InputError):
-    """The quotes of a file are not CSV's."""
-
-
-def split_plainly(chunk: Chunk, separator: str | None, most_fields: int) -> Rows:
-    """The last of `most_fields` takes the rest of its line. Quotes around a whole field are dropped."""
-    lines, numbers = chunk.filled_lines()
-    if separator is None:
-        rows = pc.ascii_split_whitespace(pc.ascii_ltrim_whitespace(lines), max_splits=most_fields - 1)
-        cells = rows.values
-    else:
-        rows = pc.split_pattern(lines, separator, max_splits=most_fields - 1)
-        cells = pc.ascii_trim_whitespace(rows.values)
-    if b'"' in chunk.text:
-        cells = pc.replace_substring_regex(cells, r'^"([^"]*)"$', r"\1")
-    return Rows(cells, np.diff(rows.offsets.to_numpy()), numbers)
-
-
-def split_csv(
-    chunks: Iterable[Chunk], separator: str, most_fields: int, path: Path, is_data: Callable[[Row], bool]
-) -> Iterator[Rows]:
-    """Chunks are split plainly up to the first with a quote, which gives the same cells many times faster."""
-    remaining = iter(chunks)
-    for chunk in remaining:
-        if b'"' in chunk.text:
-            yield from _split_quoted(chunk, remaining, separator, most_fields, path, is_data)
-        else:
-            yield split_plainly(chunk, separator, most_fields)
-
-
-def _split_quoted(
-    first: Chunk, others: Iterable[Chunk], separator: str, most_fields: int, path: Path, is_data: Callable[[Row], bool]
-) -> Iterator[Rows]:
-    padding = re.compile(rf'" +(?=[{separator}\n]|$)')  # the strict reader allows no space after a closing quote
-    texts = (io.StringIO(padding.sub('"', chunk.text.decode())) for chunk in chain([first], others))
-    reader = csv.reader(chain.from_iterable(texts), delimiter=separator, skipinitialspace=True, strict=True)
-    cells: list[str] = []
-    widths: list[int] = []
-    lines: list[int] = []
-
-    def gathered() -> Rows:
-        text = pc.ascii_trim_whitespace(pa.array(cells, pa.string()))
-        return Rows(text, np.array(widths, np.int32), np.array(lines, np.int32))
-
-    line = first.first_line
-    try:
-        for row in reader:
-            start, line = line, first.first_line + reader.line_num
-            if line > start + 1 and _swallows_rows(row, separator, is_data):
-                raise BrokenQuotes(f"{path}, line {start}: a quote opens here and takes in the rows below; close it")
-            while row and not row[-1].strip():
-                row.pop()
-            if not row or (row[0][:1] == "#" and re.match(COMMENT, separator.join(row))):
-                continue
-            if len(row) > most_fields:
-                row[most_fields - 1 :] = [separator.join(row[most_fields - 1 :])]
-            cells += row
-            widths.append(len(row))
-            lines.append(start)
-            if len(lines) == _ROWS_AT_ONCE:
-                yield gathered()
-                cells, widths, lines = [], [], []
-    except csv.Error as error:
-        raise BrokenQuotes(
-            f'{path}, line {line}: not CSV: {error}. Close each quoted cell, and write a quote inside it as ""'
-        ) from None
-    yield gathered()
-
-
-def _swallows_rows(row: Row, separator: str, is_data: Callable[[Row], bool]) -> bool:
-    """Two stray quotes are valid CSV, in which all the rows between them are one cell."""
-    later_lines = separator.join(row).split("\n")[1:]
-    pieces = (line.split(separator) for line in later_lines)
-    return any(len(piece) >= min(2, len(row)) and is_data(piece) for piece in pieces)
-
-
-MAX_COLUMNS = 64
-
-
-def listed(name: str) -> str:
-    """An id as list files spell it: whitespace, which would split the line, is percent-encoded."""
-    return re.sub(r"[ \t-\r]", lambda match: quote(match[0]), name)
 
 
 @dataclass(frozen=True)
@@ -254,7 +69,7 @@ class Table:
 
     def head(self, rows: int) -> "Table":
         columns = [column[:rows] for column in self.columns]
-        return Table(self.path, self.separator, self.titles, columns, self.widths[:rows], self.lines[:rows])
+        return replace(self, columns=columns, widths=self.widths[:rows], lines=self.lines[:rows])
 
     def without_cells(self, column: int, equal_to: int) -> "Table":
         """With the cells of one column emptied where they repeat another's."""
@@ -270,11 +85,11 @@ class Table:
         if good.all():
             return
         row, others = int(good.argmin()), int((~good).sum()) - 1
-        found = " ".join(column[row].as_py() for column in self.columns).strip()
+        line = " ".join(column[row].as_py() for column in self.columns).strip()
         notes = f" ({others:,} more lines are like it)" if others else ""
         if row == 0 and not others and len(self) > 1 and not self.titles:
             notes = ". If this line is a title, start it with '# '"
-        raise InputError(f"{self.place(row)}: expected {expected}, found {found[:200]!r}{notes}")
+        raise InputError(f"{self.place(row)}: expected {expected}, found {line[:200]!r}{notes}")
 
     def require_width(self, low: int, high: int, form: str) -> None:
         self.require((self.widths >= low) & (self.widths <= high), f"'{form}'")
@@ -339,35 +154,249 @@ def read_table(path: Path, form: Form | None = None, fields: int | None = None) 
     most_fields = MAX_COLUMNS + 1 if fields is None else max(fields, len(layout.header or ()))
     if separator is not None:
         try:
-            rows = split_csv(chunks, separator, most_fields, path, lambda row: form.is_data(row, []))
+            rows = _split_csv(chunks, separator, most_fields, path, lambda row: form.is_data(row, []))
             return _table(path, layout, rows)
-        except BrokenQuotes:
+        except _BrokenQuotes:
             if separator != "\t" or not path.is_file():
                 raise
         # Tab-separated files need not be CSV: in Common Voice's, a quote is text like any other.
         _, chunks = _below_header(path, form)
-    return _table(path, layout, (split_plainly(chunk, separator, most_fields) for chunk in chunks))
+    return _table(path, layout, (_split_plainly(chunk, separator, most_fields) for chunk in chunks))
 
 
-def _below_header(path: Path, form: Form) -> tuple[Layout, Iterator[Chunk]]:
-    chunks = read_chunks(path)
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that hold something, with their numbers."""
+    for chunk in _read_chunks(path):
+        lines, numbers = chunk.filled_lines()
+        yield from zip(numbers.tolist(), lines.to_pylist(), strict=True)
+
+
+def column_name(cell: str) -> str:
+    """In lower case and without punctuation: `Utterance ID` is `utteranceid`."""
+    return re.sub(r"[\W_]", "", cell).lower()
+
+
+def listed(name: str) -> str:
+    """An id as list files spell it: whitespace, which would split the line, is percent-encoded."""
+    return re.sub(r"[ \t-\r]", lambda match: quote(match[0]), name)
+
+
+def as_text(text: str) -> str:
+    """With an apostrophe before it, if a spreadsheet would otherwise show or save something else."""
+    is_changed = text != text.lstrip() or _NOT_KEPT.fullmatch(text.rstrip())
+    return f"'{text}" if is_changed and not _SHOWN_AS_IT_IS.fullmatch(text) else text
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    """Text is quoted, since some spreadsheets also split at semicolons. None is an empty cell."""
+    table = io.StringIO()
+    csv.writer(table).writerow(header)
+    cells = ([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(table, quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
+    text = table.getvalue()
+    # Excel reads UTF-8 only after a byte-order mark. Plain ASCII needs none, and is spared it.
+    path.write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))
+
+
+class _Chunk(NamedTuple):
+    text: bytes  # whole lines, ended by line feeds
+    first_line: int
+
+    def filled_lines(self) -> tuple[pa.Array, np.ndarray]:
+        """The trimmed lines that are neither empty nor comments, and their numbers."""
+        ends = np.flatnonzero(np.frombuffer(self.text, np.uint8) == ord("\n")) + 1
+        offsets = np.concatenate([[0], ends, [len(self.text)]]).astype(np.int32)
+        lines = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(self.text))
+        lines = pc.ascii_rtrim(pc.ascii_ltrim(lines, " "), " \t\n;,")
+        filled = pc.greater(pc.binary_length(lines), 0)
+        if b"#" in self.text:
+            filled = pc.and_not(filled, pc.match_substring_regex(lines, _COMMENT))
+        return lines.filter(filled), self.first_line + pc.indices_nonzero(filled).to_numpy().astype(np.int32)
+
+
+def _read_chunks(path: Path) -> Iterator[_Chunk]:
+    if not path.exists() or path.is_dir():
+        raise InputError(f"{path}: no such file")
+    first_line = 1
+    with open(path, "rb") as file:
+        while text := file.read(_CHUNK_BYTES):
+            rest = file.readline(MAX_LINE_BYTES)
+            if len(rest) == MAX_LINE_BYTES:
+                line = first_line + text.count(b"\n")
+                raise InputError(f"{path}, line {line}: longer than the limit of {MAX_LINE_BYTES:,} bytes")
+            text += rest
+            if b"\r" in text:
+                text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            if not text.isascii() or b"\0" in text:
+                text = text.replace(codecs.BOM_UTF8, b"")
+                _require_utf8(text, path, first_line)
+            yield _Chunk(text, first_line)
+            first_line += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+
+
+def _require_utf8(text: bytes, path: Path, first_line: int) -> None:
+    try:
+        text.decode()
+        position = text.find(b"\0")
+    except UnicodeDecodeError as error:
+        position = error.start
+    if position >= 0:
+        line = first_line + text.count(b"\n", 0, position)
+        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8")
+
+
+class _Layout(NamedTuple):
+    separator: str | None  # None: any whitespace
+    header: Row | None = None
+    header_row: int = -1  # the rows above it are a title
+
+
+def _find_layout(sample: list[str], form: Form) -> _Layout:
+    """A row that reads as data is never a header or a title, and no header stands below it."""
+    best, most_known = _Layout(_separator_of_rows(sample)), 0
+    for position, line in enumerate(sample[:_HEADER_LINES]):
+        separator = next((mark for mark in "\t;,|" if mark in line), None)
+        header = _split_line(line, separator)
+        names = [column_name(cell) for cell in header]
+        known = sum(name in form.column_names for name in names)
+        suffices = any(name in form.sufficient_names for name in names) and bool(separator or len(names) == 1)
+        if known <= most_known or not (known >= 2 or suffices):
+            continue
+        if len(header) == 1:
+            separator = "\t"  # a cell is then a whole line, with its spaces and commas
+        elif separator and not form.sufficient_names and not any(separator in row for row in sample[position + 1 :]):
+            separator = None
+        rows = [_split_line(row, separator) for row in sample]
+        below = rows[position + 1 :]
+        # Any two words may be data in a list of two columns, unless it is a kind that always has a header.
+        pairs_above = len(header) == 2 and not form.sufficient_names and any(len(row) == 2 for row in rows[:position])
+        if not pairs_above and not any(form.is_data(row, below) for row in (*rows[:position], header)):
+            best, most_known = _Layout(separator, header, position), known
+    return best
+
+
+def _split_line(line: str, separator: str | None) -> Row:
+    if separator is None:
+        return [cell.strip('"') for cell in line.split()]
+    return [cell.strip() for cell in next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])]
+
+
+def _separator_of_rows(sample: list[str]) -> str | None:
+    """An id or a path may hold a comma, but then whitespace alone still parts the fields of most lines."""
+    for mark in ";,":
+        parted = sum(bool(re.match(rf'\s*("[^"]*"|[^\s{mark}]+) *{mark}', line)) for line in sample)
+        spaced = sum(bool(re.match(rf"\s*\S*[^\s{mark}]\s+[^\s{mark}]", line)) for line in sample)
+        if 2 * parted > len(sample) and parted > spaced:
+            return mark
+    return None
+
+
+class _Rows(NamedTuple):
+    cells: pa.Array  # of all rows, one after another
+    widths: np.ndarray  # [rows]
+    lines: np.ndarray  # [rows]
+
+
+class _BrokenQuotes(InputError):
+    """The quotes of a file are not CSV's."""
+
+
+def _split_plainly(chunk: _Chunk, separator: str | None, most_fields: int) -> _Rows:
+    """The last of `most_fields` takes the rest of its line. Quotes around a whole field are dropped."""
+    lines, numbers = chunk.filled_lines()
+    if separator is None:
+        rows = pc.ascii_split_whitespace(pc.ascii_ltrim_whitespace(lines), max_splits=most_fields - 1)
+        cells = rows.values
+    else:
+        rows = pc.split_pattern(lines, separator, max_splits=most_fields - 1)
+        cells = pc.ascii_trim_whitespace(rows.values)
+    if b'"' in chunk.text:
+        cells = pc.replace_substring_regex(cells, r'^"([^"]*)"$', r"\1")
+    return _Rows(cells, np.diff(rows.offsets.to_numpy()), numbers)
+
+
+def _split_csv(
+    chunks: Iterable[_Chunk], separator: str, most_fields: int, path: Path, is_data: Callable[[Row], bool]
+) -> Iterator[_Rows]:
+    """Chunks are split plainly up to the first with a quote, which gives the same cells many times faster."""
+    remaining = iter(chunks)
+    for chunk in remaining:
+        if b'"' in chunk.text:
+            yield from _split_quoted(chunk, remaining, separator, most_fields, path, is_data)
+        else:
+            yield _split_plainly(chunk, separator, most_fields)
+
+
+def _split_quoted(
+    first: _Chunk,
+    others: Iterable[_Chunk],
+    separator: str,
+    most_fields: int,
+    path: Path,
+    is_data: Callable[[Row], bool],
+) -> Iterator[_Rows]:
+    padding = re.compile(rf'" +(?=[{separator}\n]|$)')  # the strict reader allows no space after a closing quote
+    texts = (io.StringIO(padding.sub('"', chunk.text.decode())) for chunk in chain([first], others))
+    reader = csv.reader(chain.from_iterable(texts), delimiter=separator, skipinitialspace=True, strict=True)
+    cells: list[str] = []
+    widths: list[int] = []
+    lines: list[int] = []
+
+    def gathered() -> _Rows:
+        text = pc.ascii_trim_whitespace(pa.array(cells, pa.string()))
+        return _Rows(text, np.array(widths, np.int32), np.array(lines, np.int32))
+
+    line = first.first_line
+    try:
+        for row in reader:
+            start, line = line, first.first_line + reader.line_num
+            if line > start + 1 and _swallows_rows(row, separator, is_data):
+                raise _BrokenQuotes(f"{path}, line {start}: a quote opens here and takes in the rows below; close it")
+            while row and not row[-1].strip():
+                row.pop()
+            if not row or (row[0][:1] == "#" and re.match(_COMMENT, separator.join(row))):
+                continue
+            if len(row) > most_fields:
+                row[most_fields - 1 :] = [separator.join(row[most_fields - 1 :])]
+            cells += row
+            widths.append(len(row))
+            lines.append(start)
+            if len(lines) == _ROWS_AT_ONCE:
+                yield gathered()
+                cells, widths, lines = [], [], []
+    except csv.Error as error:
+        raise _BrokenQuotes(
+            f'{path}, line {line}: not CSV: {error}. Close each quoted cell, and write a quote inside it as ""'
+        ) from None
+    yield gathered()
+
+
+def _swallows_rows(row: Row, separator: str, is_data: Callable[[Row], bool]) -> bool:
+    """Two stray quotes are valid CSV, in which all the rows between them are one cell."""
+    later_lines = separator.join(row).split("\n")[1:]
+    pieces = (line.split(separator) for line in later_lines)
+    return any(len(piece) >= min(2, len(row)) and is_data(piece) for piece in pieces)
+
+
+def _below_header(path: Path, form: Form) -> tuple[_Layout, Iterator[_Chunk]]:
+    chunks = _read_chunks(path)
     for first in chunks:
         lines, numbers = first.filled_lines()
         if len(lines):
             break
     else:
         raise InputError(f"{path}: the file has no entries")
-    sample = lines[:SAMPLE_LINES].to_pylist()
-    layout = find_layout(sample, form)
+    sample = lines[:_SAMPLE_LINES].to_pylist()
+    layout = _find_layout(sample, form)
     if layout.header:
         for row in range(layout.header_row):
             warnings.warn(f"{path}, line {numbers[row]}: taken as a title: {sample[row][:80]!r}", stacklevel=2)
         skipped = int(numbers[layout.header_row]) + 1 - first.first_line
-        first = Chunk(b"".join(first.text.split(b"\n", skipped)[skipped:]), first.first_line + skipped)
+        first = _Chunk(b"".join(first.text.split(b"\n", skipped)[skipped:]), first.first_line + skipped)
     return layout, chain([first], chunks)
 
 
-def _table(path: Path, layout: Layout, blocks: Iterable[Rows]) -> Table:
+def _table(path: Path, layout: _Layout, blocks: Iterable[_Rows]) -> Table:
     pieces, widths, lines = [], [], []
     for rows in blocks:
         if not len(rows.lines):
@@ -389,42 +418,10 @@ def _table(path: Path, layout: Layout, blocks: Iterable[Rows]) -> Table:
     return Table(path, layout.separator, layout.header, columns, np.concatenate(widths), np.concatenate(lines))
 
 
-def _columns(rows: Rows) -> list[pa.Array]:
+def _columns(rows: _Rows) -> list[pa.Array]:
     starts, columns = rows.widths.cumsum() - rows.widths, []
     for index in range(rows.widths.max()):
         short = rows.widths <= index
         column = rows.cells.take(pa.array(starts + index, mask=short if short.any() else None))
         columns.append(column.fill_null("") if short.any() else column)
     return columns
-
-
-Cell = str | float | None
-
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
-_TIME = r"\d+(:\d*){1,2}([.,]\d+)?(\s*[ap]m?)? | \d{1,2}\s+[ap]m?"
-_NOT_KEPT = re.compile(
-    rf"""[-=+@'\#＝＋－＠].*  # a formula, an error value, or the apostrophe that marks text
-    | \(?[$€£¥]?\s*[.,]?\d[\d.,\s]*(e[-+]?\d+)?\s*[%$€£¥]?\)?  # a number: 007, 1e5, 1.50, 20%
-    | (\d{{1,4}}[-/.]\d{{1,2}}([-/.]\d{{1,4}})? | \d{{1,2}}[-/]\d{{4}})([\sT]+({_TIME}))?  # a date
-    | \d{{1,4}}[-/.\s]*{_MONTH}[-/.,\s\d]* | {_MONTH}[-/.,\s]*\d[-/.,\s\d]*
-    | {_TIME} | \d+\s+\d+/\d+ | true | false""",
-    re.VERBOSE | re.IGNORECASE | re.DOTALL,
-)
-_SHOWN_AS_IT_IS = re.compile(r"0|[1-9][0-9]{0,10}")  # Longer whole numbers are shown with an exponent.
-
-
-def as_text(text: str) -> str:
-    """With an apostrophe before it, if a spreadsheet would otherwise show or save something else."""
-    is_changed = text != text.lstrip() or _NOT_KEPT.fullmatch(text.rstrip())
-    return f"'{text}" if is_changed and not _SHOWN_AS_IT_IS.fullmatch(text) else text
-
-
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    """Text is quoted, since some spreadsheets also split at semicolons. None is an empty cell."""
-    table = io.StringIO()
-    csv.writer(table).writerow(header)
-    cells = ([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    csv.writer(table, quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
-    text = table.getvalue()
-    # Excel reads UTF-8 only after a byte-order mark. Plain ASCII needs none, and is spared it.
-    path.write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))

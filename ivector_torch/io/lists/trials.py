@@ -15,6 +15,9 @@ from ivector_torch.core.trials import Categories, Label, Trials
 from ivector_torch.io.lists.columns import SIDE_LETTERS, IdIndex, find_side_column, read_sides, refuse_times, with_side
 from ivector_torch.io.lists.table import Form, Row, Table, column_name, listed, read_table
 
+MAX_PAIRS = 50_000_000  # of "all pairs"
+MAX_CONDITION_VALUES = 100  # a column with more, such as an id, is not a condition
+
 _ENROLL = ("modelid", "model", "enroll", "enrol", "enrollment", "enrolment", "enrollid", "enrolid", "utt1", "file1")
 _TEST = ("segmentid", "segment", "test", "testid", "utt2", "file2")
 _LABEL = ("targettype", "label", "key", "trialtype", "type", "target")
@@ -30,7 +33,7 @@ _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan
 _ROWS_EXAMINED = 1000
 
 
-class TrialColumns(NamedTuple):
+class _TrialColumns(NamedTuple):
     enroll: int
     test: int
     conditions: dict[str, int]
@@ -40,124 +43,13 @@ class TrialColumns(NamedTuple):
     enroll_side: int | None = None
 
 
-def _is_data(row: Row, below: list[Row]) -> bool:
-    """Whether a row is a trial, even though its ids may be words such as `utt1` or `test`."""
-    cells = [cell.lower() for cell in row]
-    if len(cells) == 2:
-        recurs = any(cell in other for other in below for cell in row)
-        return column_name(cells[0]) in _ENROLL and (recurs or cells[0][-1].isdigit())
-    if len(cells) < 2:
-        return False
-    values = {cell for cell in (cells[0], *cells[2:]) if cell in _WORDS or _NUMBER.fullmatch(cell)}
-    if values == {"target"} and below:
-        # `target` also names a column: beside `modelid`, or above labels that are spelled in another way.
-        spelled_alike = any(cell.lower().endswith("target") for other in below for cell in other)
-        return spelled_alike and column_name(cells[0]) not in ("modelid", "enrollid", "enrolid")
-    # After a column called `label` or `score`, a word such as `known` or `1` is the name of a further one.
-    if {*_LABEL[:-1], *_SCORE} & set(map(column_name, cells[2:4])):
-        values &= {cells[0], cells[2]}
-    return bool(values)
-
-
-FORM = Form({*_ENROLL, *_TEST, *_LABEL[:-1], *_SCORE, "side", "condition"}, _is_data)
-
-
-def read_labels(table: Table, column: int) -> np.ndarray:
-    """−1 where the word is not a label."""
-    words, codes = table.categories(column)
-    meanings = _WORDS | _DIGITS
-    return np.array([meanings.get(word.lower(), -1) for word in words], np.int8)[codes]
-
-
-def find_columns(table: Table, scored: bool) -> TrialColumns:
-    """With `scored`, one column must hold scores."""
-    return _named(table, scored) if table.header else _positional(table, scored)
-
-
-def _named(table: Table, scored: bool) -> TrialColumns:
-    enroll, test, label, score = (table.find(*names) for names in (_ENROLL, _TEST, _LABEL, _SCORE))
-    if enroll is None or test is None or (scored and score is None):
-        needed = "enroll, test and score" if scored else "modelid and segmentid (or enroll and test)"
-        raise InputError(f"{table.path}: the header needs the columns {needed}")
-    last_needed = max(enroll, test, (score if scored else label) or 0)
-    table.require_width(last_needed + 1, len(table.header), " ".join(table.header))
-    refuse_times(table, "A trial cannot name a part of a recording; cut it with a manifest or segments")
-    test_side = find_side_column(table, "", "test", "segment")
-    enroll_side = find_side_column(table, "enroll", "enrol", "model")
-    used = {enroll, test, label, score, test_side, enroll_side}
-    others = {name: column for column, name in enumerate(table.header) if name and column not in used}
-    if label is None:  # a key under a name of the user's own; beside scores, 1 and 0 may as well be decisions
-        keys = [column for column in others.values() if (read_labels(table, column) >= 0).all()]
-        if len(keys) > 1 and not scored:
-            raise table.column_error(keys[0], "may be the key, but so may another; name the right one 'label'")
-        label = keys[0] if keys and score is None else None
-    elif scored and table.header[label] in ("type", "key") and (read_labels(table, label) < 0).all():
-        label = None
-    conditions = {name: column for name, column in others.items() if column != label}
-    return TrialColumns(enroll, test, conditions, label, score, test_side, enroll_side)
-
-
-def _positional(table: Table, scored: bool) -> TrialColumns:
-    """Most rows decide the form, so that an error falls on the odd one."""
-    if (table.widths <= 2 + scored).mean() > 0.5:
-        table.require_width(2 + scored, 2 + scored, "enroll test score" if scored else "enroll test")
-        return TrialColumns(0, 1, {}, score=2 if scored else None)
-    head = table.head(_ROWS_EXAMINED)
-    cells = [[cell.lower() for cell in head.text(column)] for column in range(len(head.columns))]
-
-    def share(column: int, words: Collection[str]) -> float:
-        return sum(cell in words for cell in cells[column]) / len(head)
-
-    later = range(2, len(cells))
-    # Of equally good columns the first is the label: words after the ids, then VoxCeleb's first column, then digits.
-    candidates = [(share(column, _WORDS), column) for column in later]
-    candidates += [(share(column, _WORDS | _DIGITS), column) for column in (0, *later)]
-    best, column = max(candidates, key=lambda candidate: candidate[0])
-    label = column if best >= 0.5 else None
-    numbered_sides = label == 3 and not scored and set(cells[2]) <= {"1", "2"}
-    side = 2 if label != 0 and (numbered_sides or share(2, SIDE_LETTERS) > 0.5) else None
-    if label is None and side is None and not scored:
-        label = 2  # where Kaldi has it, so that the error says what was expected there
-    enroll, test = (1, 2) if label == 0 else (0, 1)
-    others = [column for column in range(len(cells)) if column not in (enroll, test, label, side)]
-    numeric = [column for column in others if share(column, set(filter(_NUMBER.fullmatch, cells[column]))) > 0.5]
-    score: int | None
-    if scored:
-        score = _only_score(table, numeric, cells, label)
-    else:  # a score file may serve as the key. Its scores are many, unlike the values of a condition
-        score = next((column for column in numeric if 2 * len(set(cells[column])) > len(head)), None)
-    form = "1|0 enroll test" if label == 0 else "enroll test target|nontarget [condition]"
-    last_needed = max(test, label or 0, side or 0, (scored and score) or 0)
-    table.require_width(last_needed + 1, len(cells), "enroll test score, with a label in each row" if scored else form)
-    others = [column for column in others if column != score]
-    conditions = {f"condition{number if number > 1 else ''}": column for number, column in enumerate(others, 1)}
-    return TrialColumns(enroll, test, conditions, label, score, side)
-
-
-def _only_score(table: Table, numeric: list[int], cells: list[list[str]], label: int | None) -> int:
-    """The one column of numbers that is not the label."""
-    like_labels = label is not None and all(set(cells[column]) <= _DIGITS.keys() for column in (label, *numeric))
-    if len(numeric) != 1 or like_labels:
-        raise InputError(
-            f"{table.place(0)}: cannot tell which column is the score. "
-            "Add a header that names the columns, with enroll, test and score among them"
-        )
-    return numeric[0]
-
-
-MAX_PAIRS = 50_000_000  # of "all pairs"
-MAX_CONDITION_VALUES = 100  # a column with more, such as an id, is not a condition
-
-
 def read_trials(path: Path) -> Trials:
-    table = read_table(path, FORM)
-    return _trials(table, find_columns(table, scored=False))
+    return _trials(*_read(path, scored=False))
 
 
 def read_scored_trials(path: Path) -> tuple[Trials, np.ndarray]:
     """The trials of a score file, with their labels if it has any, and their scores."""
-    table = read_table(path, FORM)
-    columns = find_columns(table, scored=True)
+    table, columns = _read(path, scored=True)
     assert columns.score is not None
     return _trials(table, columns), table.numbers(columns.score, "score")
 
@@ -173,10 +65,10 @@ def read_key_and_scores(key: Path | None, scores: Path) -> tuple[Trials, np.ndar
     return trials, read_scores(scores, trials)
 
 
-def _trials(table: Table, columns: TrialColumns) -> Trials:
+def _trials(table: Table, columns: _TrialColumns) -> Trials:
     labels = None
     if columns.label is not None:
-        labels = read_labels(table, columns.label)
+        labels = _read_labels(table, columns.label)
         table.require(labels >= 0, "the label target or nontarget (or 1, 0, known, unknown, spoof)")
     groups = {name: Categories(*table.categories(column)) for name, column in columns.conditions.items()}
     groups = {name: group for name, group in groups.items() if len(group.names) <= MAX_CONDITION_VALUES}
@@ -230,8 +122,7 @@ def all_pairs(ids: Sequence[str], speakers: Sequence[str], source: Path) -> Tria
 
 def read_scores(path: Path, trials: Trials) -> np.ndarray:
     """The score of each trial, joined by id. Scores of other pairs are ignored, and so are the file's own labels."""
-    table = read_table(path, FORM)
-    columns = find_columns(table, scored=True)
+    table, columns = _read(path, scored=True)
     assert columns.score is not None
     scores, scored = table.numbers(columns.score, "score"), _trials(table, columns._replace(label=None, conditions={}))
     lines = table.lines
@@ -239,18 +130,18 @@ def read_scores(path: Path, trials: Trials) -> np.ndarray:
     rows = _recode(scored.enroll, trials.enroll.names)
     tests = _recode(scored.test, trials.test.names, scored.only_side_a, trials.only_side_a)
     del scored
-    found, wanted = np.where((rows < 0) | (tests < 0), -1, rows * len(trials.test.names) + tests), trials.pair_codes()
-    if np.array_equal(found, wanted):
+    given, wanted = np.where((rows < 0) | (tests < 0), -1, rows * len(trials.test.names) + tests), trials.pair_codes()
+    if np.array_equal(given, wanted):
         return scores
-    order = found.argsort()
-    found, scores = found[order], scores[order]
-    clash = np.flatnonzero((found[1:] == found[:-1]) & (found[1:] >= 0) & (scores[1:] != scores[:-1]))
+    order = given.argsort()
+    given, scores = given[order], scores[order]
+    clash = np.flatnonzero((given[1:] == given[:-1]) & (given[1:] >= 0) & (scores[1:] != scores[:-1]))
     if len(clash):
         earlier, later = sorted(lines[order[clash[0] : clash[0] + 2]])
         raise InputError(f"{path}, line {later}: this pair has another score on line {earlier}")
     positions, ascending = np.empty(len(wanted), np.int64), wanted.argsort()  # sorted queries stay in the cache
-    positions[ascending] = found.searchsorted(wanted[ascending]).clip(max=len(found) - 1)
-    if len(missing := np.flatnonzero(found[positions] != wanted)):
+    positions[ascending] = given.searchsorted(wanted[ascending]).clip(max=len(given) - 1)
+    if len(missing := np.flatnonzero(given[positions] != wanted)):
         trial = int(missing[0])
         raise InputError(
             f"{trials.place(trial)}: {path} has no score for {trials.describe(trial)}; "
@@ -259,17 +150,17 @@ def read_scores(path: Path, trials: Trials) -> np.ndarray:
     return scores[positions]
 
 
-def _recode(found: Categories, wanted: list[str], found_is_a: bool = False, wanted_is_a: bool = False) -> np.ndarray:
-    """The position of each found id among the wanted ones, or −1. A list whose sides are all a leaves them unsaid."""
+def _recode(given: Categories, wanted: list[str], given_is_a: bool = False, wanted_is_a: bool = False) -> np.ndarray:
+    """The position of each given id among the wanted ones, or −1. A list whose sides are all a leaves them unsaid."""
     positions = {name: position for position, name in enumerate(wanted)}
-    if missing := positions.keys() - set(found.names):
-        spare = {with_side(name, 0) if found_is_a else name: name for name in found.names if name not in positions}
+    if missing := positions.keys() - set(given.names):
+        spare = {with_side(name, 0) if given_is_a else name: name for name in given.names if name not in positions}
         index = IdIndex(spare)
         for name in sorted(missing):
             matches = (wanted_is_a and index.matches(with_side(name, 0))) or index.matches(name)
             if len(matches) == 1:
                 positions[spare[matches[0]]] = positions[name]
-    return np.array([positions.get(name, -1) for name in found.names], np.int64)[found.codes]
+    return np.array([positions.get(name, -1) for name in given.names], np.int64)[given.codes]
 
 
 def write_scores(path: Path, trials: Trials, scores: np.ndarray) -> None:
@@ -281,3 +172,106 @@ def write_scores(path: Path, trials: Trials, scores: np.ndarray) -> None:
             lines = pc.binary_join_element_wise(*ids, pc.cast(pa.array(scores[block]), pa.string()), "\n", "")
             _, offsets, text = lines.buffers()
             file.write(memoryview(text)[: np.frombuffer(offsets, np.int32)[len(lines)]])
+
+
+def _is_data(row: Row, below: list[Row]) -> bool:
+    """Whether a row is a trial, even though its ids may be words such as `utt1` or `test`."""
+    cells = [cell.lower() for cell in row]
+    if len(cells) == 2:
+        recurs = any(cell in other for other in below for cell in row)
+        return column_name(cells[0]) in _ENROLL and (recurs or cells[0][-1].isdigit())
+    if len(cells) < 2:
+        return False
+    values = {cell for cell in (cells[0], *cells[2:]) if cell in _WORDS or _NUMBER.fullmatch(cell)}
+    if values == {"target"} and below:
+        # `target` also names a column: beside `modelid`, or above labels that are spelled in another way.
+        spelled_alike = any(cell.lower().endswith("target") for other in below for cell in other)
+        return spelled_alike and column_name(cells[0]) not in ("modelid", "enrollid", "enrolid")
+    # After a column called `label` or `score`, a word such as `known` or `1` is the name of a further one.
+    if {*_LABEL[:-1], *_SCORE} & set(map(column_name, cells[2:4])):
+        values &= {cells[0], cells[2]}
+    return bool(values)
+
+
+def _read_labels(table: Table, column: int) -> np.ndarray:
+    """−1 where the word is not a label."""
+    words, codes = table.categories(column)
+    meanings = _WORDS | _DIGITS
+    return np.array([meanings.get(word.lower(), -1) for word in words], np.int8)[codes]
+
+
+def _read(path: Path, scored: bool) -> tuple[Table, _TrialColumns]:
+    """With `scored`, one column must hold scores."""
+    table = read_table(path, Form({*_ENROLL, *_TEST, *_LABEL[:-1], *_SCORE, "side", "condition"}, _is_data))
+    return table, _named(table, scored) if table.header else _positional(table, scored)
+
+
+def _named(table: Table, scored: bool) -> _TrialColumns:
+    enroll, test, label, score = (table.find(*names) for names in (_ENROLL, _TEST, _LABEL, _SCORE))
+    if enroll is None or test is None or (scored and score is None):
+        needed = "enroll, test and score" if scored else "modelid and segmentid (or enroll and test)"
+        raise InputError(f"{table.path}: the header needs the columns {needed}")
+    last_needed = max(enroll, test, (score if scored else label) or 0)
+    table.require_width(last_needed + 1, len(table.header), " ".join(table.header))
+    refuse_times(table, "A trial cannot name a part of a recording; cut it with a manifest or segments")
+    test_side = find_side_column(table, "", "test", "segment")
+    enroll_side = find_side_column(table, "enroll", "enrol", "model")
+    used = {enroll, test, label, score, test_side, enroll_side}
+    others = {name: column for column, name in enumerate(table.header) if name and column not in used}
+    if label is None:  # a key under a name of the user's own; beside scores, 1 and 0 may as well be decisions
+        keys = [column for column in others.values() if (_read_labels(table, column) >= 0).all()]
+        if len(keys) > 1 and not scored:
+            raise table.column_error(keys[0], "may be the key, but so may another; name the right one 'label'")
+        label = keys[0] if keys and score is None else None
+    elif scored and table.header[label] in ("type", "key") and (_read_labels(table, label) < 0).all():
+        label = None
+    conditions = {name: column for name, column in others.items() if column != label}
+    return _TrialColumns(enroll, test, conditions, label, score, test_side, enroll_side)
+
+
+def _positional(table: Table, scored: bool) -> _TrialColumns:
+    """Most rows decide the form, so that an error falls on the odd one."""
+    if (table.widths <= 2 + scored).mean() > 0.5:
+        table.require_width(2 + scored, 2 + scored, "enroll test score" if scored else "enroll test")
+        return _TrialColumns(0, 1, {}, score=2 if scored else None)
+    head = table.head(_ROWS_EXAMINED)
+    cells = [[cell.lower() for cell in head.text(column)] for column in range(len(head.columns))]
+
+    def share(column: int, words: Collection[str]) -> float:
+        return sum(cell in words for cell in cells[column]) / len(head)
+
+    later = range(2, len(cells))
+    # Of equally good columns the first is the label: words after the ids, then VoxCeleb's first column, then digits.
+    candidates = [(share(column, _WORDS), column) for column in later]
+    candidates += [(share(column, _WORDS | _DIGITS), column) for column in (0, *later)]
+    best, column = max(candidates, key=lambda candidate: candidate[0])
+    label = column if best >= 0.5 else None
+    numbered_sides = label == 3 and not scored and set(cells[2]) <= {"1", "2"}
+    side = 2 if label != 0 and (numbered_sides or share(2, SIDE_LETTERS) > 0.5) else None
+    if label is None and side is None and not scored:
+        label = 2  # where Kaldi has it, so that the error says what was expected there
+    enroll, test = (1, 2) if label == 0 else (0, 1)
+    others = [column for column in range(len(cells)) if column not in (enroll, test, label, side)]
+    numeric = [column for column in others if share(column, set(filter(_NUMBER.fullmatch, cells[column]))) > 0.5]
+    score: int | None
+    if scored:
+        score = _only_score(table, numeric, cells, label)
+    else:  # a score file may serve as the key. Its scores are many, unlike the values of a condition
+        score = next((column for column in numeric if 2 * len(set(cells[column])) > len(head)), None)
+    form = "1|0 enroll test" if label == 0 else "enroll test target|nontarget [condition]"
+    last_needed = max(test, label or 0, side or 0, (scored and score) or 0)
+    table.require_width(last_needed + 1, len(cells), "enroll test score, with a label in each row" if scored else form)
+    others = [column for column in others if column != score]
+    conditions = {f"condition{number if number > 1 else ''}": column for number, column in enumerate(others, 1)}
+    return _TrialColumns(enroll, test, conditions, label, score, side)
+
+
+def _only_score(table: Table, numeric: list[int], cells: list[list[str]], label: int | None) -> int:
+    """The one column of numbers that is not the label."""
+    like_labels = label is not None and all(set(cells[column]) <= _DIGITS.keys() for column in (label, *numeric))
+    if len(numeric) != 1 or like_labels:
+        raise InputError(
+            f"{table.place(0)}: cannot tell which column is the score. "
+            "Add a header that names the columns, with enroll, test and score among them"
+        )
+    return numeric[0]

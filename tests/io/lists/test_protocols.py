@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import soundfile
 from helpers import metrics_of, run_with, scores_of
 
 from ivector_torch import InputError, IVectorSystem
@@ -179,3 +180,15 @@ def test_asvspoof_is_scored_with_its_spoofs_apart(command, file, trained, record
         calibrated = IVectorSystem.load(out / "model").verify(*recordings[:2])
         results.append([calibrated, json.loads((tmp_path / f"{name}-fused/metrics.json").read_text())["cllr"]])
     np.testing.assert_allclose(*results, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "trials", ["alice_a alice_b\n", "alice alice.wav:B\n", "modelid segment side\nbob alice a\nbob alice b\n"]
+)
+def test_a_mono_file_is_not_two_sides(trials, file, tmp_path):
+    file("trials", trials), file("bob.wav")
+    soundfile.write(tmp_path / "alice.wav", np.zeros((800, 2)), 8000)
+    assert joined(tmp_path)[1][-1] == ("alice.wav", 1)
+    soundfile.write(tmp_path / "alice.wav", np.zeros(800), 8000)
+    with pytest.raises(InputError, match=r"'alice.wav' is one side of a call or has one channel"):
+        joined(tmp_path)
