@@ -34,7 +34,7 @@ class Frames:
     @staticmethod
     def pack(utterances: Sequence[Tensor] | Tensor, times: Sequence[Tensor] | None = None) -> "Frames":
         """From one [frames, D] matrix per utterance."""
-        lengths = torch.stack([torch.full((), frames.shape[0], dtype=torch.long) for frames in utterances])
+        lengths = torch.stack([torch.full((), frames.shape[0], device="cpu") for frames in utterances])
         return Frames(torch.cat(list(utterances)), lengths, None if times is None else torch.cat(list(times)))
 
     @staticmethod
@@ -65,7 +65,7 @@ class Frames:
 
     def __add__(self, later: "Frames") -> "Frames":
         """Each utterance, followed by its row of `later`."""
-        in_turn = Frames.concatenate([self, later])[torch.arange(2 * len(self)).view(2, -1).T.flatten()]
+        in_turn = Frames.concatenate([self, later])[torch.arange(2 * len(self), device="cpu").view(2, -1).T.flatten()]
         return Frames(in_turn.values, self.lengths + later.lengths, in_turn.times)
 
     def delayed(self, seconds: float) -> "Frames":

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -257,7 +258,8 @@ def call_module(module: nn.Module, waveform: Tensor, like: Tensor, dimensions: i
     Recordings go one at a time, since padding would change what most modules compute.
     """
     samples = send(waveform, like.device).to(like.dtype) * full_scale(waveform)
-    result = module(samples[None])
+    with like.device if like.is_cuda else nullcontext():  # The module may rely on its host's default device.
+        result = module(samples[None])
     if not (isinstance(result, Tensor) and result.dim() == dimensions + 1 and len(result) == 1):
         expected = "[1, frames, features]" if dimensions == 2 else "[1, dimension]"
         given = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
