@@ -1,6 +1,5 @@
 """The bytes of one recording, wherever they lie, and what is kept of costly work on them."""
 
-import bisect
 import io
 import os
 import re
@@ -10,11 +9,15 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ivector_torch.core.errors import InputError, UnusableAudio
+
+T = TypeVar("T")
+Writer = Callable[[Iterable[bytes]], "Extent"]  # stores the chunks, and says where they are
 
 AUDIO_SUFFIXES = (
     *(".wav", ".wave", ".bwf", ".rf64", ".w64", ".flac", ".sph", ".nist", ".aif", ".aiff", ".aifc", ".au", ".caf"),
@@ -24,7 +27,7 @@ AUDIO_SUFFIXES = (
     *(".mpg", ".mpeg", ".mts", ".m2ts"),
 )
 # These cannot be read, but they are audio: they are refused by name, and not passed over.
-HEADERLESS_SUFFIXES = (".raw", ".pcm", ".ul", ".ulaw", ".alaw", ".gsm", ".vox", ".sln")
+_HEADERLESS_SUFFIXES = (".raw", ".pcm", ".ul", ".ulaw", ".alaw", ".gsm", ".vox", ".sln")
 
 _SIGNATURES = re.compile(
     rb"""(RIFF|RIFX|RF64|BW64)....(WAVE|AVI) | riff\x2e\x91 | FORM....AIF[FC] | \.snd | dns\. | caff\x00 | NIST_1A
@@ -36,27 +39,34 @@ _SIGNATURES = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+# How WAV, Wave64, AIFF, AU, SPHERE, CAF, MP4, Matroska, ASF and FLV begin, at a length that other bytes hardly match.
+_OPENINGS = re.compile(
+    rb"""(RIFF|RF64|FORM)....(WAVE|AVI|AIF) | riff\x2e\x91\xcf | \.snd\0\0\0 | NIST_1A | caff\0\1\0 | ftyp[\w\x20]{4}
+    | \x1a\x45\xdf\xa3.{1,8}\x42[\x82\x86] | \x30\x26\xb2\x75\x8e\x66 | FLV\1.\0\0\0
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_HEAD_BYTES, _TAIL_BYTES, _OGG_PAGE_BYTES = 2**10, 2**22, 2**16
+
+MAX_BYTES = 16 * 2**30
+VOLUME_BYTES = 2**28  # short recordings share a file up to this size, so that few files are open
+_MIN_VOLUMES = 2  # kept whatever their size, for two recordings whose segments alternate
+_MAX_RESULTS = 2**17
+_MEMORY_BYTES = 2**26
+_READ_BYTES = 2**20  # at once, so that a long range is not held twice
 
 
 def is_audio(path: str | os.PathLike[str]) -> bool:
     """Whether the suffix or else the first bytes are those of audio, or of video that may have a sound track."""
-    if os.fspath(path).lower().endswith(AUDIO_SUFFIXES + HEADERLESS_SUFFIXES):
+    if os.fspath(path).lower().endswith(AUDIO_SUFFIXES + _HEADERLESS_SUFFIXES):
         return True
     if not os.path.isfile(path):
         return False
     try:
         with open(path, "rb") as file:
-            return starts_like_audio(file.read(1024))
+            return _SIGNATURES.match(file.read(_HEAD_BYTES)) is not None
     except OSError:
         return False
-
-
-def starts_like_audio(head: bytes) -> bool:
-    return _SIGNATURES.match(head) is not None
-
-
-STREAMED_LENGTH = 0x7FFF0000  # a header written to a pipe claims about this many bytes or more
-MISSING_SECONDS = 0.1  # a recording may lack this much of what it declares
 
 
 class Extent(NamedTuple):
@@ -105,13 +115,23 @@ class ExtentReader(io.RawIOBase):
         return len(data)
 
 
-class Encoded(NamedTuple):
-    name: str  # for messages
-    extent: Extent
-    stamp: tuple[int, ...] = ()  # changes with the content
-    key: Hashable = None  # the same whenever these bytes are opened again, if that can be known
-    is_whole_file: bool = False  # then libsndfile can read it without calling back into Python
-    is_piped: bool = False  # then its header may give any length
+class Encoded:
+    """A file, a part of an archive, a command's output or bytes in memory."""
+
+    def __init__(
+        self,
+        name: str,
+        extent: Extent,
+        stamp: tuple[int, ...] = (),
+        key: Hashable = None,
+        is_whole_file: bool = False,
+        is_piped: bool = False,
+    ) -> None:
+        self.name, self.extent, self.head = name, extent, extent.read(0, _HEAD_BYTES)
+        self.stamp = stamp  # changes with the content
+        self.key = key  # the same whenever these bytes are opened again, if that can be known
+        self.is_whole_file = is_whole_file  # then libsndfile can read it without calling back into Python
+        self.is_piped = is_piped  # then its header may give any length
 
     def unusable(self, cause: str) -> UnusableAudio:
         return UnusableAudio(f"{self.name}: {cause}")
@@ -119,15 +139,35 @@ class Encoded(NamedTuple):
     def truncated(self) -> UnusableAudio:
         return self.unusable("truncated: it holds less audio than it declares")
 
+    def overlong(self) -> UnusableAudio:
+        return self.unusable("holds more audio than its header declares, as files do that were joined end to end")
 
-T = TypeVar("T")
-Writer = Callable[[Iterable[bytes]], Extent]  # stores the chunks, and says where they are
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """However a decoder fails, that makes this one recording unusable."""
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            if self.name.lower().endswith(_HEADERLESS_SUFFIXES):
+                raise self.unusable("raw audio has no header to give its sample rate") from error
+            cause = getattr(error, "error_string", None) or getattr(error, "strerror", None) or repr(error)
+            raise self.unusable(f"cannot be decoded; it may be truncated, damaged or not audio: {cause}") from error
 
-MAX_BYTES = 16 * 2**30
-VOLUME_BYTES = 2**28  # short recordings share a file up to this size, so that few files are open
-_MIN_VOLUMES = 2  # kept whatever their size, for two recordings whose segments alternate
-_MAX_RESULTS = 2**17
-_MEMORY_BYTES = 2**26
+    def require_no_other_file(self, last_byte: int) -> None:
+        """Decoders stop at the end of the first of several joined files."""
+        if _OPENINGS.search(self.extent.read(last_byte, _TAIL_BYTES)):
+            raise self.overlong()
+
+    def require_last_page(self) -> None:
+        """Ogg declares no length, but it marks its last page. A page's header lists the sizes of its segments."""
+        if self.head.startswith(b"OggS"):
+            page = self.extent.read(max(0, self.extent.size - _OGG_PAGE_BYTES), _OGG_PAGE_BYTES).rpartition(b"OggS\0")[
+                2
+            ]
+            if len(page) < 22 or not page[0] & 4 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]]):
+                raise self.truncated()
 
 
 class _Result(NamedTuple):
@@ -246,7 +286,7 @@ class Spool:
         with self._lock:
             try:
                 self._make_room()
-                idle = (one for one in self._volumes if one not in self._busy and one.size < VOLUME_BYTES)
+                idle = (volume for volume in self._volumes if volume not in self._busy and volume.size < VOLUME_BYTES)
                 volume = next(idle, None) or _Volume(_Closing(tempfile.TemporaryFile(buffering=0)))  # noqa: SIM115
             except OSError as error:
                 raise _no_room(name, error) from None
@@ -262,6 +302,30 @@ class Spool:
                 held -= volume.size
                 del self._volumes[volume]
                 self._results.forget(volume.keys)
+
+
+class Decoded:
+    """A compressed recording after decoding, in which any range of samples can be read."""
+
+    def __init__(self, blocks: Iterable[np.ndarray], rate: int, write: Writer) -> None:
+        """The blocks are [samples, channels], all of one type."""
+        self.rate, self.length, self.channels, self.dtype = rate, 0, 1, np.dtype(np.float32)
+        self._extent = write(self._chunks(blocks))
+
+    def _chunks(self, blocks: Iterable[np.ndarray]) -> Iterator[bytes]:
+        for block in blocks:
+            self.length, self.channels, self.dtype = self.length + len(block), block.shape[1], block.dtype
+            yield block.tobytes()
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """[samples, channels]"""
+        samples = np.empty((stop - start, self.channels), self.dtype)
+        first_byte, target = start * self.channels * self.dtype.itemsize, samples.data.cast("B")
+        for done in range(0, len(target), _READ_BYTES):
+            target[done : done + _READ_BYTES] = self._extent.read(
+                first_byte + done, min(_READ_BYTES, len(target) - done)
+            )
+        return samples
 
 
 def write_unshared(chunks: Iterable[bytes], name: str) -> Extent:
@@ -282,44 +346,3 @@ def _after_fork(function: Callable[[], None]) -> None:
 
 
 SPOOL = Spool()
-
-
-class _Run(NamedTuple):
-    """Consecutive samples with one count of channels, which may change within a recording."""
-
-    start: int  # samples
-    byte: int
-    channels: int
-
-
-class Decoded:
-    def __init__(self, blocks: Iterable[np.ndarray], rate: int, write: Writer) -> None:
-        """The blocks are [samples, channels], all of one type."""
-        self.rate, self.length, self.channels = rate, 0, 1
-        self.dtype = np.dtype(np.float32)
-        self._runs: list[_Run] = []
-        self._extent = write(self._chunks(blocks))
-
-    def _chunks(self, blocks: Iterable[np.ndarray]) -> Iterator[bytes]:
-        byte = 0
-        for block in blocks:
-            if not self._runs or self._runs[-1].channels != block.shape[1]:
-                self._runs.append(_Run(self.length, byte, block.shape[1]))
-            self.dtype, self.channels = block.dtype, max(self.channels, block.shape[1])
-            self.length, byte = self.length + len(block), byte + block.nbytes
-            yield block.tobytes()
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """[samples, channels]. A stretch of mono fills every channel."""
-        samples = np.zeros((stop - start, self.channels), self.dtype)
-        position = start
-        while position < stop:
-            following = bisect.bisect_right(self._runs, position, key=lambda run: run.start)
-            run = self._runs[following - 1]
-            run_stop = self._runs[following].start if following < len(self._runs) else self.length
-            count, width = min(stop, run_stop, position + 2**20) - position, run.channels * self.dtype.itemsize
-            data = self._extent.read(run.byte + (position - run.start) * width, count * width)
-            rows = samples[position - start : position - start + count]
-            rows[:, : None if run.channels == 1 else run.channels] = np.frombuffer(data, self.dtype).reshape(count, -1)
-            position += count
-        return samples

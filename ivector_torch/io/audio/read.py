@@ -1,6 +1,5 @@
 """Reading the mono samples of a clip, and refusing recordings that cannot stand for a speaker."""
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -11,27 +10,11 @@ import torch
 from torch import Tensor
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.io.audio import pcm
+from ivector_torch.io.audio import decoders
 from ivector_torch.io.audio.channels import BLOCK_SAMPLES, choose_channel, require_finite, to_mono
-from ivector_torch.io.audio.clips import Clip, file_stamp, open_clip, open_data
-from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES, SPOOL, Decoded, Encoded, Memo, is_audio, write_unshared
-from ivector_torch.io.audio.pcm import PcmFile, is_pcm, open_pcm
-
-__all__ = [
-    "AUDIO_SUFFIXES",
-    "MAX_HOURS",
-    "RATES",
-    "Clip",
-    "Header",
-    "count_channels",
-    "file_stamp",
-    "is_audio",
-    "read_audio",
-    "read_blocks",
-    "read_encoded",
-    "read_header",
-    "to_mono",
-]
+from ivector_torch.io.audio.clips import Clip, open_clip, open_data
+from ivector_torch.io.audio.decoders import PcmFile, open_pcm
+from ivector_torch.io.audio.encoded import SPOOL, Decoded, Encoded, Memo, write_unshared
 
 T = TypeVar("T")
 
@@ -47,14 +30,15 @@ class Header(NamedTuple):
     rate: int
     seconds: float  # of the clip; for compressed audio it may be off by the encoder's padding
     stamp: tuple[int, ...]  # changes with the content
+    channels: int = 1
 
 
 class _Compressed(NamedTuple):
-    """What is known of a compressed recording before it is decoded."""
+    """What is known of a recording before FFmpeg decodes it."""
 
     rate: int
     length: int  # samples
-    decode: Callable[[Encoded], Iterator[np.ndarray]]
+    channels: int
 
 
 class _Span(NamedTuple):
@@ -70,24 +54,14 @@ class _Span(NamedTuple):
 
 
 def read_header(clip: Clip) -> Header:
-    with open_clip(clip) as encoded:
-        sound: PcmFile | _Compressed
-        if is_pcm(encoded):
-            with open_pcm(encoded) as sound:
-                pass
-        else:
-            sound = _measure(encoded, clip)
-        start, stop = _bounds(sound.rate, sound.length, clip, encoded)
-        return Header(sound.rate, (stop - start) / sound.rate, encoded.stamp)
+    with open_clip(clip) as encoded, open_pcm(encoded) as pcm:
+        sound = pcm or _measure(encoded, clip)
+        start, stop = _bounds(sound, clip, encoded)
+        return Header(sound.rate, (stop - start) / sound.rate, encoded.stamp, sound.channels)
 
 
 def count_channels(clip: Clip) -> int:
-    """At the start of the recording."""
-    with open_clip(clip) as encoded:
-        if is_pcm(encoded):
-            with open_pcm(encoded) as sound:
-                return sound.channels
-        return next((block.shape[1] for block in _measure(encoded, clip).decode(encoded)), 1)
+    return read_header(clip).channels
 
 
 def read_audio(clip: Clip) -> tuple[Tensor, int]:
@@ -143,30 +117,31 @@ def _channel_of(span: _Span, clip: Clip, encoded: Encoded) -> int:
 
 @contextmanager
 def _open_span(encoded: Encoded, clip: Clip, is_read_again: bool) -> Iterator[_Span]:
-    if not is_pcm(encoded):
-        compressed = _measure(encoded, clip)
-        _bounds(compressed.rate, compressed.length, clip, encoded)  # refuses before anything is decoded
-        is_short = _is_whole(clip) and compressed.length <= _SHORT_SECONDS * compressed.rate
-        is_kept = is_read_again or not is_short
-        yield _span_of(_decode(encoded, compressed.decode(encoded), compressed.rate, is_kept), clip, encoded)
-        return
-    with open_pcm(encoded) as sound:
-        span = _span_of(sound, clip, encoded)
-        if sound.is_flac and is_read_again:
-            decoded = _decode(encoded, span.blocks(), sound.rate, is_kept=True, part=(span.start, span.stop))
-            span = _Span(decoded, 0, decoded.length)
-        yield span
+    with open_pcm(encoded) as pcm:
+        sound = pcm or _measure(encoded, clip)
+        start, stop = _bounds(sound, clip, encoded)  # refuses before anything is decoded
+        is_kept = is_read_again or not _is_whole(clip) or sound.length > _SHORT_SECONDS * sound.rate
+        if isinstance(sound, _Compressed):
+            yield _span_of(_decode(encoded, decoders.decode(encoded, sound.rate), sound.rate, is_kept), clip, encoded)
+        elif sound.format == "OGG":  # Seeking in it is slow, and gives other samples than reading through.
+            yield _span_of(_decode(encoded, _Span(sound, 0, sound.length).blocks(), sound.rate, is_kept), clip, encoded)
+        elif sound.format == "FLAC" and is_read_again:
+            decoded = _decode(encoded, _span_of(sound, clip, encoded).blocks(), sound.rate, True, part=(start, stop))
+            yield _Span(decoded, 0, decoded.length)
+        else:
+            yield _span_of(sound, clip, encoded)
 
 
 def _span_of(sound: PcmFile | Decoded, clip: Clip, encoded: Encoded) -> _Span:
-    start, stop = _bounds(sound.rate, sound.length, clip, encoded)
+    start, stop = _bounds(sound, clip, encoded)
     if start >= stop:
         raise encoded.unusable("holds no samples")
     return _Span(sound, start, stop)
 
 
-def _bounds(rate: int, length: int, clip: Clip, encoded: Encoded) -> tuple[int, int]:
+def _bounds(sound: PcmFile | Decoded | _Compressed, clip: Clip, encoded: Encoded) -> tuple[int, int]:
     """The clip's first sample, and the one after its last."""
+    rate, length = sound.rate, sound.length
     if rate not in RATES:
         raise encoded.unusable(f"a sample rate of {rate} Hz is outside {RATES[0]} to {RATES[-1]}")
     if max(clip.start, (clip.end or 0) - _END_TOLERANCE) > length / rate:
@@ -186,20 +161,10 @@ def _measure(encoded: Encoded, clip: Clip) -> _Compressed:
     enough_seconds = MAX_HOURS * 3600 + 2 * _PADDING_SECONDS if _is_whole(clip) else math.inf
 
     def measure() -> _Compressed:
-        if pcm.is_plain_ogg(encoded):  # libsndfile gives Opus at the rate it was made from, FFmpeg at 48 kHz.
-            with open_pcm(encoded) as sound:
-                return _Compressed(sound.rate, sound.length, _decode_ogg)
-        from ivector_torch.io.audio import compressed  # FFmpeg's libraries load only when a recording needs them.
-
-        rate, seconds = compressed.measure(encoded, enough_seconds)
-        return _Compressed(rate, round(seconds * rate), functools.partial(compressed.decode, rate=rate))
+        rate, channels, seconds = decoders.measure(encoded, enough_seconds)
+        return _Compressed(rate, round(seconds * rate), channels)
 
     return _remembered(encoded, ("length", enough_seconds), measure)
-
-
-def _decode_ogg(encoded: Encoded) -> Iterator[np.ndarray]:
-    with open_pcm(encoded) as sound:
-        yield from _Span(sound, 0, sound.length).blocks()
 
 
 def _decode(encoded: Encoded, blocks: Iterator[np.ndarray], rate: int, is_kept: bool, part: Hashable = None) -> Decoded:

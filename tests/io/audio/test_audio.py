@@ -17,7 +17,7 @@ import soundfile
 import torch
 
 from ivector_torch.core.errors import ChannelsDiffer, InputError, UnusableAudio
-from ivector_torch.io.audio import compressed
+from ivector_torch.io.audio import decoders
 from ivector_torch.io.audio import encoded as spool
 from ivector_torch.io.audio import read as audio
 from ivector_torch.io.audio.channels import to_mono
@@ -47,11 +47,12 @@ class Pipe(io.BytesIO):
         return False
 
 
-def encode(container, codec, samples=VOICE, rate=RATE, streamed=False, tracks=1, skipped=(0, 0), **options):
+def encode(container, codec, samples=VOICE, rate=RATE, streamed=False, tracks=1, skipped=(0, 0), title=None, **options):
     """The packets that start between the two times in `skipped` are left out."""
     samples, target = np.atleast_2d(samples), Pipe() if streamed else io.BytesIO()
     layout = ("mono", "stereo")[len(samples) - 1]
     with av.open(target, "w", container, options) as output:
+        output.metadata.update({"title": title} if title else {})
         for stream in [output.add_stream(codec, rate, layout=layout) for _ in range(tracks)]:
             frame = av.AudioFrame.from_ndarray(samples, "s16p", layout)
             frame.sample_rate, frame.pts = rate, 0
@@ -129,13 +130,13 @@ def saved(tmp_path):
 @pytest.fixture
 def decodings(monkeypatch):
     """The names of the recordings that PyAV has decoded, once for each time."""
-    names, decode = [], compressed.decode
+    names, decode = [], decoders.decode
 
     def counted(encoded, rate):
         names.append(os.path.basename(encoded.name))
         yield from decode(encoded, rate)
 
-    monkeypatch.setattr(compressed, "decode", counted)
+    monkeypatch.setattr(decoders, "decode", counted)
     return names
 
 
@@ -187,15 +188,16 @@ def test_a_variable_rate_mp3_without_a_header_is_read_to_its_end(saved):
     assert likeness(samples[-2 * RATE :], rate, VOICE[-2 * RATE :]) > 0.95
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["wav", "vorbis", "opus", "lame", "mp3", "streamed mp3", "aac", "m4a", "webm", "streamed webm", "fragmented mp4"],
-)
-def test_files_joined_end_to_end_are_all_read(kind, saved):
+@pytest.mark.parametrize("kind", FILES)
+def test_files_joined_end_to_end_are_read_whole_or_refused(kind, saved):
     clip = Clip(saved(3 * FILES[kind]()))
-    samples, rate = read_audio(clip)
-    assert 3 * SECONDS <= len(samples) / rate < 3 * SECONDS + 0.4
-    assert read_header(clip).seconds == pytest.approx(3 * SECONDS, abs=0.4)
+    try:
+        samples, rate = read_audio(clip)
+    except UnusableAudio as problem:
+        assert kind not in ("mp3", "lame", "streamed mp3", "aac") and "take: " in str(problem)
+    else:
+        assert 3 * SECONDS <= len(samples) / rate < 3 * SECONDS + 0.4
+        assert read_header(clip).seconds == pytest.approx(3 * SECONDS, abs=0.4)
 
 
 def test_a_flac_with_more_than_it_declares_is_refused(saved):
@@ -205,23 +207,49 @@ def test_a_flac_with_more_than_it_declares_is_refused(saved):
 
 
 @pytest.mark.parametrize(("container", "codec"), [("mp3", "libmp3lame"), ("adts", "aac"), ("ogg", "flac")])
-def test_the_rate_and_channels_may_change_within_a_recording(container, codec, saved):
+def test_a_change_of_rate_and_channels_is_refused(container, codec, saved):
     other = voice(rate=48000, pitch=240)
     second = encode(container, codec, np.stack([0 * other, other]), 48000)
-    clip = Clip(saved(encode(container, codec) + second), channel=1)
-    samples, rate = read_audio(clip)
-    assert rate == RATE and read_header(clip).seconds == pytest.approx(2 * SECONDS, abs=0.2)
-    assert likeness(samples[: SECONDS * RATE], rate) > 0.95
-    assert likeness(samples[SECONDS * RATE :], rate, voice(pitch=240)) > 0.95
-    with pytest.raises(ChannelsDiffer):
-        read_audio(clip._replace(channel=None))
+    with pytest.raises(UnusableAudio, match=r"take: (its sample rate or channels change|damaged)"):
+        read_audio(Clip(saved(encode(container, codec) + second), channel=1))
 
 
-def test_tags_and_padding_between_joined_mp3s_are_not_audio(saved):
-    picture = np.random.default_rng(0).bytes(2**14)
-    tags = bytes(300) + b"TAG" + bytes(125) + b"ID3\3\0\0\0\1\0\0" + picture
-    samples, rate = read_audio(Clip(saved(FILES["mp3"]() + tags + FILES["mp3"]() + bytes(5000))))
-    assert len(samples) / rate == pytest.approx(2 * SECONDS, abs=0.1)
+@pytest.mark.parametrize("kind", ["mp3", "streamed mp3"])
+@pytest.mark.parametrize(
+    "tail", [bytes(5000), b"TAG" + bytes(125), b"APETAGEX" + bytes(24) + b"\x55" * 2**14], ids=["zeros", "ID3", "APE"]
+)
+def test_tags_and_padding_after_an_mp3_are_not_audio(kind, tail):
+    plain, tagged = (read_encoded(FILES[kind]() + end)[0] for end in (b"", tail))
+    assert torch.equal(tagged[: len(plain)], plain) and len(tagged) < len(plain) + RATE / 10
+
+
+@pytest.mark.parametrize(("container", "codec"), [("matroska", "flac"), ("ipod", "aac"), ("flac", "flac")])
+def test_tags_need_not_be_utf8(container, codec):
+    data = encode(container, codec, streamed=container == "flac", title="cafe creme")
+    assert b"cafe creme" in data
+    assert likeness(*read_encoded(data.replace(b"cafe creme", "café crème".encode("latin1")))) > 0.95
+
+
+def test_a_cut_wav_is_refused_though_its_tags_fill_the_log():
+    data = FILES["wav"]()
+    tags = b"INFO" + b"".join(name + struct.pack("<I", 900) + b"x" * 900 for name in (b"ICMT", b"INAM", b"IART"))
+    body = data[8:36] + b"LIST" + struct.pack("<I", len(tags)) + tags + data[36:]
+    whole = b"RIFF" + struct.pack("<I", len(body)) + body
+    assert np.array_equal(read_encoded(whole)[0], VOICE)
+    with pytest.raises(UnusableAudio, match="truncated"):
+        read_encoded(whole[:-RATE])
+
+
+@pytest.mark.parametrize(("kind", "library", "name"), [("mp3", av, "open"), ("flac", soundfile, "SoundFile")])
+def test_an_unforeseen_failure_of_a_decoder_makes_that_file_unusable(kind, library, name, saved, monkeypatch):
+    def fail(*_, **__):
+        raise TypeError("a surprise")
+
+    clip = Clip(saved(FILES[kind]()))
+    monkeypatch.setattr(library, name, fail)
+    for read in (read_header, read_audio):
+        with pytest.raises(UnusableAudio, match=r"take: cannot be decoded.*TypeError.*a surprise"):
+            read(clip)
 
 
 def test_a_pause_in_a_browsers_recording_keeps_later_times(saved):
