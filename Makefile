@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
+CONSTRAINTS ?= constraints.txt
 
-.PHONY: run test lint benchmark gpu-report install
+.PHONY: run test lint benchmark gpu-report install upgrade
 
 run: install
 	$(BIN)/python -m ivector_torch.train +adapt=iterative $(ARGS)
@@ -25,7 +26,18 @@ gpu-report:
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml
+# The variables, unlike the option, also reach the environment in which pip builds the package.
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	PIP_CONSTRAINT="$$PIP_CONSTRAINT $(CONSTRAINTS)" PIP_BUILD_CONSTRAINT="$(CONSTRAINTS)" \
+		$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
+
+# Lint and test with the newest versions that pyproject.toml allows. Only if all passes do they become the constraints.
+upgrade:
+	rm -rf build/newest
+	$(MAKE) lint test VENV=build/newest CONSTRAINTS=
+	{ echo "# The versions that passed the tests, from 'make upgrade'. torch is left free, to suit the machine."; \
+		build/newest/bin/python -m pip freeze --exclude-editable | grep -Ev '^(torch|triton|nvidia-|cuda-|setuptools)'; \
+	} > constraints.txt
+	rm -rf build/newest
