@@ -20,7 +20,7 @@ from ivector_torch.backend.projection import shrunk
 from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.linalg import diagonalize, fitting, kernel, seeded_normal
 from ivector_torch.core.memory import block_size
-from ivector_torch.core.model import Model
+from ivector_torch.core.model import Model, Sizes, require, tensor
 from ivector_torch.core.spans import spans
 from ivector_torch.frontend.band import NARROW_HZ
 from ivector_torch.kernels.products import matmul
@@ -66,14 +66,11 @@ _TRUSTED_SPEAKERS = 20  # With fewer, the ratios shrink. This was chosen on synt
 class ChannelTraits(Model):
     """What the fusion needs to know of one recording."""
 
-    origin: Tensor  # [R], the mean i-vector of clean audio
-    basis: Tensor  # [R, K], scaled so that each coordinate has unit variance in training
-    importance: Tensor  # [K], how well each coordinate tells channels apart
-    narrowness: Tensor  # [K + 1], a linear guess at whether the audio is narrow-band
-    limits: Tensor  # [3]: the band that counts as narrow, the usual seconds, and the largest familiar distance
-
-    def __init__(self, origin: Tensor, basis: Tensor, importance: Tensor, narrowness: Tensor, limits: Tensor) -> None:
-        super().__init__(origin=origin, basis=basis, importance=importance, narrowness=narrowness, limits=limits)
+    origin: Tensor = tensor("R")  # the mean i-vector of clean audio
+    basis: Tensor = tensor("R, K")  # scaled so that each coordinate has unit variance in training
+    importance: Tensor = tensor("K")  # how well each coordinate tells channels apart
+    narrowness: Tensor = tensor("K+1")  # a linear guess at whether the audio is narrow-band
+    limits: Tensor = tensor("3")  # the band that counts as narrow, the usual seconds, and the largest familiar distance
 
     @kernel
     def forward(self, vectors: Tensor, conditions: Tensor | None = None) -> Tensor:
@@ -107,41 +104,21 @@ class ChannelTraits(Model):
         enroll, test = enroll[:, 1 : 3 + _LEADING], test[:, 1 : 3 + _LEADING]
         return torch.cat([(enroll + test) / 2, (enroll - test).abs(), 2 * cosine, 2 * cosine.relu() ** 4], 1)
 
+    def _check_stored(self) -> None:
+        require(self.limits[1:].min() > 0, "the limits of the channel traits are not positive")
+
 
 class Fusion(Model):
     """V is the number of scores per trial, F that of the network's inputs, and H that of its hidden units."""
 
-    trainable = ("hidden", "output")
     traits: ChannelTraits
-    routes: Tensor  # [2, V]: 1 for the scores that count in wide-band trials, and in those with a narrow-band side
-    robust: Tensor  # [V]: 1 for the scores that a fixed filter does not move. Each route needs at least one.
-    score_moments: Tensor  # [2], the mean and the standard deviation of the raw scores
-    input_mean: Tensor  # [F]
-    hidden: Tensor  # [F + 1, H]
-    output: Tensor  # [F + H + 1, V + 2]
-    trust: float  # Below 1 if few speakers trained it. Like familiarity, it moves the ratios toward no evidence.
-
-    def __init__(
-        self,
-        traits: ChannelTraits,
-        routes: Tensor,
-        robust: Tensor,
-        score_moments: Tensor,
-        input_mean: Tensor,
-        hidden: Tensor,
-        output: Tensor,
-        trust: float = 1.0,
-    ) -> None:
-        super().__init__(
-            traits=traits,
-            routes=routes,
-            robust=robust,
-            score_moments=score_moments,
-            input_mean=input_mean,
-            hidden=hidden,
-            output=output,
-            trust=trust,
-        )
+    routes: Tensor = tensor("2, V")  # 1 for the scores that count in wide-band trials, and in those with a narrow side
+    robust: Tensor = tensor("V")  # 1 for the scores that a fixed filter does not move. Each route needs at least one.
+    score_moments: Tensor = tensor("2")  # the mean and the standard deviation of the raw scores
+    input_mean: Tensor = tensor("F")
+    hidden: Tensor = tensor("F+1, H", trainable=True)
+    output: Tensor = tensor("F+H+1, V+2", trainable=True)
+    trust: float = 1.0  # Below 1 if few speakers trained it. Like familiarity, it moves the ratios toward no evidence.
 
     @kernel
     def forward(
@@ -176,6 +153,14 @@ class Fusion(Model):
         mean, deviation = self.score_moments
         ceiling = (normalize(routes * self.robust, p=1) * scores).sum(1, keepdim=True) + _LARGEST_EXCESS * deviation
         return slope * ((weights * scores.minimum(ceiling)).sum(1) - mean) / deviation + offset, log_weights
+
+    def _sizes(self) -> Sizes:
+        usual = self.traits(self.traits.origin[None])
+        return {"F": self.traits.of_pairs(usual, usual).shape[1]}
+
+    def _check_stored(self) -> None:
+        require(0 < self.trust <= 1, "the fusion's trust is not a share")
+        require(self.score_moments[1] > 1e-15, "the fusion's scores have no spread")
 
 
 @fitting

@@ -13,7 +13,7 @@ from ivector_torch.backend.scorer import Items, Labels, Scorer, balanced_order, 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting, kernel
-from ivector_torch.core.model import Model
+from ivector_torch.core.model import Model, require, tensor
 from ivector_torch.core.options import option_set
 from ivector_torch.core.spans import spans
 
@@ -86,48 +86,30 @@ class BaseNorm(Model):
 class ScoreNorm(BaseNorm):
     """It keeps the cohort as prepared rows, for the scorers whose enrolment is slow. Their rows need no basis."""
 
-    models: Tensor  # the cohort, enrolled
-    probes: Tensor  # the cohort, prepared as tests
-    probe_lengths: Tensor | None  # where the probes are packed frames
-    model_moments: Tensor | None
-
-    def __init__(
-        self,
-        options: NormOptions,
-        models: Tensor,
-        probes: Tensor,
-        probe_lengths: Tensor | None = None,
-        model_moments: Tensor | None = None,
-    ) -> None:
-        super().__init__(
-            options=options, models=models, probes=probes, probe_lengths=probe_lengths, model_moments=model_moments
-        )
+    models: Tensor = tensor("N, W")  # the cohort, enrolled
+    probes: Tensor = tensor("rows, width")  # the cohort, prepared as tests: as `models`, or packed frames
+    probe_lengths: Tensor | None = tensor("N", default=None, integers=True, positive=True)  # of packed frames
+    model_moments: Tensor | None = tensor("N, 2", default=None)
 
     def cohort(self, scorer: Scorer) -> Cohort:
         probes = self.probes if self.probe_lengths is None else Frames(self.probes, self.probe_lengths.cpu())
         return Cohort(self.models, probes, self.model_moments)
 
+    def _check_stored(self) -> None:
+        if self.probe_lengths is None:
+            require(self.probes.shape == self.models.shape, "the cohort's models and probes differ in shape")
+        else:
+            require(self.probe_lengths.sum() == len(self.probes), "the cohort's lengths do not add up to its frames")
+
 
 class EmbeddingNorm(BaseNorm):
     """It keeps the cohort's embeddings, so it stays right in any eigenbasis and after the scorer is trained further."""
 
-    embeddings: Tensor  # [N, R]
-    speakers: Tensor | None  # [N], for zt
+    embeddings: Tensor = tensor("N, R")
+    speakers: Tensor | None = tensor("N", default=None, integers=True)  # for zt
     # A cohort from format version 1 has lost its speakers, and its embeddings from before PLDA's projection.
-    model_moments: Tensor | None
-    projected: bool
-
-    def __init__(
-        self,
-        options: NormOptions,
-        embeddings: Tensor,
-        speakers: Tensor | None = None,
-        model_moments: Tensor | None = None,
-        projected: bool = False,
-    ) -> None:
-        super().__init__(
-            options=options, embeddings=embeddings, speakers=speakers, model_moments=model_moments, projected=projected
-        )
+    model_moments: Tensor | None = tensor("N, 2", default=None)
+    projected: bool = False
 
     def cohort(self, scorer: Scorer) -> Cohort:
         def prepare() -> Cohort:
@@ -140,6 +122,9 @@ class EmbeddingNorm(BaseNorm):
             return prepare()
         # The scorer keeps the rows, so that they are dropped together with the basis that they are in.
         return scorer._derived(f"cohort {self.fingerprint()}", prepare)
+
+    def _check_stored(self) -> None:
+        require(self.speakers is None or len(self.speakers.unique()) > 1, "the cohort has one speaker")
 
 
 def _prepare(scorer: Scorer, items: Items, speakers: Tensor | None) -> Cohort:

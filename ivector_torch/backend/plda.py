@@ -13,6 +13,7 @@ from ivector_torch.backend.scorer import Scatter, Scorer, group_means
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import diagonalize, factorization_device, identity, kernel, symmetric
 from ivector_torch.core.memory import send
+from ivector_torch.core.model import Sizes, require, tensor
 
 
 class PLDA(Scorer):
@@ -24,26 +25,12 @@ class PLDA(Scorer):
     They serve only while this model keeps its derived tensors: store embeddings, never rows.
     """
 
-    trainable = ("mean",)
     projection: Projection
-    mean: Tensor
-    between: Tensor
-    within: Tensor
-    scoring: str
-    renormalize: bool  # Kaldi's second length normalisation, in the diagonal basis
-
-    def __init__(
-        self,
-        projection: Projection,
-        mean: Tensor,
-        between: Tensor,
-        within: Tensor,
-        scoring: Literal["llr", "cosine"] = "llr",
-        renormalize: bool = False,
-    ) -> None:
-        super().__init__(
-            projection=projection, mean=mean, between=between, within=within, scoring=scoring, renormalize=renormalize
-        )
+    mean: Tensor = tensor("K", trainable=True)
+    between: Tensor = tensor("K, K")
+    within: Tensor = tensor("K, K")
+    scoring: Literal["llr", "cosine"] = "llr"
+    renormalize: bool = False  # Kaldi's second length normalisation, in the diagonal basis
 
     def _diagonal_form(self) -> tuple[Tensor, Tensor]:
         """The basis where within = I and between = diag(ψ), without directions that tell no speakers apart."""
@@ -102,6 +89,12 @@ class PLDA(Scorer):
         if self.scoring == "cosine":  # the length is lost, and does not matter to a cosine
             coordinates = coordinates * ((1 + psi) * psi.rsqrt()).where(psi > 1e-10 * psi[0], 0)
         return self.mean + coordinates @ (self.within @ basis).T
+
+    def _sizes(self) -> Sizes:
+        return {"K": self.projection.size}
+
+    def _check_stored(self) -> None:
+        require(not torch.linalg.cholesky_ex(self.within.double()).info, "PLDA.within is not positive definite")
 
 
 def log_likelihood(scatter: Scatter, mean: Tensor, between: Tensor, within: Tensor) -> float:

@@ -7,7 +7,7 @@ from torch.nn.functional import normalize
 from ivector_torch.backend.scorer import Scorer, group_means
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import diagonalize, identity, kernel, whitener
-from ivector_torch.core.model import Model
+from ivector_torch.core.model import Model, require, tensor
 from ivector_torch.kernels.products import matmul
 
 _RADIAL_KNOTS = 200
@@ -16,24 +16,16 @@ _RADIAL_KNOTS = 200
 class Projection(Model):
     """x ↦ (x − mean) @ matrix; optionally a new length, √K or a function of the old one; optionally @ reduction."""
 
-    trainable = ("mean", "matrix", "reduction")
-    mean: Tensor  # [R]
-    matrix: Tensor  # [R, K]
-    fixed_length: bool
-    radial_map: Tensor | None  # [2, knots]: lengths, and what they become
-    reduction: Tensor | None  # [K, fewer]
+    mean: Tensor = tensor("R", trainable=True)
+    matrix: Tensor = tensor("R, K", trainable=True)
+    fixed_length: bool = False
+    radial_map: Tensor | None = tensor("2, knots", default=None)  # lengths, and what they become
+    reduction: Tensor | None = tensor("K, fewer", default=None, trainable=True)
 
-    def __init__(
-        self,
-        mean: Tensor,
-        matrix: Tensor,
-        fixed_length: bool = False,
-        radial_map: Tensor | None = None,
-        reduction: Tensor | None = None,
-    ) -> None:
-        super().__init__(
-            mean=mean, matrix=matrix, fixed_length=fixed_length, radial_map=radial_map, reduction=reduction
-        )
+    @property
+    def size(self) -> int:
+        """Of a projected embedding."""
+        return (self.matrix if self.reduction is None else self.reduction).shape[1]
 
     @kernel
     def forward(self, vectors: Tensor) -> Tensor:
@@ -53,6 +45,10 @@ class Projection(Model):
         right = torch.searchsorted(old, inside.detach()).clamp(1, len(old) - 1)
         position = (inside - old[right - 1]) / (old[right] - old[right - 1]).clamp_min(1e-30)
         return projected * (torch.lerp(new[right - 1], new[right], position) / inside)
+
+    def _check_stored(self) -> None:
+        knots = self.radial_map
+        require(knots is None or (knots.shape[1] > 1 and knots.diff().min() >= 0), "the radial map does not rise")
 
 
 def shrunk(covariance: Tensor, freedom: float, strength: float) -> Tensor:
@@ -114,9 +110,6 @@ class Cosine(Scorer):
     """The cosine after a projection. A model of several utterances is the mean of their directions."""
 
     projection: Projection
-
-    def __init__(self, projection: Projection) -> None:
-        super().__init__(projection=projection)
 
     @kernel
     def enroll(self, items: Tensor, groups: Tensor | None = None) -> Tensor:

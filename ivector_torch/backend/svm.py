@@ -8,6 +8,7 @@ from torch.nn.functional import normalize, pad
 from ivector_torch.backend.projection import Projection
 from ivector_torch.backend.scorer import Scorer
 from ivector_torch.core.linalg import fitting, kernel, sum_by
+from ivector_torch.core.model import Sizes, setting, tensor
 from ivector_torch.kernels.products import matmul
 
 _SAME = 1 - 1e-5  # similarity of two vectors that differ only by rounding
@@ -17,11 +18,8 @@ class SVM(Scorer):
     """The cosine-kernel SVM on embeddings."""
 
     projection: Projection
-    background: Tensor  # [N, K], projected and of unit length
-    cost: float
-
-    def __init__(self, projection: Projection, background: Tensor, cost: float) -> None:
-        super().__init__(projection=projection, background=background, cost=cost)
+    background: Tensor = tensor("N, K")  # projected, and of unit length
+    cost: float = setting(positive=True)
 
     def enroll(self, items: Tensor, groups: Tensor | None = None) -> Tensor:
         return train_svms(normalize(self.projection(items)), groups, self.background, self.cost)
@@ -29,6 +27,9 @@ class SVM(Scorer):
     @kernel
     def probe(self, items: Tensor) -> Tensor:
         return with_bias(normalize(self.projection(items)))
+
+    def _sizes(self) -> Sizes:
+        return {"K": self.projection.size}
 
 
 def with_bias(vectors: Tensor) -> Tensor:

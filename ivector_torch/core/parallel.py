@@ -31,10 +31,14 @@ def protect_forked_children() -> None:
         os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
+def is_pool_worker() -> bool:
+    return _is_in_pool.get()
+
+
 def worker_count(device: torch.device) -> int:
     """How many blocks `map_blocks` would work on at once, called from here."""
     protect_forked_children()
-    is_serial = device.type != "cpu" or torch.is_grad_enabled() or _is_in_pool.get()
+    is_serial = device.type != "cpu" or torch.is_grad_enabled() or is_pool_worker()
     return 1 if is_serial else min(torch.get_num_threads(), _MAX_WORKERS)
 
 

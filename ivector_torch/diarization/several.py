@@ -42,9 +42,6 @@ class SeveralSpeakers(Embedder):
 
     system: IVectorSystem
 
-    def __init__(self, system: IVectorSystem) -> None:
-        super().__init__(system=system)
-
     @staticmethod
     def of(system: IVectorSystem) -> "list[Embedder]":
         """To add to the system's measures. There is none for a system without i-vectors."""

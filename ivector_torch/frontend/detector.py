@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ivector_torch.core.frames import map_groups, similar_lengths
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import block_size, send, send_all
-from ivector_torch.core.model import Model
+from ivector_torch.core.model import Model, placement, require
 from ivector_torch.core.spans import round_up
 from ivector_torch.frontend.padded import (
     full_scales,
@@ -102,13 +102,9 @@ class SpeechDetector(Model):
 class EnergyDetector(SpeechDetector):
     """Speech is what stands `margin_db` above a running noise floor, and `hangover` steps of 10 ms around that."""
 
-    margin_db: float
-    hangover: int
-    placement: Tensor
-
-    def __init__(self, margin_db: float = 6.0, hangover: int = 10) -> None:
-        super().__init__(margin_db=margin_db, hangover=hangover)
-        self.register_buffer("placement", torch.empty(0), persistent=False)  # follows .to()
+    margin_db: float = 6.0
+    hangover: int = 10
+    placement: Tensor = placement()
 
     def speech_scores(self, waveforms: Sequence[Tensor], rate: int) -> list[Tensor]:
         """Levels in decibels."""
@@ -148,3 +144,6 @@ class EnergyDetector(SpeechDetector):
         order = kept_first(audible)
         speech = detect_speech(levels.gather(1, order), audible.sum(1), self.margin_db, self.hangover)
         return torch.empty_like(speech).scatter_(1, order, speech)
+
+    def _check_stored(self) -> None:
+        require(0 <= self.hangover <= 10_000 and self.margin_db >= 0, "the detector is out of range")

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames, map_groups, similar_lengths
 from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import block_size, send, shrinking
-from ivector_torch.core.model import Model
+from ivector_torch.core.model import Model, placement, setting
 from ivector_torch.frontend.detector import (
     DECISIONS_PER_SECOND,
     EnergyDetector,
@@ -50,11 +50,7 @@ class PaddedFrames(NamedTuple):
 class BaseFrontend(Model):
     """Batching by length, around a subclass's `padded`."""
 
-    placement: Tensor
-
-    def __init__(self, **parts: Any) -> None:
-        super().__init__(**parts)
-        self.register_buffer("placement", torch.empty(0), persistent=False)  # follows .to()
+    placement: Tensor = placement()
 
     @property
     def sample_rate(self) -> int:
@@ -164,10 +160,10 @@ def speech_at(times: Tensor, speech: Sequence[Tensor]) -> Tensor:
 class Frontend(BaseFrontend):
     """Cepstra with their deltas. The level of a waveform does not matter to it."""
 
-    options: FrontendOptions
+    options: FrontendOptions = setting(default=None)
 
-    def __init__(self, options: FrontendOptions | None = None) -> None:
-        super().__init__(options=options or FrontendOptions())
+    def __post_init__(self) -> None:
+        self.options = self.options or FrontendOptions()
         design_analysis(self.options, self.sample_rate, self.placement)  # refuses bands that do not fit the rate
 
     @property
@@ -273,9 +269,6 @@ class ModuleFrontend(BaseFrontend):
     module: nn.Module
     rate: int
     features: int
-
-    def __init__(self, module: nn.Module, rate: int, features: int) -> None:
-        super().__init__(module=module, rate=rate, features=features)
 
     @property
     def sample_rate(self) -> int:

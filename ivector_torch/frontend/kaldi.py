@@ -14,7 +14,8 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import block_size, send, send_all
-from ivector_torch.core.options import Count, Natural, NonNegative, option_set
+from ivector_torch.core.model import require
+from ivector_torch.core.options import Count, NonNegative, option_set
 from ivector_torch.core.spans import spans
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count
 from ivector_torch.frontend.filters import dct_matrix, filter_bank, frame_spectra
@@ -41,7 +42,7 @@ class KaldiMfccOptions:
     sample_frequency: Annotated[int, Field(ge=4000, le=192000)] = 16000
     frame_length: Annotated[float, Field(ge=5, le=200)] = 25.0
     frame_shift: Annotated[float, Field(ge=1, le=100)] = 10.0
-    preemphasis_coefficient: NonNegative = 0.97
+    preemphasis_coefficient: Annotated[float, Field(ge=0, le=1)] = 0.97
     remove_dc_offset: bool = True
     window_type: Literal["povey", "hamming", "hanning", "rectangular"] = "povey"
     round_to_power_of_two: bool = True
@@ -51,7 +52,7 @@ class KaldiMfccOptions:
     high_freq: float = 0.0  # 0 or less counts down from half the sample rate
     num_ceps: Count = 13
     use_energy: bool = True
-    energy_floor: NonNegative = 0.0
+    energy_floor: Annotated[float, Field(ge=0, le=1e15)] = 0.0
     raw_energy: bool = True
     cepstral_lifter: NonNegative = 22.0
 
@@ -73,7 +74,7 @@ class KaldiFrontendOptions:
     vad: KaldiVadOptions | None = None  # None: it keeps every frame that no vad.scp rejects
     delta_order: Annotated[int, Field(ge=0, le=3)] = 2
     delta_window: Annotated[int, Field(ge=1, le=100)] = 2
-    cmn_window: Natural = 300  # 0: none
+    cmn_window: Annotated[int, Field(ge=0, le=10**9)] = 300  # 0: none
 
     @property
     def dimension(self) -> int:
@@ -82,9 +83,6 @@ class KaldiFrontendOptions:
 
 class KaldiFrontend(BaseFrontend):
     options: KaldiFrontendOptions
-
-    def __init__(self, options: KaldiFrontendOptions) -> None:
-        super().__init__(options=options)
 
     @property
     def sample_rate(self) -> int:
@@ -199,6 +197,10 @@ class KaldiFrontend(BaseFrontend):
         like = self.placement
         return window[options.window_type].to(like), size, mel.to(like), dct.to(like)
 
+    def _check_stored(self) -> None:
+        mfcc = self.options.mfcc
+        require(mfcc is None or mfcc.num_ceps == self.options.statics, "num_ceps differs from statics")
+
 
 def _laid_out(waveforms: list[Tensor], frame: int, hop: int, snip_edges: bool) -> tuple[Tensor, Tensor, Tensor]:
     """One signal whose frames hold those of all the waveforms, and each one's first frame [B] and count [B] in it.
@@ -234,9 +236,6 @@ def _loud_frames(energies: Tensor, lengths: Tensor, options: KaldiVadOptions) ->
 
 class _KaldiDetector(SpeechDetector):
     frontend: KaldiFrontend
-
-    def __init__(self, frontend: KaldiFrontend) -> None:
-        super().__init__(frontend=frontend)
 
     def speech_scores(self, waveforms: Sequence[Tensor], rate: int) -> list[Tensor]:
         scores = []

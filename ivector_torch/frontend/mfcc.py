@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ivector_torch.core.memory import block_size
-from ivector_torch.core.options import Count, Fraction, Natural, NonNegative, Positive, option_set
+from ivector_torch.core.options import Count, Fraction, NonNegative, Positive, option_set
 from ivector_torch.core.spans import round_up
 from ivector_torch.frontend.filters import dct_matrix, filter_bank, frame_spectra
 from ivector_torch.frontend.padded import Normalization
@@ -29,17 +29,17 @@ class FrontendOptions:
     frame_ms: Annotated[float, Field(ge=5, le=200)] = 25.0  # the length of a frame
     hop_ms: Annotated[float, Field(ge=1, le=100)] = 10.0  # from one frame to the next
     preemphasis: Fraction = 0.97  # the share of the previous sample that is subtracted, which lifts the treble
-    mel_bands: Count = 30  # in the filter bank
+    mel_bands: Annotated[int, Field(ge=1, le=4096)] = 30  # in the filter bank
     scale: Literal["mel", "linear"] = "mel"  # how the bands are spaced: mel or linear
     low_hz: NonNegative = 20.0  # where the lowest band starts
     high_hz: Positive | None = None  # where the highest band ends. None: 95% of half the sample rate
-    denoise: NonNegative = 0.0  # this many times each band's noise floor is subtracted
+    denoise: Annotated[float, Field(ge=0, le=1e6)] = 0.0  # this many times each band's noise floor is subtracted
     cepstra: Count = 24  # per frame, with c0
     deltas: Annotated[int, Field(ge=0, le=3)] = 2  # orders of slopes over time to append
-    delta_window: Count = 2  # frames on each side of a slope
+    delta_window: Annotated[int, Field(ge=1, le=100)] = 2  # frames on each side of a slope
     detect_speech: bool = True  # leave out the frames without speech
     speech_margin_db: NonNegative = 6.0  # how far speech stands above the noise floor, for detection by energy
-    hangover: Natural = 10  # frames kept on each side of speech, for detection by energy
+    hangover: Annotated[int, Field(ge=0, le=10000)] = 10  # frames kept on each side of speech, when detecting by energy
     drop_quietest: Fraction = 0.0  # the share of the detected frames to leave out
     normalize: tuple[Normalization, ...] = ("mean",)  # steps from mean, sliding_mean, warp, mva and heq, in order
     window: Annotated[int, Field(ge=2, le=10000)] = 301  # frames, for sliding_mean and warp

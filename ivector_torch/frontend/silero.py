@@ -17,6 +17,7 @@ from torch.nn.functional import avg_pool1d, max_pool1d, normalize, pad
 from ivector_torch.core.frames import map_groups, similar_lengths
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import block_size, send
+from ivector_torch.core.model import placement
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count, on_host
 from ivector_torch.frontend.filters import frame_spectra, resample_all
 from ivector_torch.frontend.padded import real_frames, stacked
@@ -131,11 +132,7 @@ class SileroDetector(SpeechDetector):
     The network's weights come with the silero-vad package, so a stored model does not hold them.
     """
 
-    placement: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("placement", torch.empty(0), persistent=False)  # follows .to()
+    placement: Tensor = placement()
 
     @fitting
     def speech_scores(self, waveforms: Sequence[Tensor], rate: int) -> list[Tensor]:

@@ -12,6 +12,7 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames, similar_lengths
 from ivector_torch.core.linalg import kernel, sum_by
 from ivector_torch.core.memory import allocate, block_size, send, shrinking
+from ivector_torch.core.model import require, tensor
 from ivector_torch.core.parallel import MAX_TASKS, add_blocks
 from ivector_torch.core.spans import spans
 from ivector_torch.gmm.statistics import Aligner, Statistics
@@ -35,15 +36,9 @@ class Moments(NamedTuple):
 
 
 class DiagonalGMM(Aligner):
-    trainable = ("means",)
-    weights: Tensor  # [C]
-    means: Tensor  # [C, D]
-    variances: Tensor  # [C, D]
-
-    def __init__(self, weights: Tensor, means: Tensor, variances: Tensor) -> None:
-        if means.dim() != 2 or variances.shape != means.shape or weights.shape != means.shape[:1]:
-            raise InputError("a mixture needs weights [C], means [C, D] and variances [C, D]")
-        super().__init__(weights=weights, means=means, variances=variances)
+    weights: Tensor = tensor("C")
+    means: Tensor = tensor("C, D", trainable=True)
+    variances: Tensor = tensor("C, D", positive=True)
 
     @property
     def centre(self) -> Tensor:
@@ -164,6 +159,9 @@ class DiagonalGMM(Aligner):
         relative, total, _ = self.densities(self.expand(frames))
         return (relative / total).T
 
+    def _check_stored(self) -> None:
+        require(self.weights.min() >= 0 and abs(float(self.weights.sum()) - 1) < 0.01, "the weights do not add up to 1")
+
 
 def _about_the_means(linear: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     """N = Σ γ and F = Σ γ (x − offset), from Σ γ [1, x]."""
@@ -180,13 +178,11 @@ class ShortlistGMM(DiagonalGMM):
     """The best Gaussian of a small `selector` picks a frame's list. The posteriors of all other Gaussians are zero."""
 
     selector: DiagonalGMM  # of K Gaussians
-    lists: Tensor  # [K, S]
+    lists: Tensor = tensor("K, S", integers=True)
 
-    def __init__(self, weights: Tensor, means: Tensor, variances: Tensor, selector: DiagonalGMM, lists: Tensor) -> None:
-        super().__init__(weights, means, variances)
-        if lists.dim() != 2 or selector.means.shape != (len(lists), means.shape[1]):
-            raise InputError("shortlists need a selector with means [K, D], and lists [K, S]")
-        self.add_parts(selector=selector, lists=lists)
+    def __post_init__(self) -> None:
+        fits = self.selector.means.shape == (len(self.lists), self.means.shape[1])
+        require(fits, "shortlists need a selector with means [K, D], and lists [K, S]")
 
     def choose(self, expanded: Tensor) -> Tensor:
         """Each frame's list: [..., 2D + 1] to [...]."""
@@ -212,3 +208,7 @@ class ShortlistGMM(DiagonalGMM):
         tuned = self._derived("kernel", lambda: ShortlistKernel(self.lists, self.coefficients_about(self.centre)))
         expanded, lengths = self.expand(torch.cat(list(utterances))), torch.tensor(list(map(len, utterances)))
         return Moments(*tuned.moments(expanded, self.choose(expanded), lengths, second_order))
+
+    def _check_stored(self) -> None:
+        super()._check_stored()
+        require(0 <= self.lists.min() <= self.lists.max() < len(self.means), "a shortlist names no Gaussian")

@@ -7,6 +7,7 @@ from torch.nn.functional import embedding
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel, sum_by
 from ivector_torch.core.memory import block_size, send, shrinking
+from ivector_torch.core.model import require, setting, tensor
 from ivector_torch.core.spans import spans
 from ivector_torch.gmm.mixture import DiagonalGMM
 from ivector_torch.gmm.statistics import Aligner, Statistics
@@ -18,34 +19,17 @@ _FRAMES_PER_BLOCK = 2**16  # on a CPU, where each Gaussian should get many of th
 class PrunedGMM(Aligner):
     """Its statistics are whitened by the extractor's own covariances, so the diagonal subspace kernel reads them."""
 
-    trainable = ("means",)
     selector: DiagonalGMM  # shortlists the Gaussians
-    precision_roots: Tensor | None  # [C, D, D], R Rᵀ = Σ⁻¹ of the full UBM; None if the selector is all there is
-    means: Tensor  # [C, D], the extractor's
-    whiteners: Tensor  # [C, D, D], W Wᵀ = Σ⁻¹ of the extractor
-    top: int
-    min_posterior: float
-
-    def __init__(
-        self,
-        selector: DiagonalGMM,
-        precision_roots: Tensor | None,
-        means: Tensor,
-        whiteners: Tensor,
-        top: int = 20,
-        min_posterior: float = 0.025,
-    ) -> None:
-        super().__init__(
-            selector=selector,
-            precision_roots=precision_roots,
-            means=means,
-            whiteners=whiteners,
-            top=top,
-            min_posterior=min_posterior,
-        )
+    precision_roots: Tensor | None = tensor(
+        "C, D, D"
+    )  # R Rᵀ = Σ⁻¹ of the full UBM; None if the selector is all there is
+    means: Tensor = tensor("C, D", trainable=True)  # the extractor's
+    whiteners: Tensor = tensor("C, D, D")  # W Wᵀ = Σ⁻¹ of the extractor
+    top: int = setting(default=20, positive=True)
+    min_posterior: float = 0.025
 
     @property
-    def variances(self) -> Tensor:  # type: ignore[override]
+    def variances(self) -> Tensor:
         return torch.ones_like(self.means)
 
     def log_likelihood(self, frames: Tensor) -> Tensor:
@@ -97,6 +81,12 @@ class PrunedGMM(Aligner):
             first.index_add_(0, cells, weighted)
             second += sum_by((weighted * whitened).detach(), chosen, components)
         return Statistics(counts.view(-1, components), first.view(-1, components, dimension), second)
+
+    def _check_stored(self) -> None:
+        require(self.selector.means.shape == self.means.shape, "the selector is of another size than its UBM")
+        require(0 <= self.min_posterior < 1, "min_posterior is not a probability")
+        roots = self.precision_roots
+        require(roots is None or roots.diagonal(dim1=1, dim2=2).min() > 0, "a precision is not positive definite")
 
 
 def _whitened(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -90,8 +91,15 @@ def merged(batches: Statistics | Iterable[Statistics], size: int) -> Iterator[St
 class Aligner(Model):
     """Shares each frame among C classes, such as a UBM's Gaussians. Calling it gives the posteriors [N, C]."""
 
-    means: Tensor  # [C, D], about which the statistics are taken
-    variances: Tensor  # [C, D], in the units of the statistics
+    if TYPE_CHECKING:  # each kind declares or computes these
+
+        @property
+        def means(self) -> Tensor:
+            """[C, D], about which the statistics are taken."""
+
+        @property
+        def variances(self) -> Tensor:
+            """[C, D], in the units of the statistics."""
 
     def statistics(self, frames: Frames, second_order: bool = True) -> Statistics:
         raise NotImplementedError

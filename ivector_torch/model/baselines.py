@@ -14,6 +14,7 @@ from ivector_torch.backend.svm import train_svms, with_bias
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting, kernel, seeded_normal, sum_by
 from ivector_torch.core.memory import block_size, send, shrinking
+from ivector_torch.core.model import Sizes, require, setting, tensor
 from ivector_torch.core.options import Count, Natural, Positive, option_set
 from ivector_torch.core.parallel import map_blocks
 from ivector_torch.core.spans import spans
@@ -55,11 +56,8 @@ class GMMUBM(Scorer):
     """Both likelihoods sum over the `top` Gaussians that the UBM ranks highest for the frame."""
 
     ubm: DiagonalGMM
-    relevance: float
-    top: int
-
-    def __init__(self, ubm: DiagonalGMM, relevance: float = 16.0, top: int = 5) -> None:
-        super().__init__(ubm=ubm, relevance=relevance, top=top)
+    relevance: float = setting(default=16.0, positive=True)
+    top: int = setting(default=5, positive=True)
 
     @kernel
     def enroll(self, items: Frames, groups: Tensor | None = None) -> Tensor:
@@ -124,13 +122,10 @@ _POWER_ITERATIONS = 8
 
 class SupervectorSVM(Scorer):
     ubm: DiagonalGMM
-    relevance: float
-    nuisance: Tensor  # [C D, rank], orthonormal
-    background: Tensor  # [N, C D], projected
-    cost: float
-
-    def __init__(self, ubm: DiagonalGMM, relevance: float, nuisance: Tensor, background: Tensor, cost: float) -> None:
-        super().__init__(ubm=ubm, relevance=relevance, nuisance=nuisance, background=background, cost=cost)
+    relevance: float = setting(positive=True)
+    nuisance: Tensor = tensor("CD, rank", may_be_empty=True)  # orthonormal
+    background: Tensor = tensor("N, CD")  # projected
+    cost: float = setting(positive=True)
 
     @kernel
     def embed(self, items: Statistics) -> Tensor:
@@ -141,6 +136,9 @@ class SupervectorSVM(Scorer):
 
     def probe(self, items: Statistics) -> Tensor:
         return with_bias(self.embed(items))
+
+    def _sizes(self) -> Sizes:
+        return {"CD": self.ubm.means.numel()}
 
 
 def _remove(vectors: Tensor, directions: Tensor) -> Tensor:
@@ -174,10 +172,7 @@ def fit_supervector_svm(
 class JFA(Scorer):
     voices: Subspace  # V
     channels: Subspace  # U
-    diagonal: Tensor  # D [C, D]
-
-    def __init__(self, voices: Subspace, channels: Subspace, diagonal: Tensor) -> None:
-        super().__init__(voices=voices, channels=channels, diagonal=diagonal)
+    diagonal: Tensor = tensor("C, D")  # D
 
     def _factors(self, statistics: Statistics) -> tuple[Tensor, ...]:
         """Each utterance's y and x, from their joint posterior."""
@@ -203,6 +198,10 @@ class JFA(Scorer):
         items = items.to(self.diagonal.device)
         clean = _without(items, self.channels.offsets(self.channels(items)))
         return (clean.first / self.channels.variances).flatten(1) / items.counts.sum(1, keepdim=True)
+
+    def _check_stored(self) -> None:
+        shapes = {self.voices.variances.shape, self.channels.variances.shape, self.diagonal.shape}
+        require(len(shapes) == 1, "JFA's parts are of different UBMs")
 
 
 def _without(statistics: Statistics, offsets: Tensor) -> Statistics:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ivector_torch.backend.fusion import FAMILIARITY, IS_NARROW, Fusion
 from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.model import Model
+from ivector_torch.core.model import Model, Sizes, require, tensor
 from ivector_torch.model.embedders import Embedder, Embeddings, StatisticsExtractor, UBMLikelihood
 
 Pairs = tuple[Tensor, Tensor] | None  # positions of models and of tests; None: every model against every test
@@ -28,6 +28,10 @@ class Combiner(Model):
         """How many scores they give it, since a subsystem may have two scorers."""
         raise NotImplementedError
 
+    def fits(self, dimensions: list[int]) -> bool:
+        """Whether it can read subsystems whose vectors have these sizes."""
+        return True
+
     def measures(self, embedders: Sequence[Embedder]) -> list[Embedder]:
         """What it needs measured of each recording, as the columns of `Embeddings.routing`."""
         return []
@@ -44,7 +48,10 @@ class Combiner(Model):
 class _Nesting(Combiner):
     """Its parts are combiners, which read consecutive runs of the subsystems."""
 
-    parts: Any
+    if TYPE_CHECKING:  # each kind declares it
+
+        @property
+        def parts(self) -> Sequence[Combiner]: ...
 
     @property
     def count(self) -> int:
@@ -58,6 +65,9 @@ class _Nesting(Combiner):
     def ranges(self) -> list[slice]:
         return [slice(*ends) for ends in pairwise(accumulate((part.count for part in self.parts), initial=0))]
 
+    def fits(self, dimensions: list[int]) -> bool:
+        return all(part.fits(dimensions[span]) for part, span in zip(self.parts, self.ranges, strict=True))
+
     def _prepare_parts(self, embeddings: Embeddings, groups: Tensor | None) -> list[Any]:
         parts = zip(self.parts, self.ranges, strict=True)
         return [part.prepare(embeddings.of_subsystems(views), groups) for part, views in parts]
@@ -69,14 +79,12 @@ class _Nesting(Combiner):
 class WeightedSum(_Nesting):
     """Of the subsystems' scores, or of those of other combiners. With a single term it is a calibration."""
 
-    trainable = ("weights", "offset")
-    weights: Tensor
-    offset: Tensor
+    weights: Tensor = tensor("N", trainable=True)
+    offset: Tensor = tensor("", trainable=True)
+    parts: Sequence[Combiner] = ()
 
-    def __init__(self, weights: Tensor, offset: Tensor, parts: Sequence[Combiner] = ()) -> None:
-        if weights.dim() != 1 or offset.dim() or len(parts) not in (0, len(weights)):
-            raise InputError("a weighted sum needs a weight for each term, and one offset")
-        super().__init__(weights=weights, offset=offset, parts=nn.ModuleList(parts))
+    def __post_init__(self) -> None:
+        require(len(self.parts) in (0, len(self.weights)), "a weighted sum needs a weight for each term")
 
     @staticmethod
     def of(weights: Sequence[float], offset: float = 0.0, parts: Sequence[Combiner] = ()) -> "WeightedSum":
@@ -107,11 +115,8 @@ class FusedScores(Combiner):
 
     fusion: Fusion
     subsystems: int
-    # [2, V + 2], after adapting: for wide-band and for narrow-band trials, the weights of `terms` and an offset
-    domain_weights: Tensor | None
-
-    def __init__(self, fusion: Fusion, subsystems: int, domain_weights: Tensor | None = None) -> None:
-        super().__init__(fusion=fusion, subsystems=subsystems, domain_weights=domain_weights)
+    # After adapting: for wide-band and for narrow-band trials, the weights of `terms` and an offset
+    domain_weights: Tensor | None = tensor("2, V+2", default=None)
 
     @property
     def count(self) -> int:
@@ -140,6 +145,12 @@ class FusedScores(Combiner):
     def is_narrow(self, models: Tensor, tests: Tensor, pairs: Pairs) -> Tensor:
         return torch.maximum(*_sides(models[:, IS_NARROW], tests[:, IS_NARROW], pairs)) > 0
 
+    def _sizes(self) -> Sizes:
+        return {"V": self.score_count}
+
+    def fits(self, dimensions: list[int]) -> bool:
+        return all(dimensions) and sum(dimensions) == len(self.fusion.traits.origin)
+
 
 def _sides(models: Tensor, tests: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]:
     """A value of each model and of each test, laid out as the scores are."""
@@ -149,10 +160,10 @@ def _sides(models: Tensor, tests: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]
 class GenderRouter(_Nesting):
     """A trial is scored by the part for its enrolment's gender: that of the label, or else of the likelier UBM."""
 
-    def __init__(self, parts: Sequence[Combiner]) -> None:
-        if len(parts) != len(GENDERS):
-            raise InputError("routing by gender needs one part for each")
-        super().__init__(parts=nn.ModuleList(parts))
+    parts: Sequence[Combiner]
+
+    def __post_init__(self) -> None:
+        require(len(self.parts) == len(GENDERS), "routing by gender needs one part for each")
 
     def measures(self, embedders: Sequence[Embedder]) -> list[Embedder]:
         extractors = [embedders[views][0] for views in self.ranges]

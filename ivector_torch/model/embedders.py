@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel, sum_by
 from ivector_torch.core.memory import send
-from ivector_torch.core.model import Model
+from ivector_torch.core.model import Model, placement, require
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.frontend.frontend import call_module
 from ivector_torch.gmm import Aligner, Statistics
@@ -22,6 +22,8 @@ from ivector_torch.tv import Subspace
 
 class Embedder(Model):
     """It summarises each piece of audio in a form that adds up over a long recording, and then finishes the sum."""
+
+    reads_audio: ClassVar[bool] = True
 
     @property
     def sample_rate(self) -> int:
@@ -53,9 +55,7 @@ class PrecomputedEmbedder(Embedder):
     """Stands for whatever made the embeddings that a system was trained on."""
 
     size: int
-
-    def __init__(self, size: int) -> None:
-        super().__init__(size=size)
+    reads_audio = False
 
     @property
     def sample_rate(self) -> int:
@@ -76,11 +76,7 @@ class ModuleEmbedder(Embedder):
     module: nn.Module
     rate: int
     size: int
-    placement: Tensor
-
-    def __init__(self, module: nn.Module, rate: int, size: int) -> None:
-        super().__init__(module=module, rate=rate, size=size)
-        self.register_buffer("placement", torch.empty(0), persistent=False)  # follows .to()
+    placement: Tensor = placement()
 
     @property
     def sample_rate(self) -> int:
@@ -107,9 +103,6 @@ class StatisticsExtractor(Embedder):
     frontend: BaseFrontend
     ubm: Aligner
 
-    def __init__(self, frontend: BaseFrontend, ubm: Aligner) -> None:
-        super().__init__(frontend=frontend, ubm=ubm)
-
     @property
     def sample_rate(self) -> int:
         return self.frontend.sample_rate
@@ -125,14 +118,15 @@ class StatisticsExtractor(Embedder):
     def summarize(self, piece: Piece, for_training: bool = False) -> Any:
         return self.ubm.statistics(piece.frames[self.frontend.identity], second_order=for_training)
 
+    def _check_stored(self) -> None:
+        require(self.ubm.means.shape[1] == self.frontend.dimension, "the UBM is of another front end")
+
 
 class IVectorExtractor(StatisticsExtractor):
     subspace: Subspace
 
-    def __init__(self, frontend: BaseFrontend, ubm: Aligner, subspace: Subspace) -> None:
-        super().__init__(frontend, ubm)
-        self.subspace = subspace
-        subspace.partners = [ubm]
+    def __post_init__(self) -> None:
+        self.subspace.partners = [self.ubm]
 
     @property
     def dimension(self) -> int:
@@ -146,6 +140,10 @@ class IVectorExtractor(StatisticsExtractor):
         if isinstance(features, Tensor):
             features = Frames.pack([features] if features.dim() == 2 else features.unbind())
         return self.subspace(self.ubm.statistics(features, second_order=False))
+
+    def _check_stored(self) -> None:
+        super()._check_stored()
+        require(self.subspace.variances.shape == self.ubm.means.shape, "T is of another UBM")
 
 
 class FrameExtractor(StatisticsExtractor):

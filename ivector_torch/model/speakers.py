@@ -113,7 +113,7 @@ class Speakers:
                 "identifying needs an enrolled speaker, top of 1 or more, and unknown_prior from 0 to below 1"
             )
         names, models = self._models(fingerprint := self.system.fingerprint())
-        is_calibrated = self.system._calibrated_for == fingerprint
+        is_calibrated = self.system.calibrated_for == fingerprint
         unknown = math.log(len(names) * unknown_prior / (1 - unknown_prior)) if unknown_prior else -math.inf
 
         def answer(best: list[float], positions: list[int], total: float) -> Identification:

@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,13 @@ from torch.nn.functional import pad
 
 from ivector_torch.backend import Scorer
 from ivector_torch.core.errors import InputError, UnusableAudio
-from ivector_torch.core.model import Model, joint_fingerprint, tensors_of
+from ivector_torch.core.model import (
+    Model,
+    digest,
+    joint_fingerprint,
+    require,
+    setting,
+)
 from ivector_torch.core.trials import Turn
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.gmm import Aligner
@@ -54,43 +60,23 @@ class IVectorSystem(Model):
     commands' keys and groups, such as `{"recipe": "fast", "tv.rank": 50}`. `info` says how a system was made.
     """
 
-    subsystems: Any
-    combiner: Combiner
-    detector: SpeechDetector | None
-    least_known_band: float | None  # in hertz: audio this narrow gets no confident answer. None: not recorded
-    pools_enrolments: bool  # whether several enrolments are scored one by one; if not, each scorer has its own rule
-    info: dict[str, Any]  # how it was trained
-    calibration_digest: Tensor  # `calibrated_for` as bytes, so that it travels in the state dict
+    subsystems: Sequence[Subsystem]  # the views
+    combiner: Combiner = setting(default=None)  # by default the views' scores add
+    detector: SpeechDetector | None = None
+    calibrated_for: str = digest("calibration_digest", default="")  # the `fingerprint` that gave log-likelihood ratios
+    info: dict[str, Any] = setting(default=None)
+    least_known_band: float | None = None  # in hertz: audio this narrow gets no confident answer. None: not recorded
+    pools_enrolments: bool = (
+        False  # whether several enrolments are scored one by one, and not by each scorer's own rule
+    )
 
-    def __init__(
-        self,
-        subsystems: Sequence[Subsystem],
-        combiner: Combiner | None = None,
-        detector: SpeechDetector | None = None,
-        calibrated_for: str = "",
-        info: dict[str, Any] | None = None,
-        least_known_band: float | None = None,
-        pools_enrolments: bool = False,
-    ) -> None:
-        """By default the scores add. `calibrated_for` is the fingerprint at which they are log-likelihood ratios."""
-        if not subsystems:
-            raise InputError("a system needs at least one subsystem")
-        device = tensors_of(subsystems[0].scorer)[0].device
-        combiner = combiner or WeightedSum.of([1.0] * len(subsystems))
-        if (combiner.count, combiner.score_count) != (len(subsystems), sum(len(view.scorers) for view in subsystems)):
-            raise InputError(
-                f"the combiner reads {combiner.score_count} scores of {combiner.count} subsystems, which these "
-                f"{len(subsystems)} do not give"
-            )
-        super().__init__(
-            subsystems=nn.ModuleList(subsystems),
-            combiner=combiner.to(device),
-            detector=detector,
-            least_known_band=least_known_band,
-            pools_enrolments=pools_enrolments,
-            info=dict(info or {}),
-            calibration_digest=torch.tensor(list(calibrated_for.encode().ljust(16)), dtype=torch.uint8, device=device),
-        )
+    def __post_init__(self) -> None:
+        require(len(self.subsystems), "a system needs at least one subsystem")
+        self.combiner = (self.combiner or WeightedSum.of([1.0] * len(self.subsystems))).to(self.device)
+        read = self.combiner.score_count, self.combiner.count
+        given = sum(len(view.scorers) for view in self.subsystems), len(self.subsystems)
+        require(read == given, "the combiner reads {} scores of {} subsystems, and not {} of {}".format(*read, *given))
+        self.info = dict(self.info or {})
         self.eval()  # a user's module may have dropout
 
     # Storing
@@ -364,7 +350,7 @@ class IVectorSystem(Model):
     @property
     def calibrated(self) -> bool:
         """Whether the scores are natural log-likelihood ratios. That ends as soon as any weight changes."""
-        return bool(self._calibrated_for) and self._calibrated_for == self.fingerprint()
+        return bool(self.calibrated_for) and self.calibrated_for == self.fingerprint()
 
     @property
     def sample_rate(self) -> int:
@@ -374,7 +360,7 @@ class IVectorSystem(Model):
     @property
     def device(self) -> torch.device:
         """Where the weights are, and so the results."""
-        return self.calibration_digest.device
+        return self.get_buffer("calibration_digest").device
 
     @property
     def gender_dependent(self) -> bool:
@@ -389,12 +375,12 @@ class IVectorSystem(Model):
     @property
     def frontend(self) -> BaseFrontend:
         """The first view's front end, from waveforms to frames."""
-        return self.subsystems[0].embedder.frontend
+        return self.embedders[0].frontends[0]
 
     @property
     def ubm(self) -> Aligner:
         """The first view's universal background model."""
-        return self.subsystems[0].embedder.ubm
+        return cast(Aligner, self.embedders[0].get_submodule("ubm"))
 
     @property
     def subspace(self) -> Subspace | None:
@@ -408,14 +394,10 @@ class IVectorSystem(Model):
 
     def fingerprint(self) -> str:
         """A digest of all the weights, which is the same on every device."""
-        parts = (part for view in self.subsystems for part in view.children())
+        parts = (cast(Model, part) for view in self.subsystems for part in view.children())
         return self._derived(
             "fingerprint", lambda: joint_fingerprint(part.fingerprint() for part in (*parts, self.combiner))
         )
-
-    @property
-    def _calibrated_for(self) -> str:
-        return bytes(self.calibration_digest.tolist()).decode().strip()
 
     def _embed_single_speakers(
         self, audio: Sequence[Audio], sample_rate: int | None, channel: int | None
@@ -435,3 +417,14 @@ class IVectorSystem(Model):
 
     def _frozen_copy(self, device: torch.device) -> Self:
         return copy.deepcopy(self).to(device).requires_grad_(False).eval()
+
+    def _check_stored(self) -> None:
+        require(len({embedder.reads_audio for embedder in self.embedders}) == 1, "only some parts read audio")
+        require(
+            self.combiner.fits([embedder.dimension for embedder in self.embedders]), "the fusion is of other embedders"
+        )
+        for key, kind in {"notes": list, "subspace_data": list, "data": dict, "recipe": dict}.items():
+            require(isinstance(self.info.get(key, kind()), kind), f"info.{key} is not a {kind.__name__}")
+        require(
+            all(isinstance(entry, dict) for entry in self.info.get("data", {}).values()), "info.data describes no data"
+        )

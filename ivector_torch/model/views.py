@@ -2,16 +2,17 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
-from ivector_torch.backend import BaseNorm, Scorer
+from ivector_torch.backend import PLDA, SVM, BaseNorm, Cosine, EmbeddingNorm, ScoreNorm, Scorer
 from ivector_torch.backend.scorer import Items
-from ivector_torch.core.model import Model
+from ivector_torch.core.model import Model, require
 from ivector_torch.frontend import FrontendOptions
+from ivector_torch.model.baselines import GMMUBM, JFA, SupervectorSVM
 from ivector_torch.model.combiners import Pairs
-from ivector_torch.model.embedders import Embedder
+from ivector_torch.model.embedders import Embedder, FrameExtractor, StatisticsExtractor
 
 
 class View(NamedTuple):
@@ -82,13 +83,8 @@ class Prepared(NamedTuple):
 class Subsystem(Model):
     embedder: Embedder
     scorer: Scorer
-    norm: BaseNorm | None  # of `scorer`
-    clean_scorer: Scorer | None  # a second opinion on the same embeddings, trained without simulated channels
-
-    def __init__(
-        self, embedder: Embedder, scorer: Scorer, norm: BaseNorm | None = None, clean_scorer: Scorer | None = None
-    ) -> None:
-        super().__init__(embedder=embedder, scorer=scorer, norm=norm, clean_scorer=clean_scorer)
+    norm: BaseNorm | None = None  # of `scorer`
+    clean_scorer: Scorer | None = None  # a second opinion on the same embeddings, trained without simulated channels
 
     @property
     def scorers(self) -> list[Scorer]:
@@ -114,6 +110,33 @@ class Subsystem(Model):
                 )
             else:
                 yield self.norm(scores, models.moments[:, None], probes.moments)
+
+    def _check_stored(self) -> None:
+        """The scorers read what the embedder gives, and the cohort is of the first."""
+        embedder, scorer, norm = self.embedder, self.scorer, self.norm
+        if self.clean_scorer is not None:
+            fits = isinstance(self.clean_scorer, PLDA) and embedder.dimension == len(self.clean_scorer.projection.mean)
+            require(fits, "its clean back end does not fit")
+        if isinstance(scorer, PLDA | Cosine | SVM):
+            like, width = scorer.projection.mean, scorer.projection.size
+            fits = embedder.dimension == len(like)
+        else:
+            like = scorer.diagonal if isinstance(scorer, JFA) else cast(GMMUBM, scorer).ubm.means
+            width, kind = like.numel(), FrameExtractor if isinstance(scorer, GMMUBM) else StatisticsExtractor
+            fits = type(embedder) is kind and (embedder.ubm.means.shape, embedder.ubm.means.dtype) == (
+                like.shape,
+                like.dtype,
+            )
+        require(fits, f"its extractor does not give what {type(scorer).__name__} reads")
+
+        if isinstance(norm, EmbeddingNorm):
+            size = width if norm.projected else embedder.dimension
+            fits = norm.embeddings.shape[1] == size and (isinstance(scorer, PLDA) or not norm.projected)
+        elif isinstance(norm, ScoreNorm) and not isinstance(scorer, PLDA):  # version 1's is checked as it is migrated
+            has_frames, width = norm.probe_lengths is not None, width + isinstance(scorer, SVM | SupervectorSVM)
+            rows = norm.models.shape[1], norm.probes.shape[1], norm.models.dtype, has_frames
+            fits = rows == (width, like.shape[-1] if has_frames else width, like.dtype, isinstance(scorer, GMMUBM))
+        require(fits, "the cohort is not of this back end")
 
 
 def scores_among(parts: Sequence[Subsystem], items: Sequence[Items], pairs: Pairs) -> Iterator[Tensor]:

@@ -8,7 +8,6 @@ Those names and arguments are the format: changing one needs a new FORMAT_VERSIO
 import contextlib
 import copy
 import dataclasses
-import inspect
 import json
 import os
 import warnings
@@ -26,7 +25,7 @@ from torch import Tensor, nn
 from ivector_torch.backend import PLDA, SVM, Cosine, EmbeddingNorm, NormOptions, Projection, ScoreNorm
 from ivector_torch.backend.fusion import ChannelTraits, Fusion
 from ivector_torch.core.errors import InputError, UnknownToThisRelease, needs_newer_release
-from ivector_torch.core.model import Model, arguments_of
+from ivector_torch.core.model import Model, arguments_of, require
 from ivector_torch.core.parallel import protect_forked_children
 from ivector_torch.frontend import EnergyDetector, Frontend, FrontendOptions, SileroDetector
 from ivector_torch.frontend.frontend import ModuleFrontend
@@ -57,7 +56,7 @@ from ivector_torch.model.embedders import (
 from ivector_torch.model.scoring import marked_calibrated
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import Subsystem
-from ivector_torch.store import checks, migration
+from ivector_torch.store import parts
 from ivector_torch.tv import Subspace
 
 NAME = "bundled"
@@ -74,14 +73,12 @@ def model_folder(model: str | os.PathLike[str] | None) -> Path:
 _LEAST_VALUES = 2000  # a smaller tensor is not worth rounding
 
 
-class Quantized(Model):
+@dataclasses.dataclass(frozen=True)
+class Quantized:
     """Stands for the tensor codes × steps, and becomes that when it is loaded."""
 
     codes: Tensor  # integers
     steps: Tensor  # one for each row of the codes, or one for all
-
-    def __init__(self, codes: Tensor, steps: Tensor) -> None:
-        super().__init__(codes=codes, steps=steps)
 
     @staticmethod
     def of(values: Tensor, dtype: torch.dtype, by_row: bool) -> "Quantized":
@@ -90,7 +87,11 @@ class Quantized(Model):
         return Quantized((values / steps).round().to(dtype), steps)
 
     def values(self) -> Tensor:
-        return self.codes * self.steps
+        codes, steps = self.codes, self.steps
+        require(isinstance(codes, Tensor) and not codes.is_floating_point(), "the codes are not integers")
+        require(isinstance(steps, Tensor) and steps.is_floating_point(), "the steps are not real numbers")
+        require(steps.shape in ((), (*codes.shape[:-1], 1)), "the steps do not fit their codes")
+        return parts.checked_tensor("the product of codes and steps", codes * steps)
 
 
 def quantized(node: Any, tensors: dict[str, Tensor]) -> Any:
@@ -108,8 +109,8 @@ def quantized(node: Any, tensors: dict[str, Tensor]) -> Any:
         is_subspace = values.dim() == 3
         if values.numel() < _LEAST_VALUES or not (is_subspace or values.dtype == torch.float64):
             return node
-        parts = arguments_of(Quantized.of(tensors.pop(name), torch.int8 if is_subspace else torch.int16, is_subspace))
-        tensors.update({f"{name}.{key}": part for key, part in parts.items()})
+        rounded = vars(Quantized.of(tensors.pop(name), torch.int8 if is_subspace else torch.int16, is_subspace))
+        tensors.update({f"{name}.{key}": part for key, part in rounded.items()})
     return {"type": "Quantized", "codes": {"tensor": f"{name}.codes"}, "steps": {"tensor": f"{name}.steps"}}
 
 
@@ -169,23 +170,14 @@ def put_together(
         return node
     if "tensor" in node:
         if checked:
-            tensors[node["tensor"]] = checks.checked_tensor(node["tensor"], tensors[node["tensor"]])
+            tensors[node["tensor"]] = parts.checked_tensor(node["tensor"], tensors[node["tensor"]])
         return tensors[node["tensor"]]
     if "user_module" in node:
         return _with_stored_state(node, tensors, modules)
     if (cls := TYPES.get(node["type"])) is None:
         raise UnknownToThisRelease(f"the type {node['type']!r:.60}")
     arguments = {key: put_together(value, tensors, checked, modules) for key, value in node.items() if key != "type"}
-    if checked:
-        known = (
-            cls.__dataclass_fields__ if dataclasses.is_dataclass(cls) else inspect.signature(cls.__init__).parameters
-        )
-        if unknown := [name for name in arguments if name not in known]:
-            raise UnknownToThisRelease(f"the setting {cls.__name__}.{unknown[0]:.60}")
-        checks.check_arguments(cls, arguments)
-    part = cls(**arguments)
-    if checked:
-        checks.check_part(part)
+    part = parts.checked_part(cls, arguments) if checked else cls(**arguments)
     return part.values() if isinstance(part, Quantized) else part
 
 
@@ -230,7 +222,7 @@ def save_model(folder: Path, system: IVectorSystem, compact: bool = False) -> No
     del tree["info"]  # it stands outside the checksum
     if compact:
         tree = quantized(tree, tensors)
-        tree["calibrated_for"] = marked_calibrated(put_together(tree, tensors), system.calibrated)._calibrated_for
+        tree["calibrated_for"] = marked_calibrated(put_together(tree, tensors), system.calibrated).calibrated_for
     content = save(tensors)
     description = {"format": FORMAT, "format_version": FORMAT_VERSION, "crc32": zlib.crc32(content)}
     description |= {"system_crc32": _checksum(tree), "info": system.info, "system": tree}
@@ -346,17 +338,8 @@ def load_model(folder: Path, modules: Sequence[nn.Module] = ()) -> IVectorSystem
 
 def _build(description: dict[str, Any], tensors: dict[str, Tensor], modules: Sequence[nn.Module]) -> IVectorSystem:
     tree, info = description["system"], description["info"]
-    if description["format_version"] > 1:
-        system = put_together(tree, tensors, True, modules)
-        checks.check_system(system, info)
-        return system.replace(info=info)
-    nodes = map(migration.subsystem_node, tree)
-    parts = [{name: put_together(node, tensors, True) for name, node in part.items()} for part in nodes]
-    for arguments in parts:
-        checks.check_arguments(Subsystem, arguments)
-    system = migration.from_version_1(tree, parts, info)
-    for part in (*system.subsystems, system):
-        checks.check_part(part)
-    checks.check_system(system, info)
-    system = system.replace(subsystems=[migration.with_basis_free_cohort(part) for part in system.subsystems])
-    return marked_calibrated(system, bool(info.get("calibrated")))
+    if description["format_version"] == 1:
+        return parts.from_version_1(tree, info, lambda node: put_together(node, tensors, True))
+    system = put_together(tree, tensors, True, modules)
+    require(isinstance(system, IVectorSystem), "it describes no system")
+    return parts.checked_model(system.replace(info=info))

@@ -11,7 +11,7 @@ from torch import Tensor
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import batch_size, send, shrinking
-from ivector_torch.core.model import Model
+from ivector_torch.core.model import Model, digest, require, tensor
 from ivector_torch.core.spans import spans
 from ivector_torch.gmm import Aligner, Statistics
 from ivector_torch.kernels import is_tuned_for
@@ -21,6 +21,9 @@ from ivector_torch.kernels.symmetric import DenseBatch, StripBatch, SymmetricBat
 # Training holds a second array of the size of TᵀΣ⁻¹T. Past so many numbers TᵀΣ⁻¹T is not kept: computing it for each
 # batch takes a tenth more time at C=1024 and R=400, and halves the memory.
 _LARGE_GRAM = 2**26
+# T's variance of a typical mean, over the UBM's own variance. Training gives about 1 or less; far above this limit,
+# the identity in the i-vector's precision is lost to single precision.
+_MOST_SPREAD = 10_000
 
 
 class Posterior(NamedTuple):
@@ -32,42 +35,23 @@ class Posterior(NamedTuple):
 class Subspace(Model):
     """An utterance's Gaussians have the means M = m + T w, with w ~ N(0, I) (3)."""
 
-    trainable = ("matrix",)
-    matrix: Tensor  # T [C, D, R]
-    variances: Tensor  # Σ [C, D]
-    ubm_variances: Tensor  # [C, D], the scale of Σ's floor
-    counts: Tensor | None  # [C], the frames that it was trained on: the weight of its prior in a MAP update
-    ubm_digest: Tensor  # `ubm` as bytes, so that it travels in the state dict
+    matrix: Tensor = tensor("C, D, R", trainable=True)  # T
+    variances: Tensor = tensor("C, D", positive=True)  # Σ
+    ubm_variances: Tensor = tensor("C, D", default=None, positive=True)  # the scale of Σ's floor; by default Σ
+    ubm: str = digest("ubm_digest", default="")  # the fingerprint of the UBM that it was trained with, if known
+    # The frames that it was trained on: the weight of its prior in a MAP update
+    counts: Tensor | None = tensor("C", default=None, any_precision=True)
 
-    def __init__(
-        self,
-        matrix: Tensor,
-        variances: Tensor,
-        ubm_variances: Tensor | None = None,
-        ubm: str = "",
-        counts: Tensor | None = None,
-    ) -> None:
-        if matrix.dim() != 3 or matrix.shape[:2] != variances.shape:
-            raise InputError("a subspace needs a matrix [C, D, R] and variances [C, D]")
-        super().__init__(
-            matrix=matrix.contiguous(),
-            variances=variances,
-            ubm_variances=variances if ubm_variances is None else ubm_variances,
-            counts=counts,
-            ubm_digest=send(torch.tensor(list(ubm.encode().ljust(16)), dtype=torch.uint8), matrix.device),
-        )
+    def __post_init__(self) -> None:
         if self.ubm_variances is self.variances:  # one tensor counts once in the fingerprint, also after `.to()`
             self._tensor_names.remove("ubm_variances")
+        if self.ubm_variances is None:
+            self.ubm_variances = self.variances
         self.partners: list[Aligner] = []  # the UBM of its extractor, which it still fits after both are fine-tuned
 
     def _arguments(self) -> dict[str, Any]:
         is_shared = "ubm_variances" not in self._tensor_names and self.variances.equal(self.ubm_variances)
         return super()._arguments() | ({"ubm_variances": self.variances} if is_shared else {})
-
-    @property
-    def ubm(self) -> str:
-        """The fingerprint of the UBM that it was trained with, if known."""
-        return self._derived("ubm", lambda: bytes(self.ubm_digest.tolist()).decode().strip())
 
     @property
     def rank(self) -> int:
@@ -137,3 +121,7 @@ class Subspace(Model):
         is_foreign = statistics.ubm and self.ubm and self.ubm != statistics.ubm
         if is_foreign and not any(partner.fingerprint() == statistics.ubm for partner in self.partners):
             raise InputError("the statistics were collected with another UBM than the subspace was trained with")
+
+    def _check_stored(self) -> None:
+        spread = (self.matrix.norm(dim=2).square() / self.ubm_variances).median()
+        require(spread < _MOST_SPREAD, "T is too large for its variances")
