@@ -83,9 +83,6 @@ def factorization_device(matrix: Tensor) -> torch.device:
     return torch.device("cpu") if len(matrix) <= _SMALL_MATRIX else matrix.device
 
 
-home_of_chains = factorization_device
-
-
 def symmetric(matrix: Tensor) -> Tensor:
     return (matrix + matrix.mT) / 2
 

@@ -36,7 +36,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
     if _PREFER_ONEDNN and left.dtype == torch.float32 and torch.backends.mkldnn.enabled:
         return _onednn_product(left, right)
-    if prefers_openblas() and _is_blas_operand(left) and _is_blas_operand(right):
+    if _prefers_openblas() and _is_blas_operand(left) and _is_blas_operand(right):
         with np.errstate(all="ignore"):
             return torch.from_numpy(np.matmul(left.detach().numpy(), right.detach().numpy()))
     return left @ right
@@ -60,7 +60,7 @@ def _numpy_blas() -> dict[str, Any]:
     return next((library for library in libraries if "numpy" in Path(library["filepath"]).parent.name), {})
 
 
-def prefers_openblas() -> bool:
+def _prefers_openblas() -> bool:
     """Only where this thread is to use one core and OpenBLAS does so too, since its count is the whole process's."""
     library = _numpy_blas()
     is_avx2 = library.get("architecture") in ("Haswell", "Zen")
@@ -93,7 +93,7 @@ def operand(tensor: Tensor) -> Operand:
     processors. NumPy also slices ten times faster than torch.
     """
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
-    return tensor.detach().numpy() if is_plain and (_numpy_has_small_kernels() or prefers_openblas()) else tensor
+    return tensor.detach().numpy() if is_plain and (_numpy_has_small_kernels() or _prefers_openblas()) else tensor
 
 
 def as_tensor(matrices: Operand) -> Tensor:
@@ -112,7 +112,7 @@ def products(left: Operand, right: Operand, out: Operand) -> None:
 
 def _array_products(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
     (_, height, width), room = out.shape, _MAX_PRODUCTS // max(1, left.shape[2])
-    if height * width <= room or prefers_openblas():
+    if height * width <= room or _prefers_openblas():
         np.matmul(left, right, out=out)
         return
     across = min(width, max(64, room // height // 64 * 64))  # the kernel is four vectors wide

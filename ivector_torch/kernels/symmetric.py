@@ -7,8 +7,7 @@ which runs much faster than LAPACK does at these sizes.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -35,44 +34,11 @@ class Solution(NamedTuple):
     definite: Tensor  # [n]
 
 
-class SymmetricBatch(Protocol):
-    """n matrices A_i. `DenseBatch` is the plain form, and `StripBatch` the tuned one."""
+class SymmetricBatch:
+    """n matrices A_i, in the plain form."""
 
-    @classmethod
-    def zeros(cls, count: int, rank: int, like: Tensor) -> Self: ...
-
-    @classmethod
-    def gram(cls, matrix: Tensor, variances: Tensor, transient: bool = False) -> Self:
-        """T_iᵀ Σ_i⁻¹ T_i, for T [n, D, R] and diagonal Σ [n, D]. If `transient`, memory matters more than time."""
-
-    @property
-    def storage(self) -> Tensor:
-        """Of a batch made by `zeros`: one tensor that holds all its numbers, to be summed over processes."""
-
-    def __getitem__(self, which: slice) -> Self: ...
-
-    def dense(self) -> Tensor:
-        """[n, R, R]."""
-
-    def weighted_sums(self, weights: Tensor) -> Self:
-        """Σ_i weights[b, i] A_i, for each row b."""
-
-    def add_weighted_sums(self, weights: Tensor, terms: Self) -> None:
-        """A_i += Σ_b weights[b, i] terms_b."""
-
-    def add_identity(self, scales: Tensor | float) -> None:
-        """A_i += scales[i] I, for scales [n, 1] or one number."""
-
-    def solve(self, right: Tensor, into_second_moments: bool = False) -> Solution:
-        """For one right-hand side each, [n, R]. With `into_second_moments`, each A becomes A⁻¹ + x xᵀ."""
-
-    def solve_rows(self, rows: Tensor, lower: Tensor | None, out: Tensor) -> Solution:
-        """out = rows A⁻¹ lower, for rows [n, K, R] and a lower triangular matrix. None stands for the identity."""
-
-
-@dataclass
-class DenseBatch:
-    storage: Tensor  # [n, R, R]
+    def __init__(self, storage: Tensor) -> None:
+        self.storage = storage  # [n, R, R]. In any form that `zeros` made, it holds all the numbers
 
     @classmethod
     def zeros(cls, count: int, rank: int, like: Tensor) -> Self:
@@ -80,6 +46,7 @@ class DenseBatch:
 
     @classmethod
     def gram(cls, matrix: Tensor, variances: Tensor, transient: bool = False) -> Self:
+        """T_iᵀ Σ_i⁻¹ T_i, for T [n, D, R] and diagonal Σ [n, D]. If `transient`, memory matters more than time."""
         return cls((matrix / variances[..., None]).mT @ matrix)
 
     def __getitem__(self, which: slice) -> Self:
@@ -89,15 +56,19 @@ class DenseBatch:
         return self.storage
 
     def weighted_sums(self, weights: Tensor) -> Self:
+        """Σ_i weights[b, i] A_i, for each row b."""
         return type(self)((weights @ self.storage.flatten(1)).unflatten(1, self.storage.shape[1:]))
 
     def add_weighted_sums(self, weights: Tensor, terms: Self) -> None:
+        """A_i += Σ_b weights[b, i] terms_b."""
         self.storage.flatten(1).addmm_(weights.T, terms.storage.flatten(1))
 
     def add_identity(self, scales: Tensor | float) -> None:
+        """A_i += scales[i] I, for scales [n, 1] or one number."""
         self.storage.diagonal(dim1=1, dim2=2).add_(scales)
 
     def solve(self, right: Tensor, into_second_moments: bool = False) -> Solution:
+        """For one right-hand side each, [n, R]. With `into_second_moments`, each A becomes A⁻¹ + x xᵀ."""
         factor, (values, quadratic_forms, *rest) = self._solve(right[..., None])
         if into_second_moments:
             inverse_factor = torch.linalg.solve_triangular(factor, identity(factor.shape[1], factor), upper=False)
@@ -105,6 +76,8 @@ class DenseBatch:
         return Solution(values[..., 0], quadratic_forms[:, 0], *rest)
 
     def solve_rows(self, rows: Tensor, lower: Tensor | None, out: Tensor) -> Solution:
+        """out = rows A⁻¹ lower, for rows [n, K, R] and a lower triangular matrix. None stands for the identity."""
+
         def solve_block(block: slice) -> tuple[Tensor, ...]:
             _, (values, *rest) = self[block]._solve(rows[block].mT)
             out[block] = values.mT if lower is None else values.mT @ lower
@@ -195,10 +168,8 @@ class _Cholesky:
         return -self._work[:, :rank, rank : rank + self.sides]
 
 
-class StripBatch:
-    """See `SymmetricBatch` for what each method computes."""
-
-    storage: Tensor
+class StripBatch(SymmetricBatch):
+    """The tuned form."""
 
     def __init__(self, strip: Callable[[int], Tensor], rank: int) -> None:
         self.strip, self.rank, self.indices = strip, rank, range(len(_strip_rows(rank)))
@@ -262,7 +233,7 @@ class StripBatch:
 
     def solve(self, right: Tensor, into_second_moments: bool = False) -> Solution:
         if right.numel() <= _FEW_UNKNOWNS and not into_second_moments:
-            return DenseBatch(self.dense()).solve(right)
+            return SymmetricBatch(self.dense()).solve(right)
         values = torch.empty_like(right)
 
         def finish(factors: _Cholesky, block: slice) -> None:

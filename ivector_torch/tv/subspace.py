@@ -16,7 +16,7 @@ from ivector_torch.core.spans import spans
 from ivector_torch.gmm import Aligner, Statistics
 from ivector_torch.kernels import is_tuned_for
 from ivector_torch.kernels.products import matmul, project
-from ivector_torch.kernels.symmetric import DenseBatch, StripBatch, SymmetricBatch
+from ivector_torch.kernels.symmetric import StripBatch, SymmetricBatch
 
 # Training holds a second array of the size of TᵀΣ⁻¹T. Past so many numbers TᵀΣ⁻¹T is not kept: computing it for each
 # batch takes a tenth more time at C=1024 and R=400, and halves the memory.
@@ -66,7 +66,7 @@ class Subspace(Model):
 
     @property
     def matrix_form(self) -> type[SymmetricBatch]:
-        return StripBatch if is_tuned_for(self.matrix) else DenseBatch
+        return StripBatch if is_tuned_for(self.matrix) else SymmetricBatch
 
     @shrinking
     @kernel

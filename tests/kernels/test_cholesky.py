@@ -4,7 +4,7 @@ import torch
 from helpers import array, close
 
 from ivector_torch.kernels import products
-from ivector_torch.kernels.symmetric import DenseBatch, StripBatch, system_blocks
+from ivector_torch.kernels.symmetric import StripBatch, SymmetricBatch, system_blocks
 
 
 @pytest.fixture(autouse=True, params=["tensors", "arrays"])
@@ -20,11 +20,11 @@ def systems(device, rank, sides, condition=100.0):
     return matrices, torch.randn(3, rank, sides, device=device)
 
 
-@pytest.fixture(params=[StripBatch, DenseBatch])
+@pytest.fixture(params=[StripBatch, SymmetricBatch])
 def packed(request):
     def pack(matrices):
         batch = request.param.zeros(*matrices.shape[:2], matrices)
-        if request.param is DenseBatch:
+        if request.param is SymmetricBatch:
             batch.storage += matrices
         for index in getattr(batch, "indices", ()):
             batch.strip(index).copy_(matrices[:, 16 * index : 16 * index + 16, 16 * index :])
@@ -54,7 +54,7 @@ def test_every_result_matches_float64(rank, sides, packed, device):
     close(batch.dense(), inverse + solution[..., :1] @ solution[..., :1].swapaxes(1, 2))
 
 
-@pytest.mark.parametrize("form", [StripBatch, DenseBatch])
+@pytest.mark.parametrize("form", [StripBatch, SymmetricBatch])
 @pytest.mark.parametrize("transient", [False, True])
 def test_gram_matrices_and_their_sums_match_float64(form, transient, device):
     matrix, variances, weights = (torch.rand(shape, device=device) + 0.5 for shape in ((5, 3, 37), (5, 3), (4, 5)))
@@ -91,7 +91,7 @@ def test_numpy_only_sees_products_that_openblas_keeps_on_one_thread(sizes, monke
     rows, inner, columns = sizes
     left, right = (np.random.default_rng(0).random(shape) for shape in ((2, rows, inner), (inner, columns)))
     expected, matmul, seen = left @ right, np.matmul, []
-    monkeypatch.setattr(products, "prefers_openblas", lambda: False)  # then OpenBLAS may have several threads
+    monkeypatch.setattr(products, "_prefers_openblas", lambda: False)  # then OpenBLAS may have several threads
     monkeypatch.setattr(np, "matmul", lambda a, b, out: seen.append(out[0].size * inner) or matmul(a, b, out=out))
     products.products(left, right, out := np.full_like(expected, np.nan))
     assert np.allclose(out, expected) and max(seen) <= 100**3

@@ -13,7 +13,7 @@ from ivector_torch.kernels import signals as spectra
 def test_products_of_any_layout(library, monkeypatch):
     if library == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(products, "prefers_openblas", lambda: library == "openblas")
+    monkeypatch.setattr(products, "_prefers_openblas", lambda: library == "openblas")
     monkeypatch.setattr(products, "_PREFER_ONEDNN", library == "onednn")
     monkeypatch.setattr(products, "_LEAST_PRODUCTS", 1)
     wide = torch.randn(3, 40, 60)

@@ -10,7 +10,7 @@ from scipy.linalg import subspace_angles
 from ivector_torch import Frames, InputError, memory_budget
 from ivector_torch.adaptation import AdaptOptions, adapt_subspace
 from ivector_torch.gmm import Statistics, collect_statistics
-from ivector_torch.kernels.symmetric import DenseBatch
+from ivector_torch.kernels.symmetric import SymmetricBatch
 from ivector_torch.tv import (
     Subspace,
     SubspaceAccumulator,
@@ -41,7 +41,7 @@ def expected_ivectors(subspace, statistics):
 @pytest.mark.parametrize("plain", [False, True])
 def test_extraction_and_em_match_the_reference(sizes, minimum_divergence, plain, device, monkeypatch):
     if plain:  # the form that CUDA and gradients use
-        monkeypatch.setattr(Subspace, "matrix_form", DenseBatch)
+        monkeypatch.setattr(Subspace, "matrix_form", SymmetricBatch)
     _, subspace, statistics = problem(device, *sizes)
     close(subspace(statistics), expected_ivectors(subspace, statistics))
     accumulator = SubspaceAccumulator(subspace)
