@@ -6,7 +6,7 @@ ivector-torch calibrate model=RUN/model data.eval=DEV out=DIR
 from dataclasses import field
 
 from ivector_torch.commands.claim import MODEL, Claim, fingerprint
-from ivector_torch.commands.job import JobOptions, chosen_model, open_job
+from ivector_torch.commands.job import JobOptions, open_job
 from ivector_torch.commands.outputs import RESULT_FILES, required
 from ivector_torch.commands.score import EvalData, fingerprint_of
 from ivector_torch.core.options import Probability, option_set
@@ -23,14 +23,12 @@ class Config(JobOptions):
 
 def run(config: Config) -> None:
     data = required(config.data.eval, "data.eval", "labelled audio from where the system will run")
-    model = chosen_model(config.model)
     with open_job(config) as job:
-        system = job.load(model)
-        tests = TrialSet.read(data, config.data, job.run, system.gender_dependent)
-        inputs = fingerprint("calibrate", models.checksum(model), fingerprint_of(tests), config.prior)
-        job.claim(Claim("calibrate", inputs, RESULT_FILES, [model, data], inputs, stores_model=True))
-        calibrated = system.calibrate(tests, prior=config.prior)
+        tests = TrialSet.read(data, config.data, job.run, job.system.gender_dependent)
+        inputs = fingerprint("calibrate", models.checksum(job.model), fingerprint_of(tests), config.prior)
+        job.claim(Claim("calibrate", inputs, RESULT_FILES, [job.model, data], inputs, stores_model=True))
+        calibrated = job.system.calibrate(tests, prior=config.prior)
         calibrated.info["fingerprint"] = inputs
-        if job.run.world.leads:
+        if job.leads:
             job.out.commit(calibrated)
-            job.run.console.say(f"Stored the model in {job.out.path / MODEL}")
+            job.console.say(f"Stored the model in {job.out.path / MODEL}")

@@ -11,7 +11,6 @@ import json
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -30,22 +29,6 @@ from ivector_torch.io.atomic import (
     require_writable_folder,
 )
 
-
-def fingerprint(*inputs: object) -> str:
-    """Of plain values, arrays and dataclasses of them."""
-
-    def plain(value: object) -> object:
-        if isinstance(value, np.ndarray):
-            return value.shape, zlib.crc32(np.ascontiguousarray(value).data)
-        if isinstance(value, Trials):  # the same list may be read from another path
-            value = vars(dataclasses.replace(value, path=None, lines=None))
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
-        return tuple(map(plain, value)) if isinstance(value, tuple) else value
-
-    return hashlib.sha256(ascii(plain(inputs)).encode()).hexdigest()[:24]
-
-
 if TYPE_CHECKING:  # `evaluate` starts without torch
     from ivector_torch.model.system import IVectorSystem
 
@@ -53,8 +36,7 @@ MODEL, RECORD, LOCK = "model", ".results.json", ".lock"
 _REMEDY = "Choose another out=, or add overwrite=true"
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(NamedTuple):
     command: str
     fingerprint: str  # of all that decides the results
     files: Sequence[str]  # what the run may write. Those that it does not write would be stale, and are removed
@@ -79,7 +61,7 @@ class OutputFolder(ExitStack):
     def __init__(self, out: str | None, overwrite: bool = False) -> None:
         super().__init__()
         self._given, self._overwrite = Path(out).expanduser() if out else None, overwrite
-        self._staged: dict[str, Path] = {}
+        self.staged: dict[str, Path] = {}
         self._renames, self._is_locked = ExitStack(), False
         if self._given:
             require_outside_models(self._given, f"out={out}")
@@ -111,19 +93,19 @@ class OutputFolder(ExitStack):
         self._lock()
         if self._is_input(name):
             raise InputError(f"out={self.path}: would overwrite the input {self.path / name}; choose another folder")
-        self._staged[name] = self._renames.enter_context(replacing(self.path / name))
-        return self._staged[name]
+        self.staged[name] = self._renames.enter_context(replacing(self.path / name))
+        return self.staged[name]
 
     def commit(self, system: "IVectorSystem | None" = None) -> None:
         """Store the model, remove what it and the staged files outdate, and give those their names."""
         self._lock()
         claim, old = self._claim, self._recorded()
-        stale = [name for name in self._check() if name not in self._staged]  # the user may have added a file meanwhile
-        checksums = {name: file_checksum(partial) for name, partial in self._staged.items()}
+        stale = [name for name in self._check() if name not in self.staged]  # the user may have added a file meanwhile
+        checksums = {name: file_checksum(partial) for name, partial in self.staged.items()}
         if system is not None:
             system.save(self.path / MODEL, overwrite=True)
             checksums[MODEL] = _store().checksum(self.path / MODEL)
-        new = [Written(name, found, claim.command, claim.fingerprint, claim.model) for name, found in checksums.items()]
+        new = [Written(*entry, claim.command, claim.fingerprint, claim.model) for entry in checksums.items()]
         self._record([*old, *new])  # if the run is killed among the renames, it knows both as its own
         for name in stale:
             (self.path / name).unlink()
@@ -187,8 +169,8 @@ class OutputFolder(ExitStack):
 
     def _is_own(self, name: str, recorded: list[Written]) -> bool:
         """A run also owns what it wrote before it was given data to evaluate on, when the model was its fingerprint."""
-        own = {self._claim.fingerprint, self._claim.model}
-        checksums = {entry.checksum for entry in recorded if entry.name == name and entry.fingerprint in own}
+        fingerprints = {self._claim.fingerprint, self._claim.model}
+        checksums = {entry.checksum for entry in recorded if entry.name == name and entry.fingerprint in fingerprints}
         return bool(checksums) and file_checksum(self.path / name) in checksums
 
     def _is_input(self, name: str) -> bool:
@@ -205,6 +187,21 @@ class OutputFolder(ExitStack):
     def _record(self, entries: Iterable[Written]) -> None:
         with replacing(self.path / RECORD) as partial:
             partial.write_text(json.dumps([entry._asdict() for entry in entries], indent=1))
+
+
+def fingerprint(*inputs: object) -> str:
+    """Of plain values, arrays and dataclasses of them."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, np.ndarray):
+            return value.shape, zlib.crc32(np.ascontiguousarray(value).data)
+        if isinstance(value, Trials):  # the same list may be read from another path
+            value = vars(dataclasses.replace(value, path=None, lines=None))
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        return tuple(map(plain, value)) if isinstance(value, tuple) else value
+
+    return hashlib.sha256(ascii(plain(inputs)).encode()).hexdigest()[:24]
 
 
 def file_checksum(path: Path) -> str:

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
-import functools
 import inspect
-import itertools
 import os
 import re
 import shlex
@@ -13,9 +11,9 @@ import sys
 import textwrap
 import typing
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -24,7 +22,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ivector_torch.core.errors import InputError, printable
@@ -32,6 +30,80 @@ from ivector_torch.core.options import CONF, validate
 from ivector_torch.io.atomic import new_run_folder, require_outside_models, require_writable
 
 _KEY_WIDTH, _PAGE_WIDTH = 36, 120
+_CONFIG_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"}
+_READ_AS_TYPED = re.compile(r"[A-Za-z./][\w./-]*", re.ASCII)
+_SETTING_KEYS = ("out", "cache", "device", "memory", "overwrite")  # they do not decide a result
+
+
+def run_command(name: str, command: Any) -> None:
+    """Run a command's module on the keys of the command line."""
+    schema, run = command.Config, command.run
+    if {"--help", "-h"} & set(sys.argv[1:]):
+        print(help_text(command.__doc__, schema))
+        return
+    register_defaults(name, schema)
+    sys.argv[1:] = [_quoted_if_unambiguous(schema, argument) for argument in sys.argv[1:]]
+    with _short_errors():
+        _check_arguments(schema, sys.argv[1:])
+
+    def run_job(keys: DictConfig) -> None:
+        """A launcher pickles this, and calls it in another process."""
+        warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+        with _short_errors():
+            config = validate(schema, _for_this_job(keys))
+            run(config, *([_chosen_keys(name, schema)] if name == "train" and config.model else []))
+
+    hydra.main(str(CONF), name, version_base="1.3")(run_job)()
+
+
+@contextlib.contextmanager
+def _short_errors() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError, OmegaConfBaseException, KeyboardInterrupt) as error:
+        is_interrupted = isinstance(error, KeyboardInterrupt)
+        print(f"error: {'interrupted' if is_interrupted else printable(str(error))}", file=sys.stderr)
+        raise SystemExit(130 if is_interrupted else 1) from None
+
+
+def register_defaults(name: str, schema: Any, as_missing: bool = False) -> None:
+    """The options hold the defaults, so the YAML files hold only differences."""
+
+    def missing(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: missing(value) if isinstance(value, dict) else MISSING for key, value in values.items()}
+
+    # Hydra hands the resolvers' cache to each job of a sweep, so all get the same new folder.
+    OmegaConf.register_new_resolver("sweep_folder", _sweep_folder, replace=True, use_cache=True)
+    defaults = missing(dataclasses.asdict(schema())) if as_missing else dataclasses.asdict(schema())
+    ConfigStore.instance().store(f"{name}_defaults", defaults | {"hydra": {"job": {"name": name}}})
+
+
+def _sweep_folder(out: object) -> str:
+    return str(Path(str(out)).expanduser() if out else new_run_folder())
+
+
+def _chosen_keys(name: str, schema: Any) -> set[str]:
+    """The keys and groups that the user set, on the command line or in YAML: those that need no default."""
+    from ivector_torch.training.recipe import flattened  # `evaluate` starts without torch
+
+    settings = HydraConfig.get()
+    register_defaults(name, schema, as_missing=True)
+    keys = hydra.compose(settings.job.config_name, [*settings.overrides.hydra, *settings.overrides.task])
+    register_defaults(name, schema)
+    groups = {group.partition("@")[0] for group, choice in settings.runtime.choices.items() if choice}
+    return groups | {key for key, value in flattened(OmegaConf.to_container(keys)).items() if value != MISSING}
+
+
+def _for_this_job(keys: DictConfig) -> Any:
+    """In a sweep, each job gets a numbered folder under `out`, and all share one cache."""
+    values: Any = OmegaConf.to_container(keys, resolve=True)
+    settings = HydraConfig.get()
+    if settings.mode == RunMode.MULTIRUN and "out" in values:
+        print(f"\nJob {settings.job.num}: {' '.join(settings.overrides.task)}")
+        values["out"] = settings.runtime.output_dir
+        if "cache" in values:
+            values["cache"] = values["cache"] or str(Path(settings.sweep.dir, "cache"))
+    return values
 
 
 def help_text(about: str, schema: Any) -> str:
@@ -53,8 +125,10 @@ def explained_keys(options: Any, prefix: str = "") -> Iterator[tuple[str, Any, s
     for field in dataclasses.fields(options):
         if dataclasses.is_dataclass(value := getattr(options, field.name)):
             yield from explained_keys(value, f"{prefix}{field.name}.")
-        elif found := re.search(rf"^((?:    # .*\n)*)    {field.name}: .*?(?:  # (.*))?$", source, re.MULTILINE):
-            meaning = " ".join([*found[1].replace("#", "").split(), found[2] or ""]).strip()
+        elif "help" in field.metadata:
+            yield prefix + field.name, value, field.metadata["help"]
+        elif match := re.search(rf"^((?:    # .*\n)*)    {field.name}: .*?(?:  # (.*))?$", source, re.MULTILINE):
+            meaning = " ".join([*match[1].replace("#", "").split(), match[2] or ""]).strip()
             yield prefix + field.name, value, re.sub(r"\bNone\b", "null", meaning)
 
 
@@ -62,63 +136,6 @@ def _as_typed(value: Any) -> str:
     if isinstance(value, tuple):
         return f"[{','.join(map(str, value))}]"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-_COMBINABLE_GROUPS = ("adapt",)  # the others take one choice
-_CONFIG_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"}
-_READ_AS_TYPED = re.compile(r"[A-Za-z./][\w./-]*", re.ASCII)
-_SETTING_KEYS = ("out", "cache", "device", "memory", "overwrite")  # they do not decide a result
-
-
-def run_command(name: str, command: Any) -> None:
-    """Run a command's module on the keys of the command line."""
-    schema = command.Config
-    if {"--help", "-h"} & set(sys.argv[1:]):
-        print(help_text(command.__doc__, schema))
-        return
-    register_defaults(name, schema)
-    sys.argv[1:] = [_quoted_if_unambiguous(schema, argument) for argument in sys.argv[1:]]
-    try:
-        check_arguments(schema, sys.argv[1:])
-    except InputError as error:
-        _fail(str(error))
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
-
-    def main(keys: DictConfig) -> None:
-        try:
-            extras = [_chosen_keys()] if name == "train" else []
-            command.run(validate(schema, _for_this_job(keys)), *extras)
-        except (InputError, OSError, OmegaConfBaseException) as error:
-            _fail(str(error))
-        except KeyboardInterrupt:
-            _fail("interrupted", 130)
-
-    hydra.main(str(CONF), name, version_base="1.3")(main)()
-
-
-def register_defaults(name: str, schema: Any) -> None:
-    """The options hold the defaults, so the YAML files hold only differences."""
-    sweep_folder = functools.cache(lambda out: str(Path(str(out)).expanduser() if out else new_run_folder()))
-    OmegaConf.register_new_resolver("sweep_folder", lambda out: sweep_folder(out), replace=True)
-    node = dataclasses.asdict(schema()) | {"hydra": {"job": {"name": name}}}
-    ConfigStore.instance().store(f"{name}_defaults", node)
-
-
-def _chosen_keys() -> set[str]:
-    """The keys and groups named on the command line."""
-    return {override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task}
-
-
-def _for_this_job(keys: DictConfig) -> Any:
-    """In a sweep, each job gets a numbered folder under `out`, and all share one cache."""
-    values: Any = OmegaConf.to_container(keys, resolve=True)
-    settings = HydraConfig.get()
-    if settings.mode == RunMode.MULTIRUN and "out" in values:
-        print(f"\nJob {settings.job.num}: {' '.join(settings.overrides.task)}")
-        values["out"] = settings.runtime.output_dir
-        if "cache" in values:
-            values["cache"] = values["cache"] or str(Path(settings.sweep.dir, "cache"))
-    return values
 
 
 def _quoted_if_unambiguous(schema: Any, argument: str) -> str:
@@ -134,7 +151,7 @@ def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def check_arguments(schema: Any, arguments: list[str]) -> None:
+def _check_arguments(schema: Any, arguments: list[str]) -> None:
     """Refuse, in a few words, what Hydra would misread or answer with a page."""
     parser, overrides = OverridesParser.create(), []
     sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
@@ -154,8 +171,7 @@ def check_arguments(schema: Any, arguments: list[str]) -> None:
         if not override.is_sweep_override() and _takes_text(schema, key) and _is_changed_text(override.value(), value):
             raise _unreadable(schema, key, value)
         if _is_group(key) and not has_own_configs:
-            for chosen in override.sweep_iterator() if override.is_discrete_sweep() else [override.value()]:
-                _check_choices(key, chosen if isinstance(chosen, list) else [chosen])
+            _check_choices(override)
         overrides.append(override)
     if sweeping:
         _check_sweep_folder(overrides)
@@ -163,9 +179,9 @@ def check_arguments(schema: Any, arguments: list[str]) -> None:
 
 def _annotations(schema: Any) -> dict[str, Any]:
     """The type of each key and section, by its dotted name."""
-    found = typing.get_type_hints(schema)
-    sections = {name: _annotations(kind) for name, kind in found.items() if hasattr(kind, "__dataclass_fields__")}
-    return found | {f"{name}.{key}": kind for name, section in sections.items() for key, kind in section.items()}
+    types = typing.get_type_hints(schema)
+    sections = {name: _annotations(kind) for name, kind in types.items() if hasattr(kind, "__dataclass_fields__")}
+    return types | {f"{name}.{key}": kind for name, section in sections.items() for key, kind in section.items()}
 
 
 def _annotation(schema: Any, key: str) -> Any:
@@ -207,10 +223,10 @@ def _is_changed_text(value: Any, text: str) -> bool:
 def _unreadable(schema: Any, key: str, value: str) -> InputError:
     """With the argument as it must be typed in a shell."""
     items = [item.strip() for item in value.strip("[]").split(",")]
-    if _is_group(key) and key.lstrip("+") not in _COMBINABLE_GROUPS:
-        return InputError(f"{key}={value}: takes one choice. A sweep needs -m")
-    if _is_group(key):
+    if key.lstrip("+") == "adapt":
         remedy = f"{key}=[{','.join(items)}]"
+    elif _is_group(key):
+        return InputError(f"{key}={value}: takes one choice. A sweep needs -m")
     elif _takes_list(schema, key) and (value.startswith("[") or not _takes_text(schema, key)):
         remedy = f"{key}=[{','.join(map(_quoted, items))}]"
     elif _takes_text(schema, key):
@@ -224,19 +240,13 @@ def _unreadable(schema: Any, key: str, value: str) -> InputError:
     )
 
 
-def _check_choices(key: str, chosen: list[Any]) -> None:
+def _check_choices(override: Override) -> None:
     """Hydra would merge any list of choices, and let a later one replace a part of an earlier one."""
-    group, chosen = key.lstrip("+"), list(dict.fromkeys(str(getattr(c, "text", c)) for c in chosen if c is not None))
-    files = {path.stem: path for path in sorted((CONF / group).glob("*.yaml"))}
-    shown = f"{key}={chosen[0]}" if len(chosen) == 1 else f"{key}=[{','.join(chosen)}]"
-    if any(choice.removesuffix(".yaml") not in files for choice in chosen):
-        raise InputError(f"{shown}: choose from {', '.join(files)}")
-    if len(chosen) > 1 and group not in _COMBINABLE_GROUPS:
-        raise InputError(f"{shown}: {group} takes one choice")
-    settings: dict[str, Any] = {name: OmegaConf.load(files[name.removesuffix(".yaml")]) for name in chosen}
-    for (first, one), (second, other) in itertools.combinations(settings.items(), 2):
-        if clashes := [name for name in one if name in other and one[name] != other[name]]:
-            raise InputError(f"{shown}: {first} and {second} both set {group}.{clashes[0]}, so choose one of them")
+    from ivector_torch.training.recipe import merged_choices
+
+    for chosen in override.sweep_iterator() if override.is_discrete_sweep() else [override.value()]:
+        names = [getattr(name, "text", name) for name in (chosen if isinstance(chosen, list) else [chosen])]
+        merged_choices(override.key_or_group, [str(name).removesuffix(".yaml") for name in names if name is not None])
 
 
 def _check_sweep_folder(overrides: list[Override]) -> None:
@@ -260,8 +270,3 @@ def _check_sweep_folder(overrides: list[Override]) -> None:
         if deciding(typing.cast(list[str], earlier)) == deciding(asked):
             return
     raise InputError(f"out={out}: holds another sweep's multirun.yaml. Choose another out=, or add overwrite=true")
-
-
-def _fail(message: str, status: int = 1) -> NoReturn:
-    print(f"error: {printable(message)}", file=sys.stderr)
-    raise SystemExit(status)

@@ -6,9 +6,8 @@ ivector-torch cluster data.eval=DATA num_speakers=12 out=DIR
 
 from dataclasses import field
 
-from ivector_torch.commands.claim import Claim, fingerprint
-from ivector_torch.commands.job import JobOptions, chosen_model, open_job
-from ivector_torch.commands.outputs import SKIPPED, list_skipped, required
+from ivector_torch.commands.job import JobOptions, open_job
+from ivector_torch.commands.outputs import SKIPPED, required
 from ivector_torch.core.options import Count, option_set
 from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
 from ivector_torch.io.lists.table import listed
@@ -16,7 +15,6 @@ from ivector_torch.model.extraction import speech_check_of
 from ivector_torch.model.scoring import cluster_recordings, require_clusterable
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_for
-from ivector_torch.store import models
 
 UTT2SPK = "utt2spk"
 
@@ -34,25 +32,21 @@ class Config(JobOptions):
 
 
 def run(config: Config) -> None:
-    data, model = required(config.data.eval, "data.eval", "the recordings to group"), chosen_model(config.model)
+    data = required(config.data.eval, "data.eval", "the recordings to group")
     with open_job(config) as job:
-        system, out, console = job.load(model), job.out, job.run.console
-        corpus, stored = read_corpus(data, config.data, labels=False, must_exist=False), models.checksum(model)
+        system, corpus = job.system, read_corpus(data, config.data, labels=False, must_exist=False)
         require_clusterable(system, len(corpus.utterances), config.num_speakers)
         dataset = Dataset.of("data.eval", corpus, job.run, forgives=True)
-        inputs = fingerprint("cluster", stored, dataset.key, config.num_speakers)
-        job.claim(Claim("cluster", inputs, (UTT2SPK, SKIPPED), [model, data], stored))
+        job.claim_results("cluster", (UTT2SPK, SKIPPED), dataset.key, config.num_speakers, reads=[data])
         (embedded,) = embed_for([system], dataset, speech_check_of(system))
         if not embedded.utterances:
             dataset.require_all_usable()
-        if not job.run.world.leads:
+        if not job.leads:
             return
-        with console.stage("clustering"):
+        with job.console.stage("clustering"):
             speakers = cluster_recordings(system, embedded.embeddings, config.num_speakers)
         count = int(speakers.max()) + 1
         pairs = zip(embedded.utterances, speakers.tolist(), strict=True)
         lines = [f"{listed(utterance.id)} speaker{number + 1:0{len(str(count))}}\n" for utterance, number in pairs]
-        out.stage(UTT2SPK).write_text("".join(lines), "utf-8")
-        list_skipped(out, console, list(dataset.problems.values()))
-        out.commit()
-        console.say(f"Wrote {count:,} speakers of {len(lines):,} recordings to {out.path / UTT2SPK}")
+        job.out.stage(UTT2SPK).write_text("".join(lines), "utf-8")
+        job.finish(dataset, f"{count:,} speakers of {len(lines):,} recordings to {job.out.path / UTT2SPK}")

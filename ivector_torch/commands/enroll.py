@@ -6,18 +6,19 @@ ivector-torch enroll remove=alice speakers=FILE
 """
 
 from dataclasses import field
+from itertools import compress
 from pathlib import Path
 
-from ivector_torch.commands.job import JobOptions, chosen_model, open_job
+from ivector_torch.commands.job import Job, JobOptions, open_job
 from ivector_torch.commands.outputs import required
+from ivector_torch.commands.verify import file_or_corpus, several_speakers_caution
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import as_tuple, option_set
 from ivector_torch.io.atomic import followed, locked, require_outside_models, require_writable
 from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
-from ivector_torch.model.extraction import speech_check_of
+from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.speakers import Speakers
 from ivector_torch.runs.dataset import Dataset
-from ivector_torch.runs.passes import embed_for
 
 
 @option_set
@@ -41,26 +42,28 @@ def run(config: Config) -> None:
     require_writable(path)
     lock = followed(path).with_name(f".{followed(path).name}.lock")  # the same through any link
     with open_job(config) as job:
-        system, added = job.load(chosen_model(config.model)), None
-        if config.data.enroll:
-            corpus = read_corpus(
-                Path(config.data.enroll).expanduser(), config.data, not config.name, system.gender_dependent
-            )
-            names = [config.name or utterance.speaker or "" for utterance in corpus.utterances]
-            if unnamed := [u.id for u, name in zip(corpus.utterances, names, strict=True) if not name]:
-                raise InputError(f"{corpus.path}: no speaker for {first_few(unnamed)}. If it is one speaker, set name=")
-            (embedded,) = embed_for(
-                [system], dataset := Dataset.of("data.enroll", corpus, job.run), speech_check_of(system)
-            )
-            dataset.require_all_usable()
-            added = names, embedded.embeddings
-        if not job.run.world.leads:
+        added = _embed(job, config, Path(config.data.enroll).expanduser()) if config.data.enroll else None
+        if not job.leads:
             return
         # Two commands at once must not lose each other's speakers.
         with locked(lock, f"{path}: another command is changing it", patience=60):
-            speakers = Speakers.load(path, system) if path.exists() or config.remove else Speakers(system)
+            speakers = Speakers.load(path, job.system) if path.exists() or config.remove else Speakers(job.system)
             speakers.remove(*as_tuple(config.remove))
             if added:
                 speakers.add(*added)
             speakers.save(path, overwrite=True)
-        job.run.console.say(f"{path} holds {len(speakers):,} speakers: {first_few(speakers.names)}")
+        job.console.say(f"{path} holds {len(speakers):,} speakers: {first_few(speakers.names)}")
+
+
+def _embed(job: Job, config: Config, data: Path) -> tuple[list[str], Embeddings]:
+    """Each recording's speaker, and the embeddings."""
+    corpus = read_corpus(data, config.data, not config.name, job.system.gender_dependent)
+    if unnamed := [utterance.id for utterance in corpus.utterances if not (config.name or utterance.speaker)]:
+        raise InputError(f"{corpus.path}: no speaker for {first_few(unnamed)}. If it is one speaker, set name=")
+    job.note_extractor(corpus)
+    embedded, flags = job.embed_and_check(dataset := Dataset.of("data.enroll", corpus, job.run))
+    dataset.require_all_usable()
+    for utterance in compress(embedded.utterances, flags):
+        audio = file_or_corpus(utterance, data)
+        job.console.say(several_speakers_caution(utterance.id, audio, config.data, config.model))
+    return [config.name or utterance.speaker or "" for utterance in embedded.utterances], embedded.embeddings

@@ -60,6 +60,6 @@ def run(config: Config) -> None:
         if inside := [p for p in paths + others if followed(p) in {followed(out.path / name) for name in RESULT_FILES}]:
             raise InputError(f"out={out.path}: would overwrite {inside[0]}; choose another folder")
         out.claim(Claim("fuse", fingerprint(learnt_from, scores.numpy(), trials, config.metrics), RESULT_FILES))
-        console.say("\n".join(notes))
+        console.say(*notes)
         metrics = {} if others else summarize(fused, trials, config.metrics)
         publish(out, console, trials, [Result("fused", fused, metrics)], notes)

@@ -10,25 +10,22 @@ from dataclasses import field
 from pathlib import Path
 from typing import NamedTuple
 
-from ivector_torch.commands.claim import Claim, file_checksum, fingerprint
-from ivector_torch.commands.job import JobOptions, QuestionOptions, chosen_model, open_job, print_json, weak_evidence
+from ivector_torch.commands.claim import file_checksum
+from ivector_torch.commands.job import Job, JobOptions, open_job
 from ivector_torch.commands.outputs import required
+from ivector_torch.commands.verify import QuestionOptions, file_or_corpus, print_json, weak_evidence
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import Count, Fraction, option_set
-from ivector_torch.diarization.several import SeveralSpeakers, embed_and_check
+from ivector_torch.diarization.several import embed_and_check
 from ivector_torch.io.audio.encoded import is_audio
 from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
 from ivector_torch.io.lists.table import write_csv
-from ivector_torch.model.extraction import analyzer_of, embeddings_from, measures_of, speech_check_of
 from ivector_torch.model.speakers import Identification, Speakers
-from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.console import Console, format_table
 from ivector_torch.runs.dataset import Dataset
-from ivector_torch.runs.passes import EmbeddedCorpus, embed_dataset, embed_for
-from ivector_torch.store import models
 
 IDENTIFIED = "identified.csv"
-_ONLY_CLOSEST = "The scores are not calibrated, so this is only the closest speaker."
+_ONLY_RANKED = "The scores are not calibrated, so the speakers are ranked and nobody is named."
 
 
 @option_set
@@ -69,18 +66,18 @@ def _identify_one(config: Config, known: Path, reading: ReadingOptions) -> None:
     system, test = config.load(), config.test_path
     speakers = Speakers.load(known, system)
     tested, (has_several,) = embed_and_check(system, [test], channel=reading.channel)
-    found = speakers.identify_embedded(tested, config.top, config.unknown_prior)
-    cautions = [config.several_speakers_caution(system, test, test, reading)] if has_several else []
-    cautions += filter(None, weak_evidence(system, tested, [found.ranking[0].score]))
+    answer = speakers.identify_embedded(tested, config.top, config.unknown_prior)
+    cautions = [config.caution_of_several(system, test, test, reading)] if has_several else []
+    cautions += filter(None, weak_evidence(system, tested, [answer.ranking[0].score]))
     if config.format == "text":
-        Console().say("\n".join([_as_text(found), *cautions]))
+        Console().say(_as_text(answer), *cautions)
         return
     print_json(
         {
-            "speaker": found.speaker,
-            "probability": found.probability,
-            "unknown_probability": found.unknown_probability,
-            "ranking": [candidate._asdict() for candidate in found.ranking],
+            "speaker": answer.speaker,
+            "probability": answer.probability,
+            "unknown_probability": answer.unknown_probability,
+            "ranking": [candidate._asdict() for candidate in answer.ranking],
             "speech_seconds": round(float(tested.speech_seconds), 2),
             "several_speakers": has_several,
             "cautions": cautions,
@@ -88,75 +85,56 @@ def _identify_one(config: Config, known: Path, reading: ReadingOptions) -> None:
     )
 
 
-def _as_text(found: Identification) -> str:
-    rows = [
-        [one.name, f"{one.score:.2f}", "" if one.probability is None else f"{one.probability:.3f}"]
-        for one in found.ranking
-    ]
-    table, unknown = format_table([["enrolled", "score", "probability"], *rows]), found.unknown_probability
-    verdict = _ONLY_CLOSEST if unknown is None else f"None of them, with probability {unknown:.3f}."
-    return f"speaker: {found.speaker or 'unknown'}\n\n{table}\n\n{verdict}"
+def _as_text(answer: Identification) -> str:
+    rows = [[name, f"{score:.2f}", "" if chance is None else f"{chance:.3f}"] for name, score, chance in answer.ranking]
+    table, unknown = format_table([["enrolled", "score", "probability"], *rows]), answer.unknown_probability
+    verdict = _ONLY_RANKED if unknown is None else f"None of them, with probability {unknown:.3f}."
+    return f"speaker: {answer.speaker or 'unknown'}\n\n{table}\n\n{verdict}"
 
 
 def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None:
-    model = chosen_model(config.model)
     with open_job(config) as job:
-        system, out, console = job.load(model), job.out, job.run.console
-        if not len(speakers := Speakers.load(known, system)):
+        job.note_extractor(corpus := read_corpus(config.test_path, reading, labels=False, must_exist=False))
+        if not len(speakers := Speakers.load(known, job.system)):
             raise InputError(f"{known}: holds no speakers")
-        corpus, stored = read_corpus(config.test_path, reading, labels=False, must_exist=False), models.checksum(model)
         dataset = Dataset.of("test", corpus, job.run, forgives=True)
-        inputs = fingerprint("identify", stored, file_checksum(known), dataset.key, config.unknown_prior)
-        job.claim(Claim("identify", inputs, [IDENTIFIED], [model, known, config.test_path], stored))
-        found = _rows(speakers, dataset, config, reading) if dataset.entries else {}
-        if not job.run.world.leads:
+        inputs = file_checksum(known), dataset.key, config.unknown_prior
+        job.claim_results("identify", [IDENTIFIED], *inputs, reads=[known, config.test_path])
+        usable = _rows(job, speakers, dataset, config, reading) if dataset.entries else {}
+        if not job.leads:
             return
-        rows = [found.get(one.id) or Row(one.id, cause=dataset.problems[one.id]) for one in corpus.utterances]
-        write_csv(out.stage(IDENTIFIED), Row._fields, rows)
-        out.commit()
+        ids = [utterance.id for utterance in corpus.utterances]
+        rows = [usable.get(name) or Row(name, cause=dataset.problems[name]) for name in ids]
+        write_csv(job.out.stage(IDENTIFIED), Row._fields, rows)
+        job.out.commit()
         if causes := [row.cause for row in rows if row.cause]:
-            console.say(first_few(causes, "\n"))
+            job.console.say(first_few(causes, "\n"))
         named = sum(row.speaker is not None for row in rows)
-        counts = f"{named:,} named, {len(found) - named:,} unknown, {len(causes):,} unusable"
-        console.say(f"Wrote {len(rows):,} recordings to {out.path / IDENTIFIED}: {counts}")
+        counts = f"{named:,} named, {len(usable) - named:,} unknown, {len(causes):,} unusable"
+        job.console.say(f"Wrote {len(rows):,} recordings to {job.out.path / IDENTIFIED}: {counts}")
 
 
-def _embed_and_check_all(system: IVectorSystem, dataset: Dataset) -> tuple[EmbeddedCorpus, list[bool]]:
-    """The usable recordings, and whether each seems to hold several speakers, from one pass."""
-    if dataset.kind == "embeddings" or not (check := SeveralSpeakers.of(system)):
-        (found,) = embed_for([system], dataset, speech_check_of(system))
-        return found, [False] * len(found.utterances)
-    if dataset.run.world.leads:
-        analyzer_of(system).warn_if_narrow(dataset.rates)
-    found = embed_dataset(dataset, measures_of(system) + check, system.detector, guard=speech_check_of(system))
-    *items, flags = found.embeddings.items
-    return found._replace(embeddings=embeddings_from(system, items, found.embeddings.conditions)), flags[
-        :, 0
-    ].bool().tolist()
-
-
-def _rows(speakers: Speakers, dataset: Dataset, config: Config, reading: ReadingOptions) -> dict[str, Row]:
+def _rows(job: Job, speakers: Speakers, dataset: Dataset, config: Config, reading: ReadingOptions) -> dict[str, Row]:
     """Of the usable recordings, by id."""
-    embedded, flags = _embed_and_check_all(speakers.system, dataset)
+    embedded, flags = job.embed_and_check(dataset)
     if not len(tests := embedded.embeddings):
         return {}
     answers, rows = speakers.identify_each(tests, 1, config.unknown_prior), {}
-    cautions = weak_evidence(speakers.system, tests, [found.ranking[0].score for found in answers])
-    for utterance, found, seconds, has_several, caution in zip(
+    cautions = weak_evidence(speakers.system, tests, [answer.ranking[0].score for answer in answers])
+    for utterance, answer, seconds, has_several, caution in zip(
         embedded.utterances, answers, tests.speech_seconds.tolist(), flags, cautions, strict=True
     ):
-        notes = [_ONLY_CLOSEST if found.probability is None else caution]
+        notes = [_ONLY_RANKED if answer.probability is None else caution]
         if has_several:
-            own_file = config.test_path / utterance.id  # In a folder of audio, the one file can be diarized alone.
-            data = config.test_path if utterance.origin or not own_file.is_file() else own_file
-            notes.append(config.several_speakers_caution(speakers.system, "It", data, reading))
+            data = file_or_corpus(utterance, config.test_path)
+            notes.append(config.caution_of_several(speakers.system, "It", data, reading))
         rows[utterance.id] = Row(
             id=utterance.id,
-            speaker=found.speaker,
-            probability=None if found.probability is None else round(found.probability, 4),
+            speaker=answer.speaker,
+            probability=None if answer.probability is None else round(answer.probability, 4),
             speech_seconds=None if math.isnan(seconds) else round(seconds, 2),
-            closest=found.ranking[0].name,
-            score=round(found.ranking[0].score, 4),
+            closest=answer.ranking[0].name,
+            score=round(answer.ranking[0].score, 4),
             several_speakers="yes" if has_several else None,
             caution=" ".join(filter(None, notes)),
         )

@@ -31,4 +31,4 @@ def run(config: Config) -> None:
     with out:
         out.claim(Claim("import_kaldi", identity, RESULT_FILES, model=identity, stores_model=True))
         out.commit(system)
-    Console().say("\n".join([*describe_model(system), f"Stored the model in {out.path / MODEL}"]))
+    Console().say(*describe_model(system), f"Stored the model in {out.path / MODEL}")

@@ -1,11 +1,13 @@
-"""Describe a stored model, or a data set and its unusable files.
+"""Describe a stored model, a file of enrolled speakers, or a data set and its unusable files.
 
 ivector-torch inspect model=RUN/model
+ivector-torch inspect speakers=FILE
 ivector-torch inspect data.eval=DATA
 """
 
+import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import field
 from pathlib import Path
 from typing import Any
@@ -20,53 +22,52 @@ from ivector_torch.io.lists.listings import Embedding
 from ivector_torch.model.combiners import GENDERS
 from ivector_torch.model.embedders import StatisticsExtractor
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.runs.console import Console
+from ivector_torch.runs.console import Console, format_table
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import check_audio
 from ivector_torch.runs.run import RunOptions, start_run
-from ivector_torch.store import models
+from ivector_torch.store import models, speakers_file
 
 
 @option_set
 class Config:
     model: str | None = None  # a stored model to describe, or `bundled`
+    speakers: str | None = None  # a file of enrolled speakers to list
     data: TrainData = field(default_factory=TrainData)
 
 
 def run(config: Config) -> None:
     corpora = {f"data.{key}": path for key in ("train", "adapt", "eval") if (path := getattr(config.data, key))}
-    if not (config.model or corpora):
-        raise InputError("model or data.eval is missing: it names what to describe")
+    if not (config.model or config.speakers or corpora):
+        raise InputError("model, speakers or data.eval is missing: it names what to describe")
     if config.model:
         folder = models.model_folder(config.model)
         system, version = IVectorSystem.load(folder), models.read_description(folder)["format_version"]
-        Console().say("\n".join([f"{config.model}: format version {version}", *describe_model(system)]))
+        Console().say(f"{config.model}: format version {version}", *describe_model(system))
+    if config.speakers:
+        Console().say(*_speaker_lines(Path(config.speakers).expanduser()))
     for name, path in corpora.items():
-        Console().say("\n".join(_data_lines(name, Path(path).expanduser(), config.data)))
+        Console().say(*_data_lines(name, Path(path).expanduser(), config.data))
 
 
 def describe_model(system: IVectorSystem) -> list[str]:
     megabytes = sum(tensor.nbytes for tensor in tensors_of(system)) / 2**20
-    lines = [
-        f"scores: {'log-likelihood ratios' if system.calibrated else 'not calibrated'}; {megabytes:.1f} MB of tensors"
-    ]
-    for number, part in enumerate(system.subsystems, 1):
+    scores = "log-likelihood ratios" if system.calibrated else "not calibrated"
+    lines = [f"scores: {scores}; {megabytes:.1f} MB of tensors"]
+    for number, view in enumerate(system.subsystems, 1):
         lines.append(f"subsystem {number}" + (f", gender {GENDERS[number - 1]}" if system.gender_dependent else ""))
-        if isinstance(embedder := part.embedder, StatisticsExtractor):
+        if isinstance(embedder := view.embedder, StatisticsExtractor):
             components, dimension = embedder.ubm.means.shape
             lines.append(f"  front end: {_settings(embedder.frontend.options)}")
             rank = f", rank {embedder.dimension}" if embedder.dimension else ""
             lines.append(f"  {components} Gaussians, {dimension} features{rank}")
         else:
             lines.append(f"  reads embeddings of {embedder.dimension} dimensions")
-        lines.append(
-            f"  back end: {type(part.scorer).__name__}" + (f", {part.norm.options.method}-norm" if part.norm else "")
-        )
-    for name, found in system.info.get("data", {}).items():
-        lines.append(
-            f"{name}: "
-            + ", ".join(f"{key} {value:.2f}" if key == "hours" else f"{key} {value}" for key, value in found.items())
-        )
+        norm = f", {view.norm.options.method}-norm" if view.norm else ""
+        lines.append(f"  back end: {type(view.scorer).__name__}{norm}")
+    for name, summary in system.info.get("data", {}).items():
+        facts = (f"{key} {value:.2f}" if key == "hours" else f"{key} {value}" for key, value in summary.items())
+        lines.append(f"{name}: {', '.join(facts)}")
     return lines + notes_on(system)
 
 
@@ -76,6 +77,17 @@ def _settings(options: Any) -> str:
         _settings(v) if hasattr(v, "__dataclass_fields__") else f"{k}={list(v) if isinstance(v, tuple) else v}"
         for k, v in values
     )
+
+
+def _speaker_lines(path: Path) -> list[str]:
+    """Enrolments from vectors, and those in files of version 1, do not record their seconds."""
+    owners, embeddings, *_ = speakers_file.read(path)
+    seconds, rows = defaultdict[str, float](float), [["speaker", "recordings", "seconds of speech"]]
+    for name, speech in zip(owners, embeddings.speech_seconds.tolist() if embeddings else [], strict=True):
+        seconds[name] += speech
+    for name, count in Counter(owners).items():
+        rows.append([name, f"{count:,}", "unknown" if math.isnan(seconds[name]) else f"{seconds[name]:.1f}"])
+    return [f"{path} holds {len(seconds):,} speakers", format_table(rows)]
 
 
 def _data_lines(name: str, path: Path, options: TrainData) -> list[str]:
@@ -92,14 +104,6 @@ def _data_lines(name: str, path: Path, options: TrainData) -> list[str]:
     if rates := Counter(header.rate for _, header, _ in dataset.entries if header.rate):
         lines.append("sample rates: " + ", ".join(f"{rate} Hz ({count:,})" for rate, count in rates.most_common()))
     sizes = sorted(Counter(u.speaker for u in corpus.utterances if u.speaker is not None).values())
-    each = (
-        f"{len(sizes):,}, with {sizes[0]} to {sizes[-1]} utterances each ({sizes.count(1):,} with one)"
-        if sizes
-        else "no labels"
-    )
-    return [
-        *lines,
-        f"speakers: {each}",
-        f"unusable: {len(dataset.problems):,}",
-        *(f"  {p}" for p in dataset.problems.values()),
-    ]
+    each = f"{len(sizes):,}, with {sizes[0]} to {sizes[-1]} utterances each" if sizes else "no labels"
+    lines.append(f"speakers: {each}" + f" ({sizes.count(1):,} with one)" * bool(sizes))
+    return [*lines, f"unusable: {len(dataset.problems):,}", *(f"  {cause}" for cause in dataset.problems.values())]

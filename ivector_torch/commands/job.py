@@ -1,25 +1,24 @@
-"""What the commands that run a model share: their common keys, a run, an output folder, and cautions."""
+"""The prologue of the commands that run a model: their common keys, the model, a run and an output folder."""
 
-import json
-import math
-import shlex
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
 
 from ivector_torch.backend import Cosine
-from ivector_torch.commands.claim import MODEL, Claim, OutputFolder
-from ivector_torch.commands.outputs import required
+from ivector_torch.commands.claim import MODEL, Claim, OutputFolder, fingerprint
+from ivector_torch.commands.outputs import list_skipped
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.memory import choose_device
-from ivector_torch.core.options import Natural, option_set
+from ivector_torch.core.options import option_set
+from ivector_torch.diarization.several import SeveralSpeakers
 from ivector_torch.io.atomic import followed, remove_partial_files
-from ivector_torch.io.lists.corpus import ReadingOptions
-from ivector_torch.model.embedders import Embeddings
-from ivector_torch.model.scoring import has_unknown_band
+from ivector_torch.io.lists.corpus import Corpus
+from ivector_torch.model.combiners import with_genders
+from ivector_torch.model.extraction import analyzer_of, embeddings_from, measures_of, speech_check_of
 from ivector_torch.model.system import IVectorSystem
+from ivector_torch.runs.dataset import Dataset
+from ivector_torch.runs.passes import EmbeddedCorpus, embed_dataset, embed_for, require_one_extractor
 from ivector_torch.runs.run import Run, RunOptions, joined_world, start_run
 from ivector_torch.store import models
 
@@ -34,17 +33,42 @@ class JobOptions(RunOptions):
     out: str | None = None  # the folder for the results. None: runs/DATE_TIME
 
 
-class Job(NamedTuple):
-    run: Run
-    out: OutputFolder  # only the leading process writes
+class Job:
+    """A command reads its data, claims its results, does the work, stages its files in `out`, and finishes.
+
+    Under torchrun every process does the work, and only the one that `leads` writes.
+    """
+
+    def __init__(self, config: JobOptions, run: Run, out: OutputFolder) -> None:
+        self._config, self.run, self.out = config, run, out
+        self.console, self.leads = run.console, run.world.leads
+
+    @functools.cached_property
+    def model(self) -> Path:
+        return chosen_model(self._config.model)
+
+    @functools.cached_property
+    def system(self) -> IVectorSystem:
+        return IVectorSystem.load(self.model, self.run.device)
+
+    def note_extractor(self, corpus: Corpus) -> None:
+        """If a corpus of vectors names their extractor, the model and its enrolled speakers must be of the same."""
+        self.system.info["embeddings_extractor"] = require_one_extractor(self.system, corpus.utterances)
 
     def load(self, model: str | Path) -> IVectorSystem:
         return IVectorSystem.load(model, self.run.device)
 
+    def claim_results(
+        self, command: str, files: Sequence[str], *inputs: object, reads: Sequence[str | Path | None] = ()
+    ) -> None:
+        """Claim `files`, which the model and `inputs` decide."""
+        stored = models.checksum(self.model)
+        self.claim(Claim(command, fingerprint(command, stored, *inputs), files, [self.model, *reads], stored))
+
     def claim(self, claim: Claim) -> None:
         """Refuse, before the work, a folder in which something would be lost. Training holds it from then on."""
         cache = self.run.cache.folder
-        if self.run.world.leads:
+        if self.leads:
             if cache and claim.stores_model and followed(cache).is_relative_to(followed(self.out.path / MODEL)):
                 raise InputError(f"cache={cache}: lies where the model will be stored")
             self.out.claim(claim, hold=claim.command == "train")
@@ -52,13 +76,35 @@ class Job(NamedTuple):
                 remove_partial_files(cache, *cache.glob("*/"))
         self.run.world.gather(None)  # nobody writes until the leader has tidied up
 
+    def embed_and_check(self, dataset: Dataset) -> tuple[EmbeddedCorpus, list[bool]]:
+        """The usable recordings, and whether each seems to hold several speakers, from one pass."""
+        system = self.system
+        if dataset.kind == "embeddings" or not (check := SeveralSpeakers.of(system)):
+            (embedded,) = embed_for([system], dataset, speech_check_of(system))
+            return embedded, [False] * len(embedded.utterances)
+        if self.leads:
+            analyzer_of(system).warn_if_narrow(dataset.rates)
+        embedded = embed_dataset(dataset, measures_of(system) + check, system.detector, guard=speech_check_of(system))
+        *items, flags = embedded.embeddings.items
+        embeddings = embeddings_from(system, items, embedded.embeddings.conditions)
+        if system.gender_dependent:
+            embeddings = with_genders(embeddings, [utterance.gender for utterance in embedded.utterances])
+        return embedded._replace(embeddings=embeddings), flags[:, 0].bool().tolist()
+
+    def finish(self, dataset: Dataset, written: str) -> None:
+        """List what was left out, give the staged files their names, and say what they hold."""
+        if self.leads:
+            list_skipped(self.out, self.console, list(dataset.problems.values()))
+            self.out.commit()
+            self.console.say(f"Wrote {written}")
+
 
 @contextmanager
 def open_job(config: JobOptions, needs_cache: bool = False) -> Iterator[Job]:
     with joined_world(config.device) as world, OutputFolder(config.out, getattr(config, "overwrite", False)) as out:
         cache = world.gather(out.path / "cache" if world.leads else None)[0] if needs_cache else None
         with start_run(config, cache, True, world) as run:
-            yield Job(run, out)
+            yield Job(config, run, out)
 
 
 def chosen_model(model: str | None, prints_json: bool = False) -> Path:
@@ -77,62 +123,3 @@ def notes_on(system: IVectorSystem) -> list[str]:
         return notes
     is_unlabelled = system.info.get("data", {}).get("data.train", {}).get("speakers") == 0
     return [*notes, _UNLABELLED if is_unlabelled and isinstance(system.scorer, Cosine) else _UNCALIBRATED]
-
-
-_WEAK_ODDS, _SHORT_SECONDS = 10, 3.0
-
-
-@option_set
-class QuestionOptions:
-    model: str | None = None  # a stored model, such as RUN/model, or `bundled`. None: the bundled one
-    speakers: str | None = None  # the file of enrolled speakers
-    test: str | None = None  # the recording in question
-    channel: Natural | None = None  # of recordings with several, from 0
-    format: Literal["text", "json"] = "text"  # of the answer about one recording: text or json
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-
-    @property
-    def test_path(self) -> Path:
-        return required(self.test, "test", "the recording to test")
-
-    def load(self) -> IVectorSystem:
-        return IVectorSystem.load(chosen_model(self.model, self.format == "json"), choose_device(self.device))
-
-    def several_speakers_caution(
-        self, system: IVectorSystem, name: str | Path, data: str | Path, reading: ReadingOptions
-    ) -> str:
-        """About the recording `name`, with the command line that diarizes `data` as it was read here."""
-        keys = {"data.eval": data, "model": self.model, "speakers": self.speakers if system.calibrated else None}
-        keys |= {f"data.{key}": json.dumps(value) for key, value in vars(reading).items() if value is not False}
-        typed = shlex.join(f"{key}={value}" for key, value in keys.items() if value not in (None, "null"))
-        return (
-            f"{name} seems to hold more than one speaker, so the answer may be about either or neither. "
-            f"To see who speaks when: ivector-torch diarize {typed}"
-        )
-
-
-def print_json(answer: dict[str, Any]) -> None:
-    """On one line, so that the answers of many commands make a JSON Lines file."""
-    print(json.dumps(answer, allow_nan=False))
-
-
-def weak_evidence(system: IVectorSystem, recordings: Embeddings, scores: list[float]) -> list[str | None]:
-    """For each score, why it should not be relied on, if it should not.
-
-    There is a recording for each score, or there is one score that rests on all the recordings.
-    """
-    bands = recordings.bands.where(has_unknown_band(system, recordings), math.inf).view(len(scores), -1).amin(1)
-    are_short = (recordings.speech_seconds < _SHORT_SECONDS).view(len(scores), -1).any(1)
-    is_calibrated = system.calibrated
-
-    def caution(score: float, unknown_band: float, is_short: bool) -> str | None:
-        if math.isfinite(unknown_band):
-            return (
-                f"The evidence is weak: the speech ends at {unknown_band:.0f} Hz, and the model has not seen such a "
-                "narrow band. Adapt or calibrate it on audio like this."
-            )
-        if is_calibrated and abs(score) < math.log(_WEAK_ODDS):
-            return f"The evidence is weak: it is less than {_WEAK_ODDS} to 1.{' More speech would help.' * is_short}"
-        return None
-
-    return list(map(caution, scores, bands.tolist(), are_short.tolist()))

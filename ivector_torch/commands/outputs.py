@@ -43,27 +43,23 @@ def publish(
     system: "IVectorSystem | None" = None,
 ) -> None:
     """Print and write the results, and store `system`. The plain cosine's and the unadapted one come first."""
-    measured, written = [result for result in results if result.metrics], set()
+    measured = [result for result in results if result.metrics]
     if measured:
         console.say("\n" + format_table(results_table(measured)) + "\n")
-
-    def partial(name: str) -> Path:
-        written.add(name)
-        return out.stage(name)
-
     shifts = system.info.get("shifts", {}) if system else {}
     page = render_report(trials, measured, console.objectives, console.timings, notes, shifts)
-    partial("report.html").write_text(page, encoding="utf-8")
+    out.stage("report.html").write_text(page, encoding="utf-8")
     if trials is not None and with_scores:
-        for name, result in zip(SCORE_FILES, [one for one in reversed(results) if one.name != COSINE], strict=False):
-            write_scores(partial(name), trials, result.scores)
+        systems = [result for result in reversed(results) if result.name != COSINE]
+        for name, result in zip(SCORE_FILES, systems, strict=False):
+            write_scores(out.stage(name), trials, result.scores)
     if measured:
         metrics = measured[-1].metrics | {result.name: result.metrics for result in measured[:-1]}
-        partial("metrics.json").write_text(json.dumps(metrics, indent=1) + "\n")
+        out.stage("metrics.json").write_text(json.dumps(metrics, indent=1) + "\n")
     out.commit(system)
     if system is not None:
         console.say(f"Stored the model in {out.path / MODEL}")
-    console.say(f"Wrote {', '.join(name for name in RESULT_FILES if name in written)} to {out.path}")
+    console.say(f"Wrote {', '.join(name for name in RESULT_FILES if name in out.staged)} to {out.path}")
 
 
 def results_table(results: list[Result]) -> list[list[str]]:
@@ -84,6 +80,6 @@ def results_table(results: list[Result]) -> list[list[str]]:
     if "spoofs" in first:
         spoofs = f"EER % against {first['spoofs']['trials']:,} spoofs"
         rows.append([spoofs, *(f"{100 * metrics['spoofs']['eer']:.2f}" for metrics in columns)])
-    for name in [name for name, found in first["conditions"].items() if found["eer"] is not None][:_CONDITIONS_PRINTED]:
+    for name in [name for name, part in first["conditions"].items() if part["eer"] is not None][:_CONDITIONS_PRINTED]:
         rows.append([f"EER % for {name}", *(f"{100 * metrics['conditions'][name]['eer']:.2f}" for metrics in columns)])
     return rows

@@ -6,14 +6,13 @@ ivector-torch score model=RUN/model data.eval=EVAL data.trials=FILE out=DIR
 from collections.abc import Mapping
 from dataclasses import field
 
-from ivector_torch.commands.claim import Claim, fingerprint
-from ivector_torch.commands.job import JobOptions, chosen_model, notes_on, open_job
+from ivector_torch.commands.claim import fingerprint
+from ivector_torch.commands.job import JobOptions, notes_on, open_job
 from ivector_torch.commands.outputs import COSINE, RESULT_FILES, SKIPPED, list_skipped, publish, required
 from ivector_torch.core.options import option_set
 from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, summarize
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.store import models
 from ivector_torch.training.backends import are_pretrained, plain_cosine
 from ivector_torch.training.scoring import TrialOptions, TrialSet
 
@@ -31,18 +30,16 @@ class Config(JobOptions):
 
 
 def run(config: Config) -> None:
-    data, model = required(config.data.eval, "data.eval", "the audio to score"), chosen_model(config.model)
+    data = required(config.data.eval, "data.eval", "the audio to score")
     with open_job(config) as job:
-        system, stored = job.load(model), models.checksum(model)
-        tests = TrialSet.read(data, config.data, job.run, system.gender_dependent)
-        inputs = fingerprint("score", stored, fingerprint_of(tests), config.metrics)
-        job.claim(Claim("score", inputs, (*RESULT_FILES, SKIPPED), [model, data, config.data.trials], stored))
-        for note in (notes := notes_on(system)):
-            job.run.console.say(note)
-        results = evaluate_systems(tests, {"result": system}, config.metrics)
-        if job.run.world.leads:
-            list_skipped(job.out, job.run.console, list(tests.dataset.problems.values()))
-            publish(job.out, job.run.console, tests.protocol.trials, results, notes)
+        tests, notes = TrialSet.read(data, config.data, job.run, job.system.gender_dependent), notes_on(job.system)
+        inputs = fingerprint_of(tests), config.metrics
+        job.claim_results("score", (*RESULT_FILES, SKIPPED), *inputs, reads=[data, config.data.trials])
+        job.console.say(*notes)
+        results = evaluate_systems(tests, {"result": job.system}, config.metrics)
+        if job.leads:
+            list_skipped(job.out, job.console, list(tests.dataset.problems.values()))
+            publish(job.out, job.console, tests.protocol.trials, results, notes)
 
 
 def fingerprint_of(tests: TrialSet) -> str:

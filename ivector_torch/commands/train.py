@@ -25,9 +25,9 @@ from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.passes import check_audio, require_one_extractor
 from ivector_torch.runs.run import Run
 from ivector_torch.simulation import synthetic
-from ivector_torch.training.adapt import changes_scoring, check_adaptable
-from ivector_torch.training.fit import plan
-from ivector_torch.training.recipe import Recipe, inherited_recipe, keys_of, recipe_of
+from ivector_torch.training.adapt import adapt, changes_scoring, check_adaptable
+from ivector_torch.training.fit import fit, plan, refit
+from ivector_torch.training.recipe import Keys, Recipe, inherited_recipe, keys_of, recipe_of
 from ivector_torch.training.scoring import TrialSet
 from ivector_torch.training.sizes import sample_rate_for
 
@@ -52,8 +52,8 @@ def run(config: Config, chosen: Collection[str] = ()) -> None:
     """`chosen` names the keys and groups that the user set. With `model`, the others come from the stored model."""
     _check_keys(config)
     with open_job(config, needs_cache=True) as job:
-        stored, console = job.load(config.model) if config.model else None, job.run.console
-        recipe = _recipe(config, chosen, stored)
+        stored, keys = job.system if config.model else None, keys_of(config)
+        recipe = inherited_recipe(stored.info, _only(keys, {"adapt", *chosen})) if stored else recipe_of(keys)
         data = config.data if config.data.train or stored else _synthetic_data(job.run, recipe)
         tests = TrialSet.read(data.eval, data, job.run, recipe.gender_dependent) if data.eval else None
         source, new = _read(data, recipe, job.run)
@@ -64,54 +64,45 @@ def run(config: Config, chosen: Collection[str] = ()) -> None:
         reads = data.train, data.adapt, data.eval, data.trials
         job.claim(Claim("train", inputs, (*RESULT_FILES, SKIPPED), reads, fingerprint, stores_model=True))
         notes = [SYNTHETIC] * (data is not config.data or bool(stored and SYNTHETIC in stored.info.get("notes", ())))
-        for note in notes:
-            console.say(note)
+        job.console.say(*notes)
 
         systems = _systems(recipe, stored, source, new)
         final = list(systems.values())[-1]
-        for note in notes_on(final):
-            console.say(note)
+        job.console.say(*notes_on(final))
         final.info |= {"fingerprint": fingerprint, "notes": notes + final.info["notes"]}
         results = evaluate_systems(tests, systems, config.metrics) if tests else []
-        if job.run.world.leads:
+        if job.leads:
             read = [*datasets, tests.dataset] if tests else datasets
-            list_skipped(
-                job.out, console, list(dict.fromkeys(cause for one in read for cause in one.problems.values()))
-            )
-            publish(job.out, console, tests.protocol.trials if tests else None, results, notes_on(final), system=final)
+            causes = dict.fromkeys(cause for dataset in read for cause in dataset.problems.values())
+            list_skipped(job.out, job.console, list(causes))
+            publish(job.out, job.console, tests and tests.protocol.trials, results, notes_on(final), system=final)
 
 
 def _systems(
     recipe: Recipe, stored: IVectorSystem | None, source: Dataset | None, new: Dataset | None
 ) -> dict[str, IVectorSystem]:
     """By the names that the results show: the unadapted system, and then the adapted one."""
-    options = {key: value for key, value in keys_of(recipe).items() if not key.startswith("adapt.")}
     if stored is None:
         assert source
-        system = IVectorSystem.fit(source, options=options)
+        system = fit(source, plan(source, recipe.without_adaptation()))
     elif source and (not new or changes_scoring(recipe, stored)):
-        system = stored.refit(source, options=options)
+        system = refit(stored, source, recipe.without_adaptation())
     else:
         system = stored
     if not new:
         return {"result": system}
-    return {
-        "unadapted": system,
-        " + ".join(recipe.adapt.stages): system.adapt(new, None, source, options=keys_of(recipe)),
-    }
+    return {"unadapted": system, " + ".join(recipe.adapt.stages): adapt(system, new, source, recipe)}
 
 
-def _recipe(config: Config, chosen: Collection[str], stored: IVectorSystem | None) -> Recipe:
-    keys, named = keys_of(config), {"adapt", *chosen}
-    if stored is None:
-        return recipe_of(keys)
-    return inherited_recipe(stored.info, {key: keys[key] for key in keys if {key, key.split(".")[0], "recipe"} & named})
+def _only(keys: Keys, chosen: set[str]) -> Keys:
+    """Choosing a group sets all the keys of its section, and choosing a recipe sets all."""
+    return {key: value for key, value in keys.items() if {key, key.partition(".")[0], "recipe"} & chosen}
 
 
 def _check_keys(config: Config) -> None:
     """Refuse combinations that leave something out, or that would silently ignore a key."""
     data, stages = config.data, config.adapt.stages
-    if not data.train and config.model and (config.adapt.needs_source or not stages):
+    if not data.train and config.model and not stages:
         raise InputError("data.train is missing: it names the source data, on which the back end is trained again")
     if not data.train and not config.model and (data.adapt or data.eval or data.trials):
         raise InputError("data.train is missing: it names the source data, and the synthetic corpus is never mixed in")
@@ -146,8 +137,8 @@ def _settle(
     datasets = [dataset for dataset in (source, new, tests.dataset if tests else None) if dataset]
     kinds = {dataset.kind for dataset in datasets}
     if len(kinds) > 1 and (stored is None or "embeddings" in kinds):
-        found = ", ".join(f"{dataset.name} is {dataset.kind}" for dataset in datasets)
-        raise InputError(f"the data must all be of one kind, but {found}")
+        listed = ", ".join(f"{dataset.name} is {dataset.kind}" for dataset in datasets)
+        raise InputError(f"the data must all be of one kind, but {listed}")
     require_one_extractor(stored, (utterance for dataset in datasets for utterance in dataset.utterances))
     if new:
         check_adaptable(recipe, source, new, stored)

@@ -5,19 +5,50 @@ ivector-torch verify model=RUN/model enroll=A.wav test=B.wav prior=0.1 format=js
 ivector-torch verify speakers=FILE enroll=NAME test=B.wav
 """
 
+import json
 import math
+import shlex
+from dataclasses import fields
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from ivector_torch.commands.job import QuestionOptions, print_json, weak_evidence
+from ivector_torch.commands.job import chosen_model
+from ivector_torch.commands.outputs import required
 from ivector_torch.core.errors import InputError, printable
-from ivector_torch.core.options import Probability, as_tuple, option_set
+from ivector_torch.core.memory import choose_device
+from ivector_torch.core.options import Natural, Probability, as_tuple, option_set
 from ivector_torch.diarization.several import embed_and_check
 from ivector_torch.io.lists.corpus import ReadingOptions
+from ivector_torch.io.lists.listings import Utterance
 from ivector_torch.model.embedders import Embeddings
-from ivector_torch.model.scoring import score_one
+from ivector_torch.model.scoring import has_unknown_band, score_one
 from ivector_torch.model.speakers import Speakers
+from ivector_torch.model.system import IVectorSystem
+
+_WEAK_ODDS, _SHORT_SECONDS = 10, 3.0
+
+
+@option_set
+class QuestionOptions:
+    """The keys that `identify` shares."""
+
+    model: str | None = None  # a stored model, such as RUN/model, or `bundled`. None: the bundled one
+    speakers: str | None = None  # the file of enrolled speakers
+    test: str | None = None  # the recording in question
+    channel: Natural | None = None  # of recordings with several, from 0
+    format: Literal["text", "json"] = "text"  # of the answer about one recording: text or json
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+
+    @property
+    def test_path(self) -> Path:
+        return required(self.test, "test", "the recording to test")
+
+    def load(self) -> IVectorSystem:
+        return IVectorSystem.load(chosen_model(self.model, self.format == "json"), choose_device(self.device))
+
+    def caution_of_several(self, system: IVectorSystem, name: str | Path, data: Path, reading: ReadingOptions) -> str:
+        return several_speakers_caution(name, data, reading, self.model, self.speakers if system.calibrated else None)
 
 
 @option_set
@@ -42,19 +73,15 @@ class Answer(NamedTuple):
 def run(config: Config) -> None:
     enrolled = as_tuple(config.enroll)
     if not enrolled or (config.speakers and len(enrolled) > 1):
-        raise InputError(
-            "enroll is missing: it names recordings of the speaker, or with speakers= one enrolled speaker"
-        )
+        raise InputError("enroll is missing: it names the speaker's recordings, or with speakers= one enrolled speaker")
     test, system = config.test_path, config.load()
     known = Speakers.load(Path(config.speakers).expanduser(), system) if config.speakers else None
     paths = [*(Path(path).expanduser() for path in enrolled if known is None), test]
     embedded, flags = embed_and_check(system, paths, channel=config.channel)
     speaker, tested = embedded[:-1] if known is None else known.embeddings_of(enrolled[0]), embedded[-1:]
     score, reading = score_one(system, speaker, tested), ReadingOptions(channel=config.channel)
-    cautions = [
-        *(config.several_speakers_caution(system, path, path, reading) for path in compress(paths, flags)),
-        *weak_evidence(system, Embeddings.concatenate([speaker, tested]), [score]),
-    ]
+    cautions = [config.caution_of_several(system, path, path, reading) for path in compress(paths, flags)]
+    cautions += filter(None, weak_evidence(system, Embeddings.concatenate([speaker, tested]), [score]))
     log_odds = score - system.threshold(config.prior) if system.calibrated else None
     seconds = [round(float(side.speech_seconds.sum()), 2) for side in (speaker, tested)]
     answer = Answer(
@@ -65,7 +92,7 @@ def run(config: Config) -> None:
         enrolled_speech_seconds=None if math.isnan(seconds[0]) else seconds[0],
         speech_seconds=seconds[1],
         several_speakers=any(flags),
-        cautions=list(filter(None, cautions)),
+        cautions=cautions,
     )
     if config.format == "json":
         print_json(answer._asdict())
@@ -82,3 +109,48 @@ def _as_text(answer: Answer) -> str:
         lines = [f"log-likelihood ratio: {answer.score:.4f}", f"decision: {decision} ({chance})"]
     enrolled = "" if answer.enrolled_speech_seconds is None else f"{answer.enrolled_speech_seconds:.1f} s enrolled, "
     return "\n".join([*lines, f"speech: {enrolled}{answer.speech_seconds:.1f} s tested", *answer.cautions])
+
+
+def several_speakers_caution(
+    name: str | Path, data: str | Path, reading: ReadingOptions, model: str | None, speakers: str | None = None
+) -> str:
+    """About the recording `name`, with the command line that diarizes `data` as it was read here."""
+    keys = {"data.eval": data, "model": model, "speakers": speakers}
+    keys |= {f"data.{key.name}": json.dumps(getattr(reading, key.name)) for key in fields(ReadingOptions)}
+    typed = shlex.join(f"{key}={value}" for key, value in keys.items() if value not in (None, "null", "false"))
+    return (
+        f"{name} seems to hold more than one speaker, so an answer may be about either or neither. "
+        f"To see who speaks when: ivector-torch diarize {typed}"
+    )
+
+
+def file_or_corpus(utterance: Utterance, corpus: Path) -> Path:
+    """What to diarize in order to hear an utterance. In a folder of audio, that is the one file."""
+    return corpus / utterance.id if not utterance.origin and (corpus / utterance.id).is_file() else corpus
+
+
+def print_json(answer: dict[str, Any]) -> None:
+    """On one line, so that the answers of many commands make a JSON Lines file."""
+    print(json.dumps(answer, allow_nan=False))
+
+
+def weak_evidence(system: IVectorSystem, recordings: Embeddings, scores: list[float]) -> list[str | None]:
+    """For each score, why it should not be relied on, if it should not.
+
+    There is a recording for each score, or there is one score that rests on all the recordings.
+    """
+    bands = recordings.bands.where(has_unknown_band(system, recordings), math.inf).view(len(scores), -1).amin(1)
+    are_short = (recordings.speech_seconds < _SHORT_SECONDS).view(len(scores), -1).any(1)
+    is_calibrated = system.calibrated
+
+    def caution(score: float, unknown_band: float, is_short: bool) -> str | None:
+        if math.isfinite(unknown_band):
+            return (
+                f"The evidence is weak: the speech ends at {unknown_band:.0f} Hz, and the model has not seen such a "
+                "narrow band. Adapt or calibrate it on audio like this."
+            )
+        if is_calibrated and abs(score) < math.log(_WEAK_ODDS):
+            return f"The evidence is weak: it is less than {_WEAK_ODDS} to 1.{' More speech would help.' * is_short}"
+        return None
+
+    return list(map(caution, scores, bands.tolist(), are_short.tolist()))

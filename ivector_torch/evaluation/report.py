@@ -6,11 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from scipy.special import expit, ndtr, ndtri
 
 from ivector_torch.core.trials import Label, Trials
@@ -18,100 +14,10 @@ from ivector_torch.evaluation.metrics import PRESETS, DetectionCurve
 
 # Users' names stay text: nothing between dollar signs is typeset, and the letters are not turned into outlines.
 _STYLE: Any = {"svg.fonttype": "none", "text.parse_math": False, "svg.hashsalt": "report", "font.size": 9}
-_STYLE |= {
-    "axes.grid": True,
-    "grid.color": "#e6eaf0",
-    "axes.axisbelow": True,
-    "xtick.bottom": False,
-    "ytick.left": False,
-}
+_STYLE |= {"axes.grid": True, "grid.color": "#e6eaf0", "axes.axisbelow": True}
 _DET_TICKS = np.array([0.01, 0.1, 1, 2, 5, 10, 20, 40, 60, 80])  # percent
 _DET_POINTS = 1500
 _LEAST_IN_BIN = 10  # trials, for a point of the calibration chart
-
-
-def _axes(x_label: str, y_label: str) -> Axes:
-    axes = Figure((4.6, 3.6)).add_axes((0.15, 0.13, 0.82, 0.84))
-    axes.set(xlabel=x_label, ylabel=y_label)
-    return axes
-
-
-def _svg(axes: Axes, lines: Mapping[str, Any], corner: Any) -> str:
-    if any(lines):
-        axes.legend(list(lines.values()), list(lines), loc=corner, fontsize=8)
-    text = io.StringIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
-        axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))  # type: ignore[union-attr]
-    return text.getvalue()[text.getvalue().index("<svg") :]
-
-
-def _probit(rates: Any) -> np.ndarray:
-    return ndtri(np.clip(rates, 1e-9, 1 - 1e-9))
-
-
-@matplotlib.rc_context(_STYLE)
-def det_chart(curves: Mapping[str, DetectionCurve]) -> str:
-    """A circle marks each EER, and a square the operating point: a score of 0, which decides at a prior of 0.5."""
-    axes, lines = _axes("false accepts, %", "misses, %"), {}
-    for name, curve in curves.items():
-        miss, false_alarm = curve.rates.miss, curve.rates.false_alarm
-        levels = ndtr(np.linspace(-5, 5, _DET_POINTS))  # even steps on the chart, so the tails keep their points
-        kept = np.concatenate([miss.searchsorted(levels), (1 - false_alarm).searchsorted(levels)])
-        kept = np.unique(np.concatenate([kept - 1, kept]))
-        (lines[name],) = axes.plot(_probit(false_alarm[kept]), _probit(miss[kept]))
-        for marker, (y, x) in (("o", (curve.eer(),) * 2), ("s", curve.errors_at(0))):
-            axes.plot(_probit(x), _probit(y), marker, color=lines[name].get_color())
-    for name, marker in (("EER", "o"), ("score 0", "s")):
-        (lines[name + " " * (name in lines)],) = axes.plot([], [], marker, color="grey")
-    ticks, names = _probit(_DET_TICKS / 100), [f"{tick:g}" for tick in _DET_TICKS]
-    axes.set(xticks=ticks, xticklabels=names, yticks=ticks, yticklabels=names, xlim=ticks[[0, -1]], ylim=ticks[[1, -1]])
-    return _svg(axes, lines, "upper right")
-
-
-def _histograms(curve: DetectionCurve, bins: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The edges, and the targets' and the non-targets' counts."""
-    ends = [
-        scores[int(share * (len(scores) - 1))] for scores in curve.classes if len(scores) for share in (0.002, 0.998)
-    ]
-    edges = np.linspace(min(ends), max(ends) + 1e-6 * max(1, abs(max(ends))), bins + 1)
-    counts = np.diff([scores.searchsorted(edges) for scores in curve.classes])
-    return edges, counts[Label.TARGET], counts.sum(0) - counts[Label.TARGET]
-
-
-@matplotlib.rc_context(_STYLE)
-def score_chart(curve: DetectionCurve) -> str:
-    axes, (edges, targets, nontargets) = _axes("score", "trials per bin, %"), _histograms(curve, 60)
-    shares = {"non-targets": nontargets / curve.nontargets, "targets": targets / curve.targets}
-    return _svg(
-        axes, {name: axes.stairs(100 * own, edges, linewidth=1.5) for name, own in shares.items()}, "upper right"
-    )
-
-
-@matplotlib.rc_context(_STYLE)
-def calibration_chart(curves: Mapping[str, DetectionCurve]) -> str:
-    """The probability that the scores claim at a prior of 0.5, beside the one that the trials show."""
-    axes = _axes("claimed probability of the same speaker", "observed probability")
-    lines = {"calibrated": axes.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)[0]}
-    for name, curve in curves.items():
-        edges = np.array([-np.inf, *np.arange(-4, 4.1, 0.5), np.inf])
-        counts = np.diff([scores.searchsorted(edges) for scores in curve.classes])
-        filled = counts.sum(0) >= _LEAST_IN_BIN
-        targets = counts[Label.TARGET, filled] / curve.targets
-        nontargets = (counts.sum(0) - counts[Label.TARGET])[filled] / curve.nontargets
-        (lines[name],) = axes.plot(expit(np.arange(-4.25, 4.3, 0.5))[filled], targets / (targets + nontargets), ".-")
-    return _svg(axes, lines, "upper left")
-
-
-@matplotlib.rc_context(_STYLE)
-def objective_chart(curves: Mapping[str, Sequence[float]]) -> str:
-    """Each curve is drawn from its first value, since views with other features have other scales."""
-    axes = _axes("iteration", "gain in log-likelihood")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    lines = {name: axes.plot(np.arange(len(own)) + 1, np.subtract(own, own[0]))[0] for name, own in curves.items()}
-    return _svg(axes, lines, "best")
-
-
 _MOST_CURVES = 8  # a condition with more values gets no chart
 
 
@@ -121,11 +27,16 @@ class Result(NamedTuple):
     metrics: dict[str, Any]  # empty without a key
 
 
+class _Line(NamedTuple):
+    name: str  # in the legend, unless it is empty
+    x: Any
+    y: Any
+    style: str = "-"  # matplotlib's format, such as C1o for circles in the second colour
+
+
 def template(name: str) -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    return environment.get_template(name)
+    loader = jinja2.PackageLoader(__package__, ".")
+    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True).get_template(name)
 
 
 def render_report(
@@ -136,33 +47,102 @@ def render_report(
     notes: Sequence[str],
     shifts: Mapping[str, Any],
 ) -> str:
-
+    """`results` are those that have metrics."""
+    charts, condition_charts = {}, {}
     if results and trials is not None:
-        results = [result._replace(scores=result.scores[trials.bona_fide]) for result in results]
-        trials = trials.without_spoofs()
-    figures, condition_figures = {}, {}
-    if results and trials is not None and (labels := trials.labels) is not None:
-        curves = {result.name: DetectionCurve(result.scores, labels) for result in results}
-        figures = {"DET curve": det_chart(curves), "Calibration": calibration_chart(curves)}
-        figures |= {f"Scores: {name}": score_chart(curve) for name, curve in curves.items()}
-        for column, (values, codes) in trials.conditions.items():
-            masks = {value: codes == values.index(value) for value in sorted(values[:_MOST_CURVES]) if value}
-            masks = {value: own for value, own in masks.items() if 0 < (labels[own] == Label.TARGET).sum() < own.sum()}
-            for result in results if len(masks) > 1 and len(values) <= _MOST_CURVES else ():
-                by_value = {value: DetectionCurve(result.scores[own], labels[own]) for value, own in masks.items()}
-                condition_figures[f"DET by {column}: {result.name}"] = det_chart(by_value)
-    by_kind: dict[str, dict[str, Sequence[float]]] = {}
-    for stage, curve in objectives.items():
-        if len(curve) > 1:
-            kind, _, rest = stage.partition(", ")
-            by_kind.setdefault(kind, {})[rest] = curve
+        scores, trials = {result.name: result.scores[trials.bona_fide] for result in results}, trials.without_spoofs()
+        curves = {name: DetectionCurve(values, trials.labels) for name, values in scores.items()}
+        charts = {"DET curve": _det_chart(curves), "Calibration": _calibration_chart(curves)}
+        charts |= {f"Scores: {name}": _score_chart(curve) for name, curve in curves.items()}
+        condition_charts = _condition_charts(trials, scores)
     return template("report.html").render(
         notes=notes,
         shifts=shifts,
         results=results,
         presets=PRESETS,
-        charts=figures,
-        condition_charts=condition_figures,
-        objectives={kind: objective_chart(curves) for kind, curves in by_kind.items()},
+        charts=charts,
+        condition_charts=condition_charts,
+        objectives=_objective_charts(objectives),
         timings=timings,
     )
+
+
+def _det_chart(curves: Mapping[str, DetectionCurve]) -> str:
+    """A circle marks each EER, and a square the operating point: a score of 0, which decides at a prior of 0.5."""
+    lines, levels = [], ndtr(np.linspace(-5, 5, _DET_POINTS))  # even steps on the chart, so the tails keep their points
+    for colour, (name, curve) in enumerate(curves.items()):
+        miss, false_alarm = curve.rates.miss, curve.rates.false_alarm
+        kept = np.concatenate([miss.searchsorted(levels), (1 - false_alarm).searchsorted(levels)])
+        kept = np.unique(np.concatenate([kept - 1, kept]))
+        lines.append(_Line(name, _probit(false_alarm[kept]), _probit(miss[kept]), f"C{colour}-"))
+        for marker, (y, x) in (("o", (curve.eer(),) * 2), ("s", curve.errors_at(0))):
+            lines.append(_Line("", _probit(x), _probit(y), f"C{colour}{marker}"))
+    lines += [_Line("EER", [], [], "ko"), _Line("score 0", [], [], "ks")]
+    ticks, names = _probit(_DET_TICKS / 100), [f"{tick:g}" for tick in _DET_TICKS]
+    scales = {"xticks": ticks, "xticklabels": names, "yticks": ticks, "yticklabels": names}
+    return _svg(lines, "false accepts, %", "misses, %", **scales, xlim=ticks[[0, -1]], ylim=ticks[[1, -1]])
+
+
+def _condition_charts(trials: Trials, scores: Mapping[str, np.ndarray]) -> dict[str, str]:
+    charts, is_target = {}, np.asarray(trials.labels) == Label.TARGET
+    for column, (values, codes) in trials.conditions.items():
+        masks = {value: codes == values.index(value) for value in sorted(values[:_MOST_CURVES]) if value}
+        masks = {value: rows for value, rows in masks.items() if 0 < is_target[rows].sum() < rows.sum()}
+        for name in scores if len(masks) > 1 and len(values) <= _MOST_CURVES else ():
+            curves = {value: DetectionCurve(scores[name][rows], is_target[rows]) for value, rows in masks.items()}
+            charts[f"DET by {column}: {name}"] = _det_chart(curves)
+    return charts
+
+
+def _score_chart(curve: DetectionCurve) -> str:
+    ends = np.concatenate([np.quantile(scores, [0.002, 0.998]) for scores in curve.classes if len(scores)])
+    edges = np.linspace(ends.min(), ends.max() + 1e-6 * max(1, abs(ends.max())), 61)
+    shares = zip(("non-targets", "targets"), _shares(curve, edges), strict=True)
+    steps = [_Line(name, edges.repeat(2), np.pad(100 * share.repeat(2), 1)) for name, share in shares]
+    return _svg(steps, "score", "trials per bin, %")
+
+
+def _calibration_chart(curves: Mapping[str, DetectionCurve]) -> str:
+    """The probability that the scores claim at a prior of 0.5, beside the one that the trials show."""
+    lines, claimed = [_Line("calibrated", [0, 1], [0, 1], "k:")], expit(np.arange(-4.25, 4.3, 0.5))
+    for name, curve in curves.items():
+        nontargets, targets = _shares(curve, np.array([-np.inf, *np.arange(-4, 4.1, 0.5), np.inf]))
+        filled = (nontargets * curve.nontargets + targets * curve.targets).round() >= _LEAST_IN_BIN
+        lines.append(_Line(name, claimed[filled], targets[filled] / (targets + nontargets)[filled], ".-"))
+    return _svg(lines, "claimed probability of the same speaker", "observed probability", "upper left")
+
+
+def _objective_charts(objectives: Mapping[str, Sequence[float]]) -> dict[str, str]:
+    """One for each kind of stage. Curves start from 0, since views with other features have other scales."""
+    kinds: dict[str, list[_Line]] = {}
+    for stage, values in objectives.items():
+        if len(values) > 1:
+            kind, _, name = stage.partition(", ")
+            kinds.setdefault(kind, []).append(_Line(name, np.arange(len(values)) + 1, np.subtract(values, values[0])))
+    return {kind: _svg(lines, "iteration", "gain in log-likelihood", "lower right") for kind, lines in kinds.items()}
+
+
+def _shares(curve: DetectionCurve, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of the non-targets and of the targets, between each two edges."""
+    counts = np.diff([scores.searchsorted(edges) for scores in curve.classes])
+    return (counts.sum(0) - counts[Label.TARGET]) / curve.nontargets, counts[Label.TARGET] / curve.targets
+
+
+def _probit(rates: Any) -> np.ndarray:
+    return ndtri(np.clip(rates, 1e-9, 1 - 1e-9))
+
+
+def _svg(lines: Sequence[_Line], x_label: str, y_label: str, corner: Any = "upper right", **scales: Any) -> str:
+    import matplotlib.figure  # a slow import, which a refused command should not wait for
+
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
+        figure, text = matplotlib.figure.Figure((4.6, 3.6)), io.StringIO()
+        axes = figure.add_axes((0.15, 0.13, 0.82, 0.84))
+        drawn = [(axes.plot(x, y, style)[0], name) for name, x, y, style in lines]
+        axes.locator_params("x", integer=x_label == "iteration")
+        axes.set(xlabel=x_label, ylabel=y_label, **scales)
+        if named := [(line, name) for line, name in drawn if name]:
+            axes.legend(*zip(*named, strict=True), loc=corner, fontsize=8)
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]

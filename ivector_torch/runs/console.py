@@ -1,5 +1,6 @@
 """What a run tells its user: messages, progress bars, tables and the time of each stage."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,9 +20,11 @@ class Console:
     objectives: dict[str, list[float]] = field(default_factory=dict)
     _bar: Any = None
 
-    def say(self, message: str) -> None:
-        if not self.quiet:
-            tqdm.write(printable(message))
+    def say(self, *lines: str) -> None:
+        """Letters that the output's encoding lacks, as a Windows code page does, are spelled out."""
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        if lines and not self.quiet:
+            tqdm.write(printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding))
 
     @contextmanager
     def stage(self, name: str, steps: int | None = None) -> Iterator[None]:

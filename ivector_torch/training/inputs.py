@@ -1,10 +1,11 @@
 """From what a Python caller passes, paths, lists, tensors and options, to datasets in a run of their own."""
 
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.core.options import option_set, validate
+from ivector_torch.io.atomic import locked
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.lists.corpus import Corpus, read_corpus
 from ivector_torch.io.lists.listings import Embedding, Utterance
@@ -27,8 +29,10 @@ from ivector_torch.training.recipe import Keys, Recipe, expand_groups, nested
 from ivector_torch.training.scoring import TrialOptions, TrialSet
 
 Data = Recordings | Dataset  # a path here is anything that data.train takes
-Speakers = Sequence[Hashable] | Tensor | np.ndarray | None
+SpeakerLabels = Sequence[Hashable] | Tensor | np.ndarray | None
+Speakers = SpeakerLabels
 
+_TEMPORARY_PREFIX = "ivector_torch-"
 _LARGEST_EMBEDDING = 4096  # longer rows are waveforms whose sample rate was forgotten
 
 
@@ -47,7 +51,7 @@ class Call(NamedTuple):
     datasets: list[Dataset]  # those read so far
 
     def corpus(
-        self, name: str, data: Recordings, speakers: Speakers, labels: bool = True, genders: bool = False
+        self, name: str, data: Recordings, speakers: SpeakerLabels, labels: bool = True, genders: bool = False
     ) -> Corpus:
         if isinstance(data, str | os.PathLike) and speakers is None:
             return read_corpus(Path(data).expanduser(), self.reading, labels, genders)
@@ -58,13 +62,13 @@ class Call(NamedTuple):
         names = [None] * len(recordings) if speakers is None else _as_text(speakers)
         if not recordings or len(names) != len(recordings):
             raise InputError(f"{name} has {len(recordings):,} recordings, and `speakers` names {len(names):,}")
-        sources = [self._as_source(f"{name} {position}", one) for position, one in enumerate(recordings)]
-        if len({len(one.values) if isinstance(one, Embedding) else 0 for one in sources}) > 1:
+        sources = [self._as_source(f"{name} {position}", audio) for position, audio in enumerate(recordings)]
+        if len({len(source.values) if isinstance(source, Embedding) else 0 for source in sources}) > 1:
             raise InputError(f"{name}: samples need sample_rate=, and embeddings must all be of one size")
         return Corpus(Path(name), [Utterance(*row) for row in zip(_ids(sources), sources, names, strict=True)])
 
     def dataset(
-        self, name: str, data: Data, speakers: Speakers = None, labels: bool = True, genders: bool = False
+        self, name: str, data: Data, speakers: SpeakerLabels = None, labels: bool = True, genders: bool = False
     ) -> Dataset:
         if isinstance(data, Dataset):
             return data
@@ -72,14 +76,15 @@ class Call(NamedTuple):
         require_mostly_usable(name, len(dataset.entries), dataset.problems)
         return dataset
 
-    def trials(self, data: Any, speakers: Speakers, genders: bool) -> TrialSet:
+    def trials(self, data: Any, speakers: SpeakerLabels, genders: bool) -> TrialSet:
         """Those of a corpus, or all pairs of a list of recordings."""
         if isinstance(data, TrialSet):
             return data
         if isinstance(data, str | os.PathLike) and speakers is None:
             return TrialSet.read(Path(data), self.reading, self.run, genders)
         corpus = self.corpus("data.eval", data, speakers)
-        ids, names = [one.id for one in corpus.utterances], [one.speaker or "" for one in corpus.utterances]
+        ids = [utterance.id for utterance in corpus.utterances]
+        names = [utterance.speaker or "" for utterance in corpus.utterances]
         if not all(names):
             raise InputError("a list of recordings needs `speakers`, with a name for each")
         models, tests = [[row] for row in range(len(ids) - 1)], list(range(1, len(ids)))
@@ -107,23 +112,31 @@ def open_call(
     verbose: bool,
     device: torch.device | None,
 ) -> Iterator[Call]:
-    """A command passes datasets, which bring their run. Any other call gets one with a temporary cache."""
-    keys = expand_groups(options or {})
-    own = {
-        key: keys.pop(key) for key in list(keys) if key.partition(".")[0] in {one.name for one in fields(CallOptions)}
-    }
-    settings = validate(CallOptions, nested({"device": str(device or "auto")} | {k: _plain(v) for k, v in own.items()}))
+    """A dataset brings its run. Any other data gets one with a temporary cache."""
+    keys, sections = expand_groups(options or {}), {section.name for section in fields(CallOptions)}
+    of_call = {key: _plain(keys.pop(key)) for key in list(keys) if key.partition(".")[0] in sections}
+    settings = validate(CallOptions, nested({"device": str(device or "auto")} | of_call))
     if isinstance(data, Dataset | TrialSet):
         yield Call(data.run if isinstance(data, Dataset) else data.dataset.run, settings.data, sample_rate, keys, [])
         return
-    with (
-        tempfile.TemporaryDirectory(prefix="ivector_torch-") as folder,
-        start_run(settings, Path(folder), verbose) as run,
-    ):
+    with _temporary_cache() as cache, start_run(settings, cache, verbose) as run:
         yield (call := Call(run, settings.data, sample_rate, keys, []))
     if problems := [problem for dataset in call.datasets for problem in dataset.problems.values()]:
         causes = first_few(problems, "\n")
         warnings.warn(f"left out unusable audio ({len(problems):,} in all):\n{causes}", stacklevel=4)
+
+
+@contextmanager
+def _temporary_cache() -> Iterator[Path]:
+    """It holds people's voice prints. Those that a killed call left are removed first: its lock died with it."""
+    for abandoned in Path(tempfile.gettempdir()).glob(f"{_TEMPORARY_PREFIX}*/cache"):
+        with suppress(InputError, OSError):  # It is in use, or another user's.
+            with locked(abandoned.with_name("lock"), "in use"):
+                shutil.rmtree(abandoned)
+            shutil.rmtree(abandoned.parent)
+    with tempfile.TemporaryDirectory(prefix=_TEMPORARY_PREFIX) as folder, locked(Path(folder, "lock"), "in use"):
+        (cache := Path(folder, "cache")).mkdir()  # only now, so that nobody finds it unlocked
+        yield cache
 
 
 def without_adaptation(recipe: Recipe) -> Recipe:
@@ -132,7 +145,7 @@ def without_adaptation(recipe: Recipe) -> Recipe:
     return recipe
 
 
-def with_speakers(source: Any) -> tuple[Data, Speakers]:
+def with_speakers(source: Any) -> tuple[Data, SpeakerLabels]:
     """From a corpus, or from a pair of recordings and their speakers."""
     is_pair = isinstance(source, tuple) and len(source) == 2 and not is_single(source[1])
     return source if is_pair else (source, None)
@@ -145,13 +158,13 @@ def _plain(value: Any) -> Any:
 def _as_text(speakers: Sequence[Hashable] | Tensor | np.ndarray) -> list[str | None]:
     if isinstance(speakers, str):
         raise InputError("`speakers` is a list with one name for each recording")
-    values = (one.item() if isinstance(one, Tensor | np.generic) else one for one in speakers)
-    return [None if one is None else str(one) for one in values]
+    values = (label.item() if isinstance(label, Tensor | np.generic) else label for label in speakers)
+    return [None if value is None else str(value) for value in values]
 
 
 def _ids(sources: Sequence[Any]) -> list[str]:
     """Files are named as a folder would name them, because ids tell sessions apart. Anything else is numbered."""
-    paths = [os.path.abspath(one.path) for one in sources if isinstance(one, Clip)]
+    paths = [os.path.abspath(source.path) for source in sources if isinstance(source, Clip)]
     if len(set(paths)) < len(sources):
         return [str(position) for position in range(len(sources))]
     root = os.path.commonpath([os.path.dirname(path) for path in paths])

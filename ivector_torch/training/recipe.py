@@ -1,4 +1,7 @@
-"""The recipe holds every option that decides a model. Keys and groups compose into one, with no need of Hydra."""
+"""The recipe holds every option that decides a model, and a model's `info` records it with the data.
+
+Keys and groups compose into a recipe here as they do on the command line, with no need of Hydra.
+"""
 
 import dataclasses
 import json
@@ -48,6 +51,9 @@ class Recipe:
     backend: BackendOptions = field(default_factory=BackendOptions)
     norm: NormOptions = field(default_factory=NormOptions)
 
+    def without_adaptation(self) -> "Recipe":
+        return dataclasses.replace(self, adapt=AdaptOptions())
+
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Keys:
     keys: Keys = {}
@@ -73,36 +79,34 @@ def keys_of(recipe: Recipe) -> Keys:
 def expand_groups(options: Mapping[str, Any]) -> Keys:
     """Every key that `options` sets. As on the command line, a key overrides a recipe, and a recipe its groups."""
     keys = flattened({name.lstrip("+"): value for name, value in options.items()})
-    choice, defaults = keys.pop("recipe", None), keys_of(Recipe())
-    recipe = _choice("recipe", choice) if choice else {}
-    choices = {
-        name.removeprefix("override /"): one for line in recipe.pop("defaults", []) for name, one in line.items()
-    }
-    found = defaults.copy() if choice else {}
+    defaults, choice = keys_of(Recipe()), keys.pop("recipe", None)
+    recipe = merged_choices("recipe", choice) if choice else {}
+    lines = recipe.pop("defaults", [])  # Hydra's list of the groups that the recipe chooses
+    choices = {group.removeprefix("override /"): name for line in lines for group, name in line.items()}
+    grouped = defaults.copy() if choice else {}
     for group in _GROUPS:
-        if chosen := keys.pop(group, None) or choices.get(group):
-            found |= {key: value for key, value in defaults.items() if key.startswith(f"{group}.")}
-            names = [chosen] if isinstance(chosen, str) else list(chosen)
-            found |= merged_choices(group, names)
-    return found | flattened(recipe) | keys
+        if names := keys.pop(group, None) or choices.get(group):
+            grouped |= {key: value for key, value in defaults.items() if key.startswith(f"{group}.")}
+            grouped |= flattened({group: merged_choices(group, names)})
+    return grouped | recipe | keys
 
 
-def merged_choices(group: str, names: list[str]) -> Keys:
-    """Only adaptation takes several choices at once, and no two of them may set one key differently."""
-    keys: Keys = {}
-    for name in names:
-        own = flattened(_choice(group, name), f"{group}.")
-        if len(names) > 1 and (group != "adapt" or any(keys.get(key, value) != value for key, value in own.items())):
-            raise InputError(f"{group}=[{','.join(names)}]: {name} cannot be combined with the others; choose one")
-        keys |= own
-    return keys
-
-
-def _choice(group: str, name: str) -> dict[str, Any]:
+def merged_choices(group: str, chosen: str | Sequence[str]) -> Keys:
+    """What a group's files set. Only `adapt` takes several choices, and no two of them may set one key differently."""
+    names = [chosen] if isinstance(chosen, str) else list(dict.fromkeys(chosen))
     files = {path.stem: path for path in sorted((CONF / group).glob("*.yaml"))}
-    if name not in files:
-        raise InputError(f"{group}={name}: choose from {', '.join(files)}")
-    return yaml.safe_load(files[name].read_text())
+    shown = f"{group}={names[0]}" if len(names) == 1 else f"{group}=[{','.join(map(str, names))}]"
+    if not set(names) <= set(files):
+        raise InputError(f"{shown}: choose from {', '.join(files)}")
+    if len(names) > 1 and group != "adapt":
+        raise InputError(f"{shown}: {group} takes one choice")
+    keys, setters = Keys(), dict[str, str]()
+    for name in names:
+        for key, value in flattened(yaml.safe_load(files[name].read_bytes())).items():
+            if keys.setdefault(key, value) != value:
+                raise InputError(f"{shown}: {setters[key]} and {name} both set {group}.{key}, so cannot be combined")
+            setters[key] = name
+    return keys
 
 
 def recipe_of(keys: Keys) -> Recipe:
@@ -112,9 +116,7 @@ def recipe_of(keys: Keys) -> Recipe:
 def stored_recipe(info: Mapping[str, Any]) -> Recipe:
     """How a model was trained, without the adaptation that it may have had since."""
     try:
-        return dataclasses.replace(
-            recipe_of(_BEFORE_THESE_KEYS | flattened(info.get("recipe", {}))), adapt=AdaptOptions()
-        )
+        return recipe_of(_BEFORE_THESE_KEYS | flattened(info.get("recipe", {}))).without_adaptation()
     except InputError as error:
         raise InputError(f"the model's recipe is damaged, or needs a newer release: {error}") from None
 

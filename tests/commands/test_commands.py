@@ -1,10 +1,15 @@
 """The commands as separate processes."""
 
 import dataclasses
+import io
+import os
+import signal
 import subprocess
 import sys
+import tempfile
 import zipfile
 from html.parser import HTMLParser
+from importlib.metadata import version
 
 import kaldiio
 import numpy as np
@@ -13,6 +18,8 @@ from helpers import ROOT, SMALL, close, command_module, metrics_of, scores_of
 
 from ivector_torch import IVectorSystem, commands
 from ivector_torch.commands.cli import explained_keys, help_text
+from ivector_torch.runs.console import Console
+from ivector_torch.training.inputs import open_call
 from ivector_torch.training.recipe import flattened
 
 
@@ -117,3 +124,38 @@ def test_one_program_lists_the_commands_and_runs_them(tmp_path):
     assert [line.split()[0] for line in run().stdout.splitlines() if line[:2] == "  "] == list(commands.COMMANDS)
     assert "absent: no such file" in run("evaluate", "scores=absent", f"out={tmp_path}").stderr
     assert "there is no command 'scor'" in run("scor").stderr
+    assert run("--version").stdout == run("train", "--version").stdout == f"ivector-torch {version('ivector-torch')}\n"
+
+
+def test_output_in_a_windows_code_page_spells_out_what_it_lacks(command, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    assert "\\u0141ukasz" in command("evaluate", "scores=Łukasz", "--cfg", "job").stdout
+    monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    Console().say("Łukasz Müller")  # as a library call with verbose=True does
+    assert output.buffer.getvalue() == b"\\u0141ukasz M\xfcller\n"
+
+
+@pytest.mark.parametrize("launcher", ["joblib hydra.launcher.n_jobs=2", "submitit_local"])
+def test_a_sweep_runs_on_a_launcher(launcher, command, tmp_path):
+    (tmp_path / "scores").write_text("a b 1 target\na c 0 nontarget\n")
+    command("evaluate", "-m", *f"hydra/launcher={launcher}".split(), "scores=scores", "metrics.resamples=0,1")
+    (out,) = (tmp_path / "runs").iterdir()
+    assert [metrics_of(out / job)["eer"] for job in "01"] == [0, 0]
+
+
+def test_the_next_call_removes_what_a_killed_one_left(corpus, trained, tmp_path, monkeypatch):
+    """The process sends itself SIGTERM as soon as its cache holds something."""
+    script = f"""
+import os, signal
+from ivector_torch import IVectorSystem
+from ivector_torch.runs.cache import Cache
+put = Cache.put
+Cache.put = lambda *arguments: (put(*arguments), os.kill(os.getpid(), signal.SIGTERM))
+IVectorSystem.load({str(trained / "model")!r}).adapt({str(corpus / "adapt")!r})"""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with open_call([], None, None, False, None) as running:
+        done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | {"TMPDIR": str(tmp_path)})
+        assert done.returncode == -signal.SIGTERM and list(tmp_path.rglob("*.safetensors"))
+        with open_call([], None, None, False, None):
+            assert running.run.cache.folder.exists() and not list(tmp_path.rglob("*.safetensors"))
+    assert not list(tmp_path.glob("ivector_torch-*"))

@@ -118,6 +118,28 @@ def test_training_may_add_an_evaluation_but_not_replace_a_model_that_was_changed
     shell(line, refused="holds a model of other data")
 
 
+@pytest.mark.parametrize(
+    ("text", "keys", "expected"),
+    [
+        ("norm: {cohort: 30}", "--config-dir=mine +experiment=it", ("cosine", "zt", 30)),
+        ("norm: {method: none}", "--config-dir=mine +experiment=it norm.cohort=9", ("cosine", "none", 9)),
+        ("defaults: [override /backend: plda]", "--config-dir=mine +experiment=it", ("plda", "zt", 20)),
+        ("defaults: [/train, _self_]\nnorm: {method: s}", "-cd mine -cn experiment/it", ("cosine", "s", 20)),
+    ],
+)
+def test_a_stored_model_takes_options_from_the_users_own_yaml(text, keys, expected, shell):
+    """Also where they are the defaults, from which the stored recipe differs."""
+    system = IVectorSystem.load("run/model")
+    system.info["recipe"]["backend"]["kind"] = "cosine"
+    system.info["recipe"]["norm"] |= {"method": "zt", "cohort": 20}
+    system.save("stored")
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/it.yaml").write_text(f"# @package _global_\n{text}\nmodel: stored\n")
+    shell(f"train {keys} data.train=other out=out")
+    recipe = IVectorSystem.load("out/model").info["recipe"]
+    assert (recipe["backend"]["kind"], recipe["norm"]["method"], recipe["norm"]["cohort"]) == expected
+
+
 def test_results_in_a_folder_belong_together(shell):
     shell("extract model=run/model data.eval=eval out=run")
     shell("evaluate scores=run/scores.txt data.trials=key out=run overwrite=true")
