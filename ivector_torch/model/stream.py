@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
-from ivector_torch.core.linalg import fitting
+from ivector_torch.core.linalg import entry_points, fitting
 from ivector_torch.core.memory import send
 from ivector_torch.frontend.padded import full_scale
 from ivector_torch.gmm import Statistics
@@ -57,6 +57,7 @@ class _Sums:
         return _Sums([own[rows] for own in self.statistics], self.speech[rows])
 
 
+@entry_points
 class Stream:
     """`push` samples as they come, and read `vector` at any time. Memory does not grow with the audio."""
 
