@@ -10,7 +10,6 @@ import statistics
 from collections import Counter, defaultdict
 from dataclasses import field
 from pathlib import Path
-from typing import Any
 
 from ivector_torch.commands.job import notes_on
 from ivector_torch.commands.train import TrainData
@@ -20,7 +19,6 @@ from ivector_torch.core.options import option_set
 from ivector_torch.io.lists.corpus import read_corpus
 from ivector_torch.io.lists.listings import Embedding
 from ivector_torch.model.combiners import GENDERS
-from ivector_torch.model.embedders import StatisticsExtractor
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.console import Console, format_table
 from ivector_torch.runs.dataset import Dataset
@@ -56,27 +54,13 @@ def describe_model(system: IVectorSystem) -> list[str]:
     lines = [f"scores: {scores}; {megabytes:.1f} MB of tensors"]
     for number, view in enumerate(system.subsystems, 1):
         lines.append(f"subsystem {number}" + (f", gender {GENDERS[number - 1]}" if system.gender_dependent else ""))
-        if isinstance(embedder := view.embedder, StatisticsExtractor):
-            components, dimension = embedder.ubm.means.shape
-            lines.append(f"  front end: {_settings(embedder.frontend.options)}")
-            rank = f", rank {embedder.dimension}" if embedder.dimension else ""
-            lines.append(f"  {components} Gaussians, {dimension} features{rank}")
-        else:
-            lines.append(f"  reads embeddings of {embedder.dimension} dimensions")
+        lines += [f"  {line}" for line in view.embedder.describe()]
         norm = f", {view.norm.options.method}-norm" if view.norm else ""
         lines.append(f"  back end: {type(view.scorer).__name__}{norm}")
     for name, summary in system.info.get("data", {}).items():
         facts = (f"{key} {value:.2f}" if key == "hours" else f"{key} {value}" for key, value in summary.items())
         lines.append(f"{name}: {', '.join(facts)}")
     return lines + notes_on(system)
-
-
-def _settings(options: Any) -> str:
-    values = ((key, value) for key, value in vars(options).items() if value is not None)
-    return " ".join(
-        _settings(v) if hasattr(v, "__dataclass_fields__") else f"{k}={list(v) if isinstance(v, tuple) else v}"
-        for k, v in values
-    )
 
 
 def _speaker_lines(path: Path) -> list[str]:

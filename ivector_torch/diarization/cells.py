@@ -11,11 +11,11 @@ from ivector_torch.backend import PLDA, Projection
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import send
 from ivector_torch.model.analyzer import Piece
-from ivector_torch.model.embedders import IVectorExtractor, embedder_analyzer
+from ivector_torch.model.embedders import embedder_analyzer, extractors_among
 from ivector_torch.model.extraction import speech_check_of
 from ivector_torch.model.recordings import LongRecording, Recording
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.views import Subsystem, roles_of
+from ivector_torch.model.views import Subsystem
 from ivector_torch.model.windows import analyse_one, cell_sums, frame_times, ivectors_of, sums_between
 
 
@@ -105,8 +105,7 @@ def speech_cells(system: IVectorSystem, recording: Recording | LongRecording, se
 
 def _subsystems_for_cells(system: IVectorSystem) -> list[Subsystem]:
     """The default system's four small views tell one recording's voices apart nearly as well as all its views do."""
-    roles = roles_of(len(system.subsystems))
-    small = [part for part, role in zip(system.subsystems, roles, strict=True) if role.is_small]
+    small = [view for view in system.subsystems if view.embedder.role.is_small]
     return small if len(small) >= _ENOUGH_VIEWS else list(system.subsystems)
 
 
@@ -137,7 +136,7 @@ def voice_coordinates(subsystem: Subsystem, ivectors: Tensor, emphasis: float) -
 
 def _cells_of(parts: list[Subsystem], piece: Piece, settings: Settings) -> list[Tensor]:
     """The starts, the ends, and each view's vectors."""
-    extractors = [part.embedder for part in parts if isinstance(part.embedder, IVectorExtractor)]
+    extractors = extractors_among([part.embedder for part in parts])
     frames = [piece.frames[one.frontend.identity] for one in extractors]
     starts, ends = _cut(frame_times(frames[0]), extractors[0].frontend.hop_seconds, settings.cell_seconds)
     # Each pause is stretched to a whole window's length, so that no window reaches across it.

@@ -23,7 +23,7 @@ from ivector_torch.core.memory import send
 from ivector_torch.diarization.cells import Settings, centred_directions, voice_coordinates
 from ivector_torch.frontend import BaseFrontend
 from ivector_torch.model.analyzer import Piece
-from ivector_torch.model.embedders import Embedder, Embeddings, IVectorExtractor, summaries
+from ivector_torch.model.embedders import Embedder, Embeddings, summaries
 from ivector_torch.model.extraction import analyzer_of, embeddings_from, is_vectors, measures_of, speech_check_of
 from ivector_torch.model.recordings import Audio
 from ivector_torch.model.system import IVectorSystem
@@ -45,7 +45,7 @@ class SeveralSpeakers(Embedder):
     @staticmethod
     def of(system: IVectorSystem) -> "list[Embedder]":
         """To add to the system's measures. There is none for a system without i-vectors."""
-        return [SeveralSpeakers(system)] if all(isinstance(one, IVectorExtractor) for one in system.embedders) else []
+        return [SeveralSpeakers(system)] if all(embedder.extractor for embedder in system.embedders) else []
 
     @property
     def sample_rate(self) -> int:

@@ -11,7 +11,7 @@ from ivector_torch.backend.fusion import FAMILIARITY, IS_NARROW, Fusion
 from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.model import Model, Sizes, require, tensor
-from ivector_torch.model.embedders import Embedder, Embeddings, StatisticsExtractor, UBMLikelihood
+from ivector_torch.model.embedders import Embedder, Embeddings
 
 Pairs = tuple[Tensor, Tensor] | None  # positions of models and of tests; None: every model against every test
 GENDERS = ("f", "m")
@@ -166,8 +166,7 @@ class GenderRouter(_Nesting):
         require(len(self.parts) == len(GENDERS), "routing by gender needs one part for each")
 
     def measures(self, embedders: Sequence[Embedder]) -> list[Embedder]:
-        extractors = [embedders[views][0] for views in self.ranges]
-        return [UBMLikelihood(view.frontend, view.ubm) for view in extractors if isinstance(view, StatisticsExtractor)]
+        return list(filter(None, (embedders[views][0].likelihood for views in self.ranges)))
 
     def prepare(self, embeddings: Embeddings, groups: Tensor | None) -> Any:
         return group_means(embeddings.routing, groups)[0], self._prepare_parts(embeddings, groups)

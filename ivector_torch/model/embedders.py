@@ -1,7 +1,7 @@
 """Embedders turn audio, or its timed frames, into what a scorer reads. `Embeddings` holds that for a whole system."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +13,7 @@ from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel, sum_by
 from ivector_torch.core.memory import send
 from ivector_torch.core.model import Model, placement, require
+from ivector_torch.core.options import option_set
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.frontend.frontend import call_module
 from ivector_torch.gmm import Aligner, Statistics
@@ -20,10 +21,27 @@ from ivector_torch.model.analyzer import Analyzer, Batch, Piece
 from ivector_torch.tv import Subspace
 
 
+@option_set
+class Role:
+    """How a view is sized, trained and used in a system that is trained through simulated channels."""
+
+    is_small: bool = False  # it does as well with half the Gaussians and a lower rank
+    is_telephone: bool = False  # it hears only the telephone's band
+    has_clean_backend: bool = False  # a second PLDA, trained without the simulated channels
+    scores_wide_band: bool = True
+    scores_narrow_band: bool = True
+    is_robust: bool = True  # a fixed filter does not move its scores
+
+
 class Embedder(Model):
-    """It summarises each piece of audio in a form that adds up over a long recording, and then finishes the sum."""
+    """It summarises each piece of audio in a form that adds up over a long recording, and then finishes the sum.
+
+    A new kind gives `sample_rate`, `dimension` and `summarize`. The other members say what else it can do.
+    """
 
     reads_audio: ClassVar[bool] = True
+    is_pretrained: ClassVar[bool] = False  # its maker has learnt how speakers differ, so its cosine is a good score
+    role = Role()
 
     @property
     def sample_rate(self) -> int:
@@ -38,6 +56,20 @@ class Embedder(Model):
     def frontends(self) -> list[BaseFrontend]:
         """Those whose frames it reads."""
         return []
+
+    @property
+    def extractor(self) -> "IVectorExtractor | None":
+        """Its UBM and T, if it has them. T can be adapted, and gives the vector of any stretch of the frames."""
+        return None
+
+    @property
+    def likelihood(self) -> "Embedder | None":
+        """What measures how well a recording fits the speech that it was trained on, if anything does."""
+        return None
+
+    def describe(self) -> list[str]:
+        """Lines for `inspect`."""
+        return [f"reads embeddings of {self.dimension} dimensions"]
 
     @property
     def summary_identity(self) -> str:
@@ -55,7 +87,7 @@ class PrecomputedEmbedder(Embedder):
     """Stands for whatever made the embeddings that a system was trained on."""
 
     size: int
-    reads_audio = False
+    reads_audio, is_pretrained = False, True
 
     @property
     def sample_rate(self) -> int:
@@ -77,6 +109,7 @@ class ModuleEmbedder(Embedder):
     rate: int
     size: int
     placement: Tensor = placement()
+    is_pretrained = True
 
     @property
     def sample_rate(self) -> int:
@@ -112,6 +145,16 @@ class StatisticsExtractor(Embedder):
         return [self.frontend]
 
     @property
+    def likelihood(self) -> Embedder:
+        return UBMLikelihood(self.frontend, self.ubm)
+
+    def describe(self) -> list[str]:
+        components, features = self.ubm.means.shape
+        rank = f", rank {self.dimension}" if self.dimension else ""
+        settings = _settings(getattr(self.frontend, "options", None)) or "a module of your own"
+        return [f"front end: {settings}", f"{components} Gaussians, {features} features{rank}"]
+
+    @property
     def summary_identity(self) -> str:
         return f"{self.frontend.identity} {self.ubm.identity}"
 
@@ -124,6 +167,7 @@ class StatisticsExtractor(Embedder):
 
 class IVectorExtractor(StatisticsExtractor):
     subspace: Subspace
+    role: Role = Role()
 
     def __post_init__(self) -> None:
         self.subspace.partners = [self.ubm]
@@ -132,13 +176,17 @@ class IVectorExtractor(StatisticsExtractor):
     def dimension(self) -> int:
         return self.subspace.rank
 
+    @property
+    def extractor(self) -> "IVectorExtractor":
+        return self
+
     def finish(self, summary: Statistics) -> Tensor:
         return self.subspace(summary)
 
     def forward(self, features: Frames | Tensor) -> Tensor:
         """The i-vectors [B, R] of packed frames, of a batch [B, frames, D], or of one utterance [frames, D]."""
         if isinstance(features, Tensor):
-            features = Frames.pack([features] if features.dim() == 2 else features.unbind())
+            return self.subspace(self.ubm.statistics_of_batch(features[None] if features.dim() == 2 else features))
         return self.subspace(self.ubm.statistics(features, second_order=False))
 
     def _check_stored(self) -> None:
@@ -168,12 +216,24 @@ class UBMLikelihood(FrameExtractor):
         return piece.share * (totals / send(frames.lengths, device)).to(each.dtype).nan_to_num()[:, None]
 
 
+def extractors_among(embedders: Sequence[Embedder]) -> list[IVectorExtractor]:
+    return [embedder.extractor for embedder in embedders if embedder.extractor]
+
+
 def only_ivectors(embedders: Sequence[Embedder], need: str) -> list[IVectorExtractor]:
     """The embedders, if all give i-vectors. `need` opens the error, and says what they are needed for."""
-    extractors = [embedder for embedder in embedders if isinstance(embedder, IVectorExtractor)]
-    if len(extractors) < len(embedders):
+    if len(extractors := extractors_among(embedders)) < len(embedders):
         raise InputError(f"{need}, and this system has another kind of embedder")
     return extractors
+
+
+def _settings(options: object) -> str:
+    """As key=value, with those of nested option sets."""
+    return " ".join(
+        _settings(value) if is_dataclass(value) else f"{key}={list(value) if isinstance(value, tuple) else value}"
+        for key, value in getattr(options, "__dict__", {}).items()
+        if value is not None
+    )
 
 
 def frontend_analyzer(frontends: Sequence[BaseFrontend], detector: SpeechDetector | None) -> Analyzer:

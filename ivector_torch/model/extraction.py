@@ -14,7 +14,7 @@ from ivector_torch.core.memory import send_all
 from ivector_torch.core.model import joint_fingerprint
 from ivector_torch.frontend import SileroDetector, SpeechDetector
 from ivector_torch.model.analyzer import Analyzer, Batch
-from ivector_torch.model.embedders import Embedder, Embeddings, PrecomputedEmbedder, embedder_analyzer, summaries
+from ivector_torch.model.embedders import Embedder, Embeddings, embedder_analyzer, summaries
 from ivector_torch.model.recordings import Recordings, as_list
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def speech_check_of(system: "IVectorSystem") -> SpeechDetector | None:
 
 
 def reads_embeddings(system: "IVectorSystem") -> bool:
-    return isinstance(system.embedders[0], PrecomputedEmbedder)
+    return not system.embedders[0].reads_audio
 
 
 def embedder_fingerprint(system: "IVectorSystem") -> str:

@@ -19,6 +19,8 @@ from torch.nn.functional import pad
 
 from ivector_torch.backend import Scorer
 from ivector_torch.core.errors import InputError, UnusableAudio
+from ivector_torch.core.linalg import entry_points
+from ivector_torch.core.memory import choose_device
 from ivector_torch.core.model import (
     Model,
     digest,
@@ -49,6 +51,7 @@ Options = Mapping[str, Any] | None
 Lengths = Sequence[int] | Tensor | None
 
 
+@entry_points
 class IVectorSystem(Model):
     """A speaker recogniser, from audio to scores and decisions. Get one from `load` or `fit`.
 
@@ -97,7 +100,7 @@ class IVectorSystem(Model):
 
         given = [frontend, *(embedder if isinstance(embedder, list | tuple) else [embedder])]
         modules = [module for module in given if isinstance(module, nn.Module)]
-        return models.load_model(models.model_folder(folder), modules).to(device)
+        return models.load_model(models.model_folder(folder), modules).to(choose_device(device))
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Store the model in a folder, whole or not at all. Replacing another one takes `overwrite=True`."""
@@ -385,7 +388,7 @@ class IVectorSystem(Model):
     @property
     def subspace(self) -> Subspace | None:
         """The first view's total-variability model, whose `matrix` is T. None if it gives no i-vectors."""
-        return getattr(self.subsystems[0].embedder, "subspace", None)
+        return (extractor := self.embedders[0].extractor) and extractor.subspace
 
     @property
     def scorer(self) -> Scorer:

@@ -12,24 +12,18 @@ from ivector_torch.core.model import Model, require
 from ivector_torch.frontend import FrontendOptions
 from ivector_torch.model.baselines import GMMUBM, JFA, SupervectorSVM
 from ivector_torch.model.combiners import Pairs
-from ivector_torch.model.embedders import Embedder, FrameExtractor, StatisticsExtractor
+from ivector_torch.model.embedders import Embedder, FrameExtractor, Role, StatisticsExtractor
 
 
 class View(NamedTuple):
-    """All but `changes` applies only to a system that is trained through simulated channels."""
+    """One of the default system's, before it is trained."""
 
     changes: dict[str, Any]  # to the base front end
-    is_small: bool = False  # it does as well with half the Gaussians and a lower rank
-    has_clean_backend: bool = False  # a second PLDA, trained without the simulated channels
-    scores_wide_band: bool = True
-    scores_narrow_band: bool = True
-    is_robust: bool = True  # a fixed filter does not move its scores
+    role: Role
 
     def of(self, base: FrontendOptions) -> FrontendOptions:
         return dataclasses.replace(base, **self.changes)
 
-
-ANY_VIEW = View({})  # the role of a single front end, or of a user's own embedder
 
 # Without mean normalisation a view also keeps the long-term spectrum, which is the voice and the microphone together.
 # The views that have it keep the system working when the microphone changes.
@@ -37,40 +31,38 @@ _PLAIN: dict[str, Any] = {"normalize": (), "denoise": 1.0}
 # On the development trials, these frames did as well as frames of 16 to 25 ms every 10 ms with up to two orders of
 # deltas, and longer ones did worse. Views that cut the same frames share their Fourier transform.
 _FRAMES: dict[str, Any] = {"frame_ms": 20, "hop_ms": 20, "deltas": 1, "delta_window": 1}
-_WIDE = View({}, has_clean_backend=True, scores_narrow_band=False)
-_FINE_DETAIL = _WIDE._replace(changes=_FRAMES | _PLAIN | {"mel_bands": 64, "cepstra": 40}, is_robust=False)
-_UPPER_FORMANTS = _WIDE._replace(changes=_FRAMES | {"scale": "linear", "mel_bands": 36, "cepstra": 28})
+_FINE_DETAIL = View(
+    _FRAMES | _PLAIN | {"mel_bands": 64, "cepstra": 40},
+    Role(has_clean_backend=True, scores_narrow_band=False, is_robust=False),
+)
+_UPPER_FORMANTS = View(
+    _FRAMES | {"scale": "linear", "mel_bands": 36, "cepstra": 28},
+    Role(has_clean_backend=True, scores_narrow_band=False),
+)
 _PITCH = View(
     _FRAMES | _PLAIN | {"high_hz": 1500, "mel_bands": 40, "cepstra": 30, "frame_ms": 50},
-    is_small=True,
-    has_clean_backend=True,
-    is_robust=False,
+    Role(is_small=True, has_clean_backend=True, is_robust=False),
 )
-_TREBLE = _WIDE._replace(
-    changes=_FRAMES | _PLAIN | {"scale": "linear", "low_hz": 2000, "cepstra": 20, "denoise": 2.0},
-    is_small=True,
-    is_robust=False,
+_TREBLE = View(
+    _FRAMES | _PLAIN | {"scale": "linear", "low_hz": 2000, "cepstra": 20, "denoise": 2.0},
+    Role(is_small=True, has_clean_backend=True, scores_narrow_band=False, is_robust=False),
 )
-_CLASSIC = _WIDE._replace(changes=_FRAMES | {"delta_window": 2}, scores_narrow_band=True)
+_CLASSIC = View(_FRAMES | {"delta_window": 2}, Role(has_clean_backend=True))
 _TELEPHONE_PLAIN = View(
     _FRAMES | _PLAIN | {"scale": "linear", "low_hz": 100, "high_hz": 3800, "mel_bands": 40, "cepstra": 30},
-    is_small=True,
-    is_robust=False,
+    Role(is_small=True, is_telephone=True, is_robust=False),
 )
 _TELEPHONE_CLASSIC = View(
     _FRAMES | {"low_hz": 250, "high_hz": 3400, "mel_bands": 24, "cepstra": 20, "delta_window": 2},
-    is_small=True,
-    scores_wide_band=False,
+    Role(is_small=True, is_telephone=True, scores_wide_band=False),
 )
-FULL_BAND_VIEWS = [_FINE_DETAIL, _UPPER_FORMANTS, _PITCH, _TREBLE, _CLASSIC]
-ALL_VIEWS = [*FULL_BAND_VIEWS, _TELEPHONE_PLAIN, _TELEPHONE_CLASSIC]
+ALL_VIEWS = [_FINE_DETAIL, _UPPER_FORMANTS, _PITCH, _TREBLE, _CLASSIC, _TELEPHONE_PLAIN, _TELEPHONE_CLASSIC]
 
 
-def roles_of(count: int) -> list[View]:
-    """Of the `count` i-vector extractors of a system. Without the telephone's views, each scores every band."""
-    if count == len(FULL_BAND_VIEWS):
-        return [view._replace(scores_narrow_band=True) for view in FULL_BAND_VIEWS]
-    return ALL_VIEWS if count == len(ALL_VIEWS) else [ANY_VIEW] * count
+def for_bands(roles: Sequence[Role]) -> list[Role]:
+    """Without the telephone's views, each of the others scores every band."""
+    has_telephone = any(role.is_telephone for role in roles)
+    return [role if has_telephone else dataclasses.replace(role, scores_narrow_band=True) for role in roles]
 
 
 class Prepared(NamedTuple):

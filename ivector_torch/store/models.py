@@ -51,6 +51,7 @@ from ivector_torch.model.embedders import (
     IVectorExtractor,
     ModuleEmbedder,
     PrecomputedEmbedder,
+    Role,
     StatisticsExtractor,
 )
 from ivector_torch.model.scoring import marked_calibrated
@@ -114,12 +115,12 @@ def quantized(node: Any, tensors: dict[str, Tensor]) -> Any:
     return {"type": "Quantized", "codes": {"tensor": f"{name}.codes"}, "steps": {"tensor": f"{name}.steps"}}
 
 
-FORMAT, FORMAT_VERSION = "ivector_torch model", 2
+FORMAT, FORMAT_VERSION = "ivector_torch model", 3
 MAX_DESCRIPTION_BYTES = 2**24
 TYPES: dict[str, Any] = {"Verifier": IVectorSystem} | {
     cls.__name__: cls
     for cls in (
-        *(Subsystem, WeightedSum, GenderRouter, FusedScores, Fusion, ChannelTraits),
+        *(Subsystem, Role, WeightedSum, GenderRouter, FusedScores, Fusion, ChannelTraits),
         *(EnergyDetector, SileroDetector, Quantized),
         *(IVectorExtractor, StatisticsExtractor, FrameExtractor, ModuleEmbedder, PrecomputedEmbedder),
         *(Frontend, FrontendOptions, ModuleFrontend, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
@@ -339,7 +340,9 @@ def load_model(folder: Path, modules: Sequence[nn.Module] = ()) -> IVectorSystem
 def _build(description: dict[str, Any], tensors: dict[str, Tensor], modules: Sequence[nn.Module]) -> IVectorSystem:
     tree, info = description["system"], description["info"]
     if description["format_version"] == 1:
-        return parts.from_version_1(tree, info, lambda node: put_together(node, tensors, True))
-    system = put_together(tree, tensors, True, modules)
-    require(isinstance(system, IVectorSystem), "it describes no system")
-    return parts.checked_model(system.replace(info=info))
+        system = parts.from_version_1(tree, info, lambda node: put_together(node, tensors, True))
+    else:
+        system = put_together(tree, tensors, True, modules)
+        require(isinstance(system, IVectorSystem), "it describes no system")
+        system = parts.checked_model(system.replace(info=info))
+    return parts.with_roles(system) if description["format_version"] < 3 else system

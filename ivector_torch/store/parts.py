@@ -17,13 +17,23 @@ from ivector_torch.backend import PLDA, EmbeddingNorm, ScoreNorm
 from ivector_torch.core.errors import UnknownToThisRelease
 from ivector_torch.core.model import Model, require, require_shapes
 from ivector_torch.model.combiners import GENDERS, Combiner, GenderRouter, WeightedSum
-from ivector_torch.model.embedders import Embedder, PrecomputedEmbedder
+from ivector_torch.model.embedders import Embedder, PrecomputedEmbedder, Role
 from ivector_torch.model.scoring import marked_calibrated
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.views import Subsystem
+from ivector_torch.model.views import Subsystem, for_bands
 
 M = TypeVar("M", bound=Model)
 _LARGEST = 1e15  # far beyond any trained value, and its square still fits single precision
+# Before version 3, a system of five or seven i-vector views had these roles, in this order.
+_EARLY_ROLES = [
+    Role(has_clean_backend=True, scores_narrow_band=False, is_robust=False),
+    Role(has_clean_backend=True, scores_narrow_band=False),
+    Role(is_small=True, has_clean_backend=True, is_robust=False),
+    Role(is_small=True, has_clean_backend=True, scores_narrow_band=False, is_robust=False),
+    Role(has_clean_backend=True),
+    Role(is_small=True, is_telephone=True, is_robust=False),
+    Role(is_small=True, is_telephone=True, scores_wide_band=False),
+]
 
 
 def checked_tensor(name: str, tensor: Tensor) -> Tensor:
@@ -86,6 +96,22 @@ def _is_a(value: Any, annotation: Any) -> bool:
     if annotation in (int, float):
         return type(value) in (int, annotation) and abs(value) < _LARGEST
     return isinstance(value, origin or annotation)
+
+
+def with_roles(system: IVectorSystem) -> IVectorSystem:
+    """For versions 1 and 2. A blend of systems, as after matching a channel, has the roles of each in turn."""
+
+    def restored(combiner: Combiner, views: Sequence[Subsystem]) -> list[Subsystem]:
+        if nested := list(zip(getattr(combiner, "parts", ()), getattr(combiner, "ranges", ()), strict=True)):
+            return [view for part, span in nested for view in restored(part, views[span])]
+        count = sum(bool(view.embedder.extractor) for view in views)
+        roles = iter(for_bands(_EARLY_ROLES[:count]) if count in (5, 7) else [Role()] * count)
+        return [
+            view.replace(embedder=view.embedder.replace(role=next(roles))) if view.embedder.extractor else view
+            for view in views
+        ]
+
+    return system.replace(subsystems=restored(system.combiner, list(system.subsystems)))
 
 
 def from_version_1(old: Any, info: dict[str, Any], build: Callable[[Any], Any]) -> IVectorSystem:

@@ -32,20 +32,19 @@ from ivector_torch.model.embedders import (
     Embedder,
     Embeddings,
     FrameExtractor,
-    IVectorExtractor,
-    ModuleEmbedder,
-    PrecomputedEmbedder,
+    Role,
     StatisticsExtractor,
+    extractors_among,
 )
 from ivector_torch.model.scoring import marked_calibrated, recalibrated
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.views import ALL_VIEWS, ANY_VIEW, Subsystem, View, roles_of, scores_among
+from ivector_torch.model.views import Subsystem, scores_among
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, EmbeddedCorpus, embed_dataset
 from ivector_torch.runs.run import Observer
 from ivector_torch.simulation.copies import is_close
 from ivector_torch.training.recipe import Recipe
-from ivector_torch.training.sizes import view_recipes
+from ivector_torch.training.sizes import view_recipe
 from ivector_torch.tv import spectral_subspace
 
 _FRAME_SCORED = 600  # gmm_ubm keeps frames in memory, and needs only so many utterances for a calibration
@@ -130,14 +129,13 @@ def train_backends(
     """The whole system around `embedders`. `trained_on_source` says that their T has seen the source, and only that."""
     corpus, console = embed_source(source, embedders, detector, recipe, recolour_as), source.run.console
     has_copies = bool(corpus.channels.any())
-    views = sum(isinstance(embedder, IVectorExtractor) for embedder in embedders)
-    roles = roles_of(views) + [ANY_VIEW] * (len(embedders) - views)
+    roles = [embedder.role for embedder in embedders]
     recipe = _with_reliance(recipe, source, embedders, corpus)
 
     fusion = None
     if has_copies and corpus.speakers is not None and recipe.calibration_folds:
         fusion = _train_fusion(source, corpus, embedders, roles, recipe)
-    roles = roles if fusion else [ANY_VIEW] * len(embedders)
+    roles = roles if fusion else [Role()] * len(embedders)
     with console.stage(stage := f"back end, {source.name}"):
         parts = _fit_subsystems(corpus, embedders, roles, recipe, console.observer(stage))
     combiner = fusion or WeightedSum.mean_of(len(parts))
@@ -163,7 +161,7 @@ def train_backends(
 
 
 def _fit_subsystems(
-    corpus: EmbeddedCorpus, embedders: Sequence[Embedder], roles: list[View], recipe: Recipe, observe: Observer | None
+    corpus: EmbeddedCorpus, embedders: Sequence[Embedder], roles: list[Role], recipe: Recipe, observe: Observer | None
 ) -> list[Subsystem]:
     """`observe` follows the first view's EM."""
     speakers, is_clean, fit_scorer = corpus.speakers, corpus.channels == UNCHANGED, KINDS[recipe.system.kind].fit_scorer
@@ -182,7 +180,7 @@ def _fit_subsystems(
 
 
 def _train_fusion(
-    source: Dataset, corpus: EmbeddedCorpus, embedders: Sequence[Embedder], roles: list[View], recipe: Recipe
+    source: Dataset, corpus: EmbeddedCorpus, embedders: Sequence[Embedder], roles: list[Role], recipe: Recipe
 ) -> FusedScores | None:
     """None if the speakers are too few to hold any out."""
     recordings, vectors = _labels(source, corpus), torch.cat(corpus.embeddings.items, 1)
@@ -246,7 +244,7 @@ def _as_if_unseen(
 
     With few speakers, T has directions of its own for each, and their impostor scores are unlike any new speaker's.
     """
-    extractors = [embedder for embedder in embedders if isinstance(embedder, IVectorExtractor)]
+    extractors = extractors_among(embedders)
     speakers = {utterance.speaker for utterance in corpus.utterances}
     if not extractors or len(speakers) > _SPEAKERS_PER_DIMENSION * extractors[0].dimension:
         return corpus.embeddings
@@ -254,8 +252,8 @@ def _as_if_unseen(
     held = set(ids) - {ids[row] for row in fold.training.tolist()}
     cached = CachedStatistics(source, embedders, detector)
     unbiased = [
-        view.replace(subspace=spectral_subspace(view.subspace, cached.of(view, held), source.run.world))
-        if isinstance(view, IVectorExtractor)
+        view.replace(subspace=spectral_subspace(view.extractor.subspace, cached.of(view, held), source.run.world))
+        if view.extractor
         else view
         for view in embedders
     ]
@@ -263,7 +261,7 @@ def _as_if_unseen(
 
 
 def are_pretrained(embedders: Sequence[Embedder]) -> bool:
-    return all(isinstance(embedder, PrecomputedEmbedder | ModuleEmbedder) for embedder in embedders)
+    return all(embedder.is_pretrained for embedder in embedders)
 
 
 def plain_cosine(system: IVectorSystem) -> IVectorSystem:
@@ -303,8 +301,6 @@ def with_source_rank(recipe: Recipe, system: IVectorSystem) -> Recipe:
 def directions_to_read(embedder: Embedder, recipe: Recipe) -> Tensor | None:
     """None stands for all of them."""
     rank = recipe.tv.rank
-    if not (isinstance(embedder, IVectorExtractor) and recipe.tv.damping and rank and embedder.dimension > rank):
+    if not (embedder.extractor and recipe.tv.damping and rank and embedder.dimension > rank):
         return None
-    half = embedder.dimension // 2  # a small view started from a lower rank than the recipe's
-    is_small = any(view.tv.rank == half for view in view_recipes(recipe, len(ALL_VIEWS)))
-    return strongest_directions(embedder.subspace, half if is_small else rank)
+    return strongest_directions(embedder.extractor.subspace, view_recipe(recipe, embedder.role).tv.rank or rank)

@@ -13,14 +13,19 @@ from ivector_torch.core.model import Model
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.gmm import Aligner, DiagonalGMM, refine_ubm, train_ubm, with_shortlists
 from ivector_torch.model.analyzer import Rereadable
-from ivector_torch.model.embedders import IVectorExtractor, StatisticsExtractor, frontend_analyzer
+from ivector_torch.model.embedders import (
+    IVectorExtractor,
+    Role,
+    StatisticsExtractor,
+    frontend_analyzer,
+)
 from ivector_torch.model.recordings import PIECE_SECONDS
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, sample_frames
 from ivector_torch.simulation.copies import BABBLE_SECONDS, BABBLE_UTTERANCES, Augmentation, plan_copies
 from ivector_torch.training.recipe import Recipe
-from ivector_torch.training.sizes import has_rows_to_spare, view_recipes, with_samples_for
+from ivector_torch.training.sizes import has_rows_to_spare, view_recipe, with_samples_for
 from ivector_torch.tv import Subspace, refine_subspace, spectral_subspace, train_subspace
 
 _SAMPLED_UTTERANCES = 400  # at least so many give frames to the UBM, so that it covers many speakers
@@ -53,6 +58,7 @@ def with_copies(source: Dataset, recipe: Recipe, reader: Model) -> Dataset:
 def train_ubms(
     source: Dataset,
     frontends: Sequence[BaseFrontend],
+    roles: Sequence[Role],
     detector: SpeechDetector | None,
     recipe: Recipe,
     starts: Sequence[Aligner] = (),
@@ -71,7 +77,7 @@ def train_ubms(
             source,
             digest(key, frontend.identity),
             functools.partial(lambda identity: frames()[identity], frontend.identity),
-            view_recipes(recipe, len(frontends))[index],
+            view_recipe(recipe, roles[index]),
             starts[index] if starts else None,
         )
         for index, frontend in enumerate(frontends)
@@ -109,6 +115,7 @@ def _train_ubm(
 def train_subspaces(
     source: Dataset,
     views: Sequence[StatisticsExtractor],
+    roles: Sequence[Role],
     detector: SpeechDetector | None,
     recipe: Recipe,
     starts: Sequence[Subspace] = (),
@@ -120,7 +127,7 @@ def train_subspaces(
 
     def train(index: int, view: StatisticsExtractor) -> Subspace:
         ubm, statistics, start = view.ubm, cached.of(view), starts[index] if starts else None
-        options = view_recipes(recipe, len(views))[index].tv
+        options = view_recipe(recipe, roles[index]).tv
         begin, once = (dataclasses.replace(options, iterations=n) for n in (0, 1))
 
         def first() -> Subspace:
@@ -138,7 +145,9 @@ def train_subspaces(
             lambda subspace, observe: refine_subspace(subspace, statistics, once, run.world, observe),
         )
 
-    return [IVectorExtractor(view.frontend, view.ubm, train(index, view)) for index, view in enumerate(views)]
+    return [
+        IVectorExtractor(view.frontend, view.ubm, train(index, view), roles[index]) for index, view in enumerate(views)
+    ]
 
 
 def _view_name(dataset: Dataset, index: int, count: int) -> str:

@@ -13,7 +13,13 @@ from ivector_torch.backend.scorer import number_speakers, require_trainable
 from ivector_torch.core.errors import InputError
 from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector, SpeechDetector
 from ivector_torch.frontend.frontend import ModuleFrontend, call_module
-from ivector_torch.model.embedders import Embedder, ModuleEmbedder, PrecomputedEmbedder, frontend_analyzer
+from ivector_torch.model.embedders import (
+    Embedder,
+    ModuleEmbedder,
+    PrecomputedEmbedder,
+    Role,
+    frontend_analyzer,
+)
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import require_one_extractor
@@ -66,6 +72,7 @@ class Plan(NamedTuple):
     frontends: list[BaseFrontend]  # each gets a UBM
     detector: SpeechDetector | None
     ready: list[Embedder]  # those that need no training
+    roles: Sequence[Role] = ()  # of the front ends
 
 
 def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, embedder: EmbedderChoice = None) -> Plan:
@@ -92,9 +99,10 @@ def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, emb
     if not wants_ivectors:
         return Plan(dataclasses.replace(recipe, fusion=False), [], detector, ready)
     if frontend is None:
-        recipe, frontends = sizes.frontends_for(recipe, source)
+        recipe, frontends, roles = sizes.frontends_for(recipe, source)
     else:
-        recipe, frontends = dataclasses.replace(recipe, fusion=False), [as_frontend(frontend, rate, device)]
+        recipe = dataclasses.replace(recipe, fusion=False)
+        frontends, roles = [as_frontend(frontend, rate, device)], [Role()]
     recipe = sizes.with_sizes(recipe, source, frontends)
     components, dimension = recipe.ubm.components or 1, max(one.dimension for one in frontends)
     if kind == "ivector":
@@ -105,11 +113,11 @@ def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, emb
     options, is_shared = recipe.frontend, recipe.fusion or recipe.augmentation or frontend is not None
     if options.detect_speech and is_shared and not is_neural:
         detector = EnergyDetector(options.speech_margin_db, options.hangover).to(device)
-    return Plan(recipe, [one.to(device) for one in frontends], detector, ready)
+    return Plan(recipe, [one.to(device) for one in frontends], detector, ready, roles)
 
 
 def fit(source: Dataset, planned: Plan) -> IVectorSystem:
-    recipe, frontends, detector, _ = planned
+    recipe, frontends, detector, *_ = planned
     if 0 < (labelled := sum(one.speaker is not None for one in source.utterances)) < len(source.entries):
         share = f"{labelled:,} of {len(source.entries):,} utterances have a speaker"
         if source.run.world.leads:
@@ -126,12 +134,12 @@ def fit(source: Dataset, planned: Plan) -> IVectorSystem:
 
 
 def _fit_one(source: Dataset, planned: Plan) -> IVectorSystem:
-    recipe, frontends, detector, ready = planned
+    recipe, frontends, detector, ready, roles = planned
     source, trained = with_copies(source, recipe, [*frontends, *ready][0]), list[Embedder]()
     if frontends:
-        ubms = train_ubms(source, frontends, detector, recipe)
+        ubms = train_ubms(source, frontends, roles, detector, recipe)
         views = [KINDS[recipe.system.kind].extractor(*pair) for pair in zip(frontends, ubms, strict=True)]
-        trained += train_subspaces(source, views, detector, recipe) if recipe.system.kind == "ivector" else views
+        trained += train_subspaces(source, views, roles, detector, recipe) if recipe.system.kind == "ivector" else views
     return train_backends(source, [*trained, *ready], detector, recipe, trained_on_source=True)
 
 

@@ -10,7 +10,8 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.memory import GB, budget_bytes
 from ivector_torch.frontend import BaseFrontend, Frontend, FrontendOptions, KaldiFrontend, KaldiFrontendOptions
 from ivector_torch.io.lists.listings import StoredFeatures
-from ivector_torch.model.views import ALL_VIEWS, ANY_VIEW, FULL_BAND_VIEWS, roles_of
+from ivector_torch.model.embedders import Role
+from ivector_torch.model.views import ALL_VIEWS, for_bands
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.training.recipe import Recipe
 
@@ -44,7 +45,7 @@ def sample_rate_for(datasets: Sequence[Dataset]) -> int:
     return 16000
 
 
-def frontends_for(recipe: Recipe, source: Dataset) -> tuple[Recipe, list[BaseFrontend]]:
+def frontends_for(recipe: Recipe, source: Dataset) -> tuple[Recipe, list[BaseFrontend], list[Role]]:
     options, fusion = recipe.frontend, recipe.fusion
     can_fuse = source.kind == "audio" and recipe.system.kind == "ivector" and not recipe.gender_dependent
     if fusion and not can_fuse:
@@ -56,14 +57,17 @@ def frontends_for(recipe: Recipe, source: Dataset) -> tuple[Recipe, list[BaseFro
             delta_window=options.delta_window,
             cmn_window=300 if options.normalize else 0,
         )
-        return dataclasses.replace(recipe, fusion=False), [KaldiFrontend(stored)]
+        return dataclasses.replace(recipe, fusion=False), [KaldiFrontend(stored)], [Role()]
     if fusion is None:
         is_usual = options in (FrontendOptions(sample_rate=rate) for rate in (None, 8000, 16000))
         fusion = can_fuse and is_usual and recipe.tv.rank is None
     options = dataclasses.replace(options, sample_rate=options.sample_rate or sample_rate_for([source]))
-    views = ALL_VIEWS if recipe.augmentation and (options.sample_rate or 0) >= 16000 else FULL_BAND_VIEWS
-    frontends: list[BaseFrontend] = [Frontend(view.of(options)) for view in (views if fusion else [ANY_VIEW])]
-    return dataclasses.replace(recipe, frontend=options, fusion=fusion), frontends
+    recipe = dataclasses.replace(recipe, frontend=options, fusion=fusion)
+    if not fusion:
+        return recipe, [Frontend(options)], [Role()]
+    hears_both_bands = recipe.augmentation and (options.sample_rate or 0) >= 16000
+    views = [view for view in ALL_VIEWS if hears_both_bands or not view.role.is_telephone]
+    return recipe, [Frontend(view.of(options)) for view in views], for_bands([view.role for view in views])
 
 
 def with_sizes(recipe: Recipe, source: Dataset, frontends: Sequence[BaseFrontend]) -> Recipe:
@@ -95,12 +99,12 @@ def with_samples_for(frontend: BaseFrontend, recipe: Recipe) -> Recipe:
     return dataclasses.replace(recipe, ubm=ubm)
 
 
-def view_recipes(recipe: Recipe, count: int) -> list[Recipe]:
-    """For each of `count` views, the recipe with its own sizes."""
+def view_recipe(recipe: Recipe, role: Role) -> Recipe:
+    """With the sizes of a view in that role."""
     components, rank = recipe.ubm.components or 1, recipe.tv.rank or 1
     ubm = dataclasses.replace(recipe.ubm, components=math.ceil(_SMALL_COMPONENTS * components))
     small = dataclasses.replace(recipe, ubm=ubm, tv=dataclasses.replace(recipe.tv, rank=math.ceil(_SMALL_RANK * rank)))
-    return [small if role.is_small and recipe.augmentation else recipe for role in roles_of(count)]
+    return small if role.is_small and recipe.augmentation else recipe
 
 
 def require_room_for_subspace(components: int, dimension: int, rank: int, device: torch.device) -> None:

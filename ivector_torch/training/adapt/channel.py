@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.frontend import BaseFrontend, Frontend
-from ivector_torch.model.embedders import IVectorExtractor, StatisticsExtractor
+from ivector_torch.model.embedders import IVectorExtractor, StatisticsExtractor, extractors_among
 from ivector_torch.model.scoring import is_fused
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.views import FULL_BAND_VIEWS
+from ivector_torch.model.views import for_bands
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.simulation import matching
 from ivector_torch.simulation.matching import MIN_SECONDS, ChannelMatch, match_channel
@@ -43,10 +43,10 @@ class MatchChannel(Stage):
             job.source.without_copies(), name=f"{job.source.name} (matched)", channel=match, measures_bands=True
         )
         job.subspace_data = [job.source.id_digest]
-        extractors = [embedder for embedder in system.embedders if isinstance(embedder, IVectorExtractor)]
-        others = [embedder for embedder in system.embedders if not isinstance(embedder, IVectorExtractor)]
+        extractors = extractors_among(system.embedders)
+        others = [embedder for embedder in system.embedders if not embedder.extractor]
         if is_fused(system):
-            extractors = extractors[: len(FULL_BAND_VIEWS)]  # each gets the new band
+            extractors = [view for view in extractors if not view.role.is_telephone]  # each gets the new band
             # The calibration for the new domain follows, so a rough one serves here.
             job.recipe = dataclasses.replace(job.recipe, calibration_folds=min(job.recipe.calibration_folds, 1))
         trained = self._trained_further(extractors, system, job.source, match) if extractors else []
@@ -86,10 +86,13 @@ class MatchChannel(Stage):
         self, extractors: Sequence[IVectorExtractor], system: IVectorSystem, matched: Dataset, match: ChannelMatch
     ) -> list[IVectorExtractor]:
         frontends = [_suited(extractor.frontend, match) for extractor in extractors]
-        ubms = train_ubms(matched, frontends, system.detector, self.recipe, [extractor.ubm for extractor in extractors])
+        roles = for_bands([extractor.role for extractor in extractors])
+        ubms = train_ubms(
+            matched, frontends, roles, system.detector, self.recipe, [extractor.ubm for extractor in extractors]
+        )
         views = [StatisticsExtractor(*pair) for pair in zip(frontends, ubms, strict=True)]
         starts = [extractor.subspace for extractor in extractors]
-        return train_subspaces(matched, views, system.detector, self.recipe, starts)
+        return train_subspaces(matched, views, roles, system.detector, self.recipe, starts)
 
 
 def _suited(frontend: BaseFrontend, match: ChannelMatch) -> BaseFrontend:

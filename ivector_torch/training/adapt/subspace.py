@@ -5,7 +5,7 @@ import torch
 from ivector_torch.adaptation.backend import center
 from ivector_torch.adaptation.subspace import SubspaceAdaptation
 from ivector_torch.core.errors import InputError
-from ivector_torch.model.embedders import Embedder, IVectorExtractor
+from ivector_torch.model.embedders import Embedder, extractors_among
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.passes import CachedStatistics
@@ -26,18 +26,18 @@ class AdaptSubspace(Stage):
         self.needs = Need.SUBSPACE if self.name == "map" else Need.SUBSPACE | Need.SOURCE
 
     def check(self, system: IVectorSystem, device: torch.device) -> None:
-        if not (extractors := _extractors(system)):
+        if not (extractors := extractors_among(system.embedders)):
             raise InputError(f"+adapt={self.name} adapts T, and this system has none. It can take +adapt=auto")
         for components, dimension, rank in (extractor.subspace.matrix.shape for extractor in extractors):
             require_room_for_subspace(components, dimension, self.options.adapted_rank(rank), device)
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
-        run, tv, seed, extractors = job.new.run, self.recipe.tv, self.recipe.seed, _extractors(system)
+        run, tv, seed, extractors = job.new.run, self.recipe.tv, self.recipe.seed, extractors_among(system.embedders)
         statistics = CachedStatistics(job.new, extractors, system.detector).compute()
 
-        def adapted(extractor: Embedder) -> Embedder:
-            if not isinstance(extractor, IVectorExtractor):
-                return extractor
+        def adapted(embedder: Embedder) -> Embedder:
+            if not (extractor := embedder.extractor):
+                return embedder
             steps = SubspaceAdaptation(
                 extractor.subspace, extractor.ubm, statistics.of(extractor), self.options, tv, seed, run.world
             )
@@ -78,7 +78,3 @@ class DampedCentring(Stage):
             lambda scorers, vectors: [center(*pair, shift.weight) for pair in zip(scorers, vectors, strict=True)],
             new,
         )
-
-
-def _extractors(system: IVectorSystem) -> list[IVectorExtractor]:
-    return [embedder for embedder in system.embedders if isinstance(embedder, IVectorExtractor)]

@@ -11,7 +11,7 @@ from ivector_torch.adaptation import AdaptOptions, adapt_subspace
 from ivector_torch.adaptation.subspace import strongest_directions
 from ivector_torch.backend import BackendOptions, fit_backend
 from ivector_torch.frontend import Frontend, FrontendOptions
-from ivector_torch.model.embedders import IVectorExtractor
+from ivector_torch.model.embedders import IVectorExtractor, Role
 from ivector_torch.training.backends import directions_to_read
 from ivector_torch.training.recipe import expand_groups, inherited_recipe, recipe_of
 from ivector_torch.tv import Subspace, SubspaceOptions
@@ -96,6 +96,8 @@ def test_a_model_of_the_papers_recipe_is_adapted_as_published_later_on():
 @pytest.mark.parametrize(("rank", "read"), [(10, None), (7, None), (20, 10), (14, 7), (12, 10)])
 def test_each_view_is_read_along_as_many_directions_as_it_had(rank, read):
     gmm, frontend = random_gmm(6, 4), Frontend(FrontendOptions(sample_rate=8000))
-    extractor = IVectorExtractor(frontend, gmm, Subspace(torch.randn(6, 4, rank), gmm.variances))
+    extractor = IVectorExtractor(
+        frontend, gmm, Subspace(torch.randn(6, 4, rank), gmm.variances), Role(is_small=rank in (7, 14))
+    )
     found = directions_to_read(extractor, recipe_of({"tv.rank": 10, "augmentation": 3}))  # small views have rank 7
     assert (None if found is None else found.shape[1]) == read
