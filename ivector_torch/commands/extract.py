@@ -6,9 +6,8 @@ ivector-torch extract data.eval=EVAL online=true period=10 out=DIR
 
 from dataclasses import field
 
-from ivector_torch.commands.claim import Claim, fingerprint
-from ivector_torch.commands.job import Job, JobOptions, chosen_model, open_job
-from ivector_torch.commands.outputs import SKIPPED, list_skipped, required
+from ivector_torch.commands.job import Job, JobOptions, open_job
+from ivector_torch.commands.outputs import SKIPPED, required
 from ivector_torch.commands.score import EvalData
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import Count, Positive, option_set
@@ -18,7 +17,6 @@ from ivector_torch.model.extraction import analyzer_of, embedder_fingerprint
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import online_vectors, vectors_of
-from ivector_torch.store import models
 
 _REMEDY = "\nskip_unusable=true extracts the others"
 
@@ -37,27 +35,20 @@ def run(config: Config) -> None:
     data = required(config.data.eval, "data.eval", "the audio to extract from")
     if not config.online and (config.period, config.half_life) != (Config.period, None):
         raise InputError("period and half_life need online=true")
-    model = chosen_model(config.model)
     with open_job(config) as job:
-        system = job.load(model)
+        system = job.system
         dataset = Dataset.of("data.eval", read_corpus(data, config.data, labels=False), job.run)
         if dataset.kind == "embeddings":
             raise InputError(f"{data}: holds embeddings already")
         if config.online and dataset.kind != "audio":
             raise InputError(f"{data}: online=true reads audio, and not feats.scp")
-        stored, skipped = models.checksum(model), [SKIPPED] * config.skip_unusable
+        skipped = [SKIPPED] * config.skip_unusable
         if config.online:
-            inputs = fingerprint("extract", stored, dataset.key, config.period, config.half_life)
-            job.claim(Claim("extract online", inputs, (*ONLINE_FILES, *skipped), [model], stored))
+            job.claim_results("extract online", (*ONLINE_FILES, *skipped), dataset.key, config.period, config.half_life)
         else:
-            inputs = fingerprint("extract", stored, dataset.key)
-            job.claim(Claim("extract", inputs, (*VECTOR_FILES, *skipped), [model], stored))
+            job.claim_results("extract", (*VECTOR_FILES, *skipped), dataset.key)
         _check_usable(dataset, config)  # what the headers show, before the long part
-        written = (_write_online if config.online else _write_whole)(job, system, dataset, config)
-        if job.run.world.leads:
-            list_skipped(job.out, job.run.console, list(dataset.problems.values()))
-            job.out.commit()
-            job.run.console.say(f"Wrote {written}")
+        job.finish(dataset, (_write_online if config.online else _write_whole)(job, system, dataset, config))
 
 
 def _check_usable(dataset: Dataset, config: Config) -> None:
@@ -70,7 +61,7 @@ def _write_whole(job: Job, system: IVectorSystem, dataset: Dataset, config: Conf
     """Stage the files, and say what they hold."""
     utterances, vectors = vectors_of(system, dataset)
     _check_usable(dataset, config)
-    if job.run.world.leads:
+    if job.leads:
         ids, values = [utterance.id for utterance in utterances], vectors.float().cpu().numpy()
         write_vectors(job.out.path, job.out.stage, ids, values, embedder_fingerprint(system))
     return f"{len(vectors):,} vectors of {vectors.shape[1]} dimensions to {job.out.path}/ivectors.*"
@@ -81,9 +72,10 @@ def _write_online(job: Job, system: IVectorSystem, dataset: Dataset, config: Con
     if job.run.world.size > 1:
         raise InputError("online=true runs in one process. Split the data, and start a command for each part")
     analyzer_of(system).warn_if_narrow(dataset.rates)
-    found = online_vectors(system, dataset, config.period, config.half_life)
-    matrices = ((utterance.id, matrix.numpy()) for utterance, matrix in found)
-    write_online_vectors(job.out.path, job.out.stage, [one.id for one in dataset.utterances], matrices, config.period)
+    extracted = online_vectors(system, dataset, config.period, config.half_life)
+    matrices = ((utterance.id, matrix.numpy()) for utterance, matrix in extracted)
+    ids = [utterance.id for utterance in dataset.utterances]
+    write_online_vectors(job.out.path, job.out.stage, ids, matrices, config.period)
     _check_usable(dataset, config)
     count = sum(utterance.id not in dataset.problems for utterance in dataset.utterances)
     return f"{count:,} matrices with a row every {config.period} frames to {job.out.path / ONLINE_SCP}"
