@@ -5,7 +5,7 @@ ivector-torch calibrate model=RUN/model data.eval=DEV out=DIR
 
 from dataclasses import field
 
-from ivector_torch.commands.claim import MODEL, Claim, fingerprint
+from ivector_torch.commands.claim import Claim, fingerprint
 from ivector_torch.commands.job import JobOptions, open_job
 from ivector_torch.commands.outputs import RESULT_FILES, required
 from ivector_torch.commands.score import EvalData, fingerprint_of
@@ -18,7 +18,6 @@ from ivector_torch.training.scoring import TrialSet
 class Config(JobOptions):
     data: EvalData = field(default_factory=EvalData)
     prior: Probability = 0.1  # of a target: the operating point at which the calibration is best
-    overwrite: bool = False  # replace another model in `out`
 
 
 def run(config: Config) -> None:
@@ -28,7 +27,5 @@ def run(config: Config) -> None:
         inputs = fingerprint("calibrate", models.checksum(job.model), fingerprint_of(tests), config.prior)
         job.claim(Claim("calibrate", inputs, RESULT_FILES, [job.model, data], inputs, stores_model=True))
         calibrated = job.system.calibrate(tests, prior=config.prior)
-        calibrated.info["fingerprint"] = inputs
         if job.leads:
             job.out.commit(calibrated)
-            job.console.say(f"Stored the model in {job.out.path / MODEL}")

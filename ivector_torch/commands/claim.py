@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ivector_torch.core.errors import InputError
+from ivector_torch.core.options import option_set
 from ivector_torch.core.trials import Trials
 from ivector_torch.io.atomic import (
     followed,
@@ -28,12 +29,19 @@ from ivector_torch.io.atomic import (
     require_writable,
     require_writable_folder,
 )
+from ivector_torch.runs.console import Console
 
 if TYPE_CHECKING:  # `evaluate` starts without torch
     from ivector_torch.model.system import IVectorSystem
 
 MODEL, RECORD, LOCK = "model", ".results.json", ".lock"
 _REMEDY = "Choose another out=, or add overwrite=true"
+
+
+@option_set
+class OutputOptions:
+    out: str | None = None  # the folder for the results. None: runs/DATE_TIME
+    overwrite: bool = False  # replace another run's results or model in `out`
 
 
 class Claim(NamedTuple):
@@ -103,6 +111,7 @@ class OutputFolder(ExitStack):
         stale = [name for name in self._check() if name not in self.staged]  # the user may have added a file meanwhile
         checksums = {name: file_checksum(partial) for name, partial in self.staged.items()}
         if system is not None:
+            system.info["fingerprint"] = claim.model
             system.save(self.path / MODEL, overwrite=True)
             checksums[MODEL] = _store().checksum(self.path / MODEL)
         new = [Written(*entry, claim.command, claim.fingerprint, claim.model) for entry in checksums.items()]
@@ -111,6 +120,8 @@ class OutputFolder(ExitStack):
             (self.path / name).unlink()
         self._renames.close()
         self._record([*(entry for entry in old if entry.name not in (*stale, *checksums)), *new])
+        if system is not None:
+            Console().say(f"Stored the model in {self.path / MODEL}")
 
     def _lock(self) -> None:
         if not self._is_locked:
@@ -130,10 +141,8 @@ class OutputFolder(ExitStack):
             is_foreign = not belongs and claim.model not in (None, entry.model)
             if entry.name not in (*names, MODEL) and (entry.command == claim.command or is_foreign):
                 names.append(entry.name)
-        for name in (*claim.files, RECORD):
-            require_writable(self.path / name)
         outdated = [name for name in names if (self.path / name).exists() and not self._is_input(name)]
-        for name in outdated:
+        for name in (*claim.files, RECORD, *outdated):
             require_writable(self.path / name)
         if self._overwrite:
             return outdated

@@ -141,7 +141,7 @@ def _as_typed(value: Any) -> str:
 def _quoted_if_unambiguous(schema: Any, argument: str) -> str:
     """Spare the user Hydra's inner quotes where a value has one meaning: an existing path, or words in any script."""
     key, _, value = argument.partition("=")
-    if not _takes_text(schema, key) or "${" in value or _READ_AS_TYPED.fullmatch(value):
+    if not _takes(schema, key, str) or "${" in value or _READ_AS_TYPED.fullmatch(value):
         return argument
     is_words = not value.isascii() and not re.search(r"""[,=#'"\\()\[\]{}]""", value)
     return f"{key}={_quoted(value)}" if is_words or os.path.exists(os.path.expanduser(value)) else argument
@@ -166,9 +166,8 @@ def _check_arguments(schema: Any, arguments: list[str]) -> None:
             override = parser.parse_overrides([argument])[0]
         except HydraException:
             raise _unreadable(schema, key, value) from None
-        if override.is_sweep_override() and not sweeping:
-            raise _unreadable(schema, key, value)
-        if not override.is_sweep_override() and _takes_text(schema, key) and _is_changed_text(override.value(), value):
+        is_changed = _takes(schema, key, str) and _is_changed_text(override.value(), value)
+        if is_changed or (override.is_sweep_override() and not sweeping):
             raise _unreadable(schema, key, value)
         if _is_group(key) and not has_own_configs:
             _check_choices(override)
@@ -184,10 +183,6 @@ def _annotations(schema: Any) -> dict[str, Any]:
     return types | {f"{name}.{key}": kind for name, section in sections.items() for key, kind in section.items()}
 
 
-def _annotation(schema: Any, key: str) -> Any:
-    return _annotations(schema).get(key.lstrip("+"))
-
-
 def _check_key(schema: Any, key: str) -> None:
     """Hydra's advice for an unknown key is to add it with a +, which the options would then refuse."""
     known = list(_annotations(schema))
@@ -199,13 +194,10 @@ def _check_key(schema: Any, key: str) -> None:
         raise InputError(f"{key}: there is no such key; {hint}")
 
 
-def _takes_text(schema: Any, key: str) -> bool:
-    return str in (annotation := _annotation(schema, key), *typing.get_args(annotation))
-
-
-def _takes_list(schema: Any, key: str) -> bool:
-    annotation = _annotation(schema, key)
-    return any(typing.get_origin(kind) is tuple for kind in (annotation, *typing.get_args(annotation)))
+def _takes(schema: Any, key: str, kind: type) -> bool:
+    """Whether the key's value can be a `str`, say, or a `tuple`."""
+    annotation = _annotations(schema).get(key.lstrip("+"))
+    return any(kind in (choice, typing.get_origin(choice)) for choice in (annotation, *typing.get_args(annotation)))
 
 
 def _is_group(key: str) -> bool:
@@ -227,9 +219,9 @@ def _unreadable(schema: Any, key: str, value: str) -> InputError:
         remedy = f"{key}=[{','.join(items)}]"
     elif _is_group(key):
         return InputError(f"{key}={value}: takes one choice. A sweep needs -m")
-    elif _takes_list(schema, key) and (value.startswith("[") or not _takes_text(schema, key)):
+    elif _takes(schema, key, tuple) and (value.startswith("[") or not _takes(schema, key, str)):
         remedy = f"{key}=[{','.join(map(_quoted, items))}]"
-    elif _takes_text(schema, key):
+    elif _takes(schema, key, str):
         remedy = f"{key}={_quoted(value)}"
     else:
         return InputError(f"Hydra cannot read {f'{key}={value}'!r}. --help lists the keys, and a sweep needs -m")

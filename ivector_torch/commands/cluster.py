@@ -28,7 +28,6 @@ class ClusterData(ReadingOptions):
 class Config(JobOptions):
     data: ClusterData = field(default_factory=ClusterData)
     num_speakers: Count | None = None  # how many groups to make. None: as many as the scores show
-    overwrite: bool = False  # replace another utt2spk in `out`
 
 
 def run(config: Config) -> None:

@@ -8,6 +8,7 @@ ivector-torch enroll remove=alice speakers=FILE
 from dataclasses import field
 from itertools import compress
 from pathlib import Path
+from typing import Literal
 
 from ivector_torch.commands.job import Job, JobOptions, open_job
 from ivector_torch.commands.outputs import required
@@ -32,6 +33,7 @@ class Config(JobOptions):
     data: EnrollData = field(default_factory=EnrollData)
     name: str | None = None  # the speaker of everything in data.enroll. None: its own labels
     remove: tuple[str, ...] | str = ()  # one or more speakers to take out of the file
+    overwrite: Literal[False] = False  # the file is only ever extended, and `remove` takes speakers out
 
 
 def run(config: Config) -> None:

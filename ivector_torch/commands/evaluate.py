@@ -6,7 +6,7 @@ ivector-torch evaluate scores=FILE data.trials=FILE out=DIR
 from dataclasses import field
 from pathlib import Path
 
-from ivector_torch.commands.claim import Claim, OutputFolder, fingerprint
+from ivector_torch.commands.claim import Claim, OutputFolder, OutputOptions, fingerprint
 from ivector_torch.commands.outputs import METRIC_FILES, RESULT_FILES, publish, required
 from ivector_torch.core.options import option_set
 from ivector_torch.evaluation.report import Result
@@ -26,12 +26,10 @@ class KeyData:
 
 
 @option_set
-class Config:
-    out: str | None = None  # the folder for the results. None: runs/DATE_TIME
+class Config(OutputOptions):
     scores: str | None = None  # a file of lines 'enroll test score'
     data: KeyData = field(default_factory=KeyData)
     metrics: MetricOptions = field(default_factory=MetricOptions)
-    overwrite: bool = False  # replace other results in `out`
 
 
 def run(config: Config) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ivector_torch.backend import fit_calibration
-from ivector_torch.commands.claim import Claim, OutputFolder, fingerprint
+from ivector_torch.commands.claim import Claim, OutputFolder, OutputOptions, fingerprint
 from ivector_torch.commands.evaluate import KeyData
 from ivector_torch.commands.outputs import RESULT_FILES, publish
 from ivector_torch.core.errors import InputError
@@ -18,20 +18,17 @@ from ivector_torch.core.options import Probability, as_tuple, option_set
 from ivector_torch.core.trials import Label, Trials
 from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds, summarize
-from ivector_torch.io.atomic import followed
 from ivector_torch.io.lists.trials import read_key_and_scores, read_scored_trials, read_scores
 from ivector_torch.runs.console import Console
 
 
 @option_set
-class Config:
-    out: str | None = None  # the folder for the results. None: runs/DATE_TIME
+class Config(OutputOptions):
     scores: tuple[str, ...] | str = ()  # each system's scores of the keyed trials
     apply: tuple[str, ...] | str = ()  # the same systems' scores of other trials; by default `scores`
     data: KeyData = field(default_factory=KeyData)
     prior: Probability = 0.1  # of a target: the operating point at which the fusion is best
     metrics: MetricOptions = field(default_factory=MetricOptions)
-    overwrite: bool = False  # replace other results in `out`
 
 
 def run(config: Config) -> None:
@@ -57,9 +54,8 @@ def run(config: Config) -> None:
         notes.append("The weights were fitted on these very trials, so the figures are optimistic.")
     fused = fusion(scores).float().numpy()
     with out:
-        if inside := [p for p in paths + others if followed(p) in {followed(out.path / name) for name in RESULT_FILES}]:
-            raise InputError(f"out={out.path}: would overwrite {inside[0]}; choose another folder")
-        out.claim(Claim("fuse", fingerprint(learnt_from, scores.numpy(), trials, config.metrics), RESULT_FILES))
+        inputs = fingerprint(learnt_from, scores.numpy(), trials, config.metrics)
+        out.claim(Claim("fuse", inputs, RESULT_FILES, [*paths, *others]))
         console.say(*notes)
         metrics = {} if others else summarize(fused, trials, config.metrics)
         publish(out, console, trials, [Result("fused", fused, metrics)], notes)

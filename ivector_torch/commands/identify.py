@@ -34,7 +34,6 @@ class Config(QuestionOptions, JobOptions):
     top: Count = 5  # how many of the likeliest speakers to list for one recording
     unknown_prior: Fraction = 0.5  # the probability, before listening, that the speaker is none of the enrolled
     data: ReadingOptions = field(default_factory=ReadingOptions)
-    overwrite: bool = False  # replace another identified.csv in `out`
 
 
 class Row(NamedTuple):

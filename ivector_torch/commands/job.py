@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ivector_torch.backend import Cosine
-from ivector_torch.commands.claim import MODEL, Claim, OutputFolder, fingerprint
+from ivector_torch.commands.claim import MODEL, Claim, OutputFolder, OutputOptions, fingerprint
 from ivector_torch.commands.outputs import list_skipped
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import option_set
@@ -28,9 +28,8 @@ _UNCALIBRATED = "The scores are not calibrated. `ivector-torch calibrate` does t
 
 
 @option_set
-class JobOptions(RunOptions):
+class JobOptions(RunOptions, OutputOptions):
     model: str | None = None  # a stored model, such as RUN/model, or `bundled`. None: the bundled one
-    out: str | None = None  # the folder for the results. None: runs/DATE_TIME
 
 
 class Job:
@@ -101,7 +100,7 @@ class Job:
 
 @contextmanager
 def open_job(config: JobOptions, needs_cache: bool = False) -> Iterator[Job]:
-    with joined_world(config.device) as world, OutputFolder(config.out, getattr(config, "overwrite", False)) as out:
+    with joined_world(config.device) as world, OutputFolder(config.out, config.overwrite) as out:
         cache = world.gather(out.path / "cache" if world.leads else None)[0] if needs_cache else None
         with start_run(config, cache, True, world) as run:
             yield Job(config, run, out)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ivector_torch.commands.claim import MODEL, OutputFolder
+from ivector_torch.commands.claim import OutputFolder
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.trials import Trials
 from ivector_torch.evaluation.report import Result, render_report
@@ -57,8 +57,6 @@ def publish(
         metrics = measured[-1].metrics | {result.name: result.metrics for result in measured[:-1]}
         out.stage("metrics.json").write_text(json.dumps(metrics, indent=1) + "\n")
     out.commit(system)
-    if system is not None:
-        console.say(f"Stored the model in {out.path / MODEL}")
     console.say(f"Wrote {', '.join(name for name in RESULT_FILES if name in out.staged)} to {out.path}")
 
 

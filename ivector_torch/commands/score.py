@@ -26,7 +26,6 @@ class EvalData(TrialOptions):
 class Config(JobOptions):
     data: EvalData = field(default_factory=EvalData)
     metrics: MetricOptions = field(default_factory=MetricOptions)
-    overwrite: bool = False  # replace other results in `out`
 
 
 def run(config: Config) -> None:

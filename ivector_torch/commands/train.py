@@ -45,7 +45,6 @@ class Config(Recipe, JobOptions):
     model: str | None = None  # a stored model to adapt or refit, such as RUN/model, or `bundled`. None: train a new one
     data: TrainData = field(default_factory=TrainData)
     metrics: MetricOptions = field(default_factory=MetricOptions)
-    overwrite: bool = False  # replace another model or other results in `out`
 
 
 def run(config: Config, chosen: Collection[str] = ()) -> None:
@@ -69,7 +68,7 @@ def run(config: Config, chosen: Collection[str] = ()) -> None:
         systems = _systems(recipe, stored, source, new)
         final = list(systems.values())[-1]
         job.console.say(*notes_on(final))
-        final.info |= {"fingerprint": fingerprint, "notes": notes + final.info["notes"]}
+        final.info["notes"] = notes + final.info["notes"]
         results = evaluate_systems(tests, systems, config.metrics) if tests else []
         if job.leads:
             read = [*datasets, tests.dataset] if tests else datasets
@@ -116,17 +115,15 @@ def _check_keys(config: Config) -> None:
 
 def _read(data: TrainData, recipe: Recipe, run: Run) -> tuple[Dataset | None, Dataset | None]:
     """The source and the new domain."""
-    corpora = {}
-    if data.train:
-        corpora["data.train"] = read_corpus(Path(data.train).expanduser(), data, genders=recipe.gender_dependent)
-    if data.adapt:
-        corpora["data.adapt"] = read_corpus(Path(data.adapt).expanduser(), data, labels=False)
-    with run.console.stage("reading headers"):
-        datasets = {name: Dataset.of(name, corpus, run) for name, corpus in corpora.items()}
-    for name, dataset in datasets.items():
-        require_mostly_usable(name, len(dataset.entries), dataset.problems)
-        amount = "embeddings" if dataset.kind == "embeddings" else f"utterances, {dataset.seconds / 3600:.2f} hours"
-        run.console.say(f"{name}: {len(dataset.entries):,} {amount}")
+    datasets = {}
+    for name, path, is_source in (("data.train", data.train, True), ("data.adapt", data.adapt, False)):
+        if path:
+            with run.console.stage(f"reading {name}"):
+                corpus = read_corpus(Path(path).expanduser(), data, is_source, is_source and recipe.gender_dependent)
+                datasets[name] = dataset = Dataset.of(name, corpus, run)
+            require_mostly_usable(name, len(dataset.entries), dataset.problems)
+            amount = "embeddings" if dataset.kind == "embeddings" else f"utterances, {dataset.seconds / 3600:.2f} hours"
+            run.console.say(f"{name}: {len(dataset.entries):,} {amount}")
     return datasets.get("data.train"), datasets.get("data.adapt")
 
 

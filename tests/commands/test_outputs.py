@@ -326,10 +326,10 @@ def test_every_key_and_value_in_the_manual_or_a_message_is_accepted(shell, monke
     commands = sorted(path.stem for path in cli.CONF.glob("*.yaml") if path.stem != "common")
     for command in commands:
         shell(command)
-        assert command == "enroll" or hasattr(received[-1], "out") == hasattr(received[-1], "overwrite")
+        assert hasattr(received[-1], "out") == hasattr(received[-1], "overwrite")
     for argument in sorted(mentioned - {"+adapt=[a,b]"}):  # that one stands for any two
         key, _, value = argument.partition("=")
-        takers = [command for command in commands if cli._annotation(schemas[command], key) is not None]
+        takers = [command for command in commands if key in cli._annotations(schemas[command])]
         for command in ["train"] if key[0] == "+" else takers[:1]:
             shell(f"{command} {argument}")
             if value in ("true", "false"):
