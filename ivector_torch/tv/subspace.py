@@ -41,6 +41,8 @@ class Subspace(Model):
     ubm: str = digest("ubm_digest", default="")  # the fingerprint of the UBM that it was trained with, if known
     # The frames that it was trained on: the weight of its prior in a MAP update
     counts: Tensor | None = tensor("C", default=None, any_precision=True)
+    # After adapting, the i-vector is E[w] @ readout, which keeps the axes that the back ends were trained on
+    readout: Tensor | None = tensor("R, R", default=None)
 
     def __post_init__(self) -> None:
         if self.ubm_variances is self.variances:  # one tensor counts once in the fingerprint, also after `.to()`
@@ -73,9 +75,13 @@ class Subspace(Model):
     def forward(self, statistics: Statistics) -> Tensor:
         """The i-vectors [B, R]."""
         if torch.compiler.is_compiling():
-            return self.posterior(statistics).means
+            return self.read_out(self.posterior(statistics).means)
         vectors = [self.posterior(statistics[batch]).means for batch in spans(len(statistics), self.batch_size)]
-        return torch.cat([self.matrix.new_empty(0, self.rank), *vectors])
+        return self.read_out(torch.cat([self.matrix.new_empty(0, self.rank), *vectors]))
+
+    def read_out(self, means: Tensor) -> Tensor:
+        """The i-vectors [B, R] of posterior means."""
+        return means if self.readout is None else means @ self.readout
 
     @kernel
     def precisions(self, counts: Tensor, training: bool = False) -> SymmetricBatch:
@@ -108,7 +114,7 @@ class Subspace(Model):
     def covariances(self, statistics: Statistics) -> Tensor:
         """The uncertainty of the i-vectors, L⁻¹ [B, R, R]."""
         precisions = self.precisions(statistics.counts).dense()
-        return torch.cholesky_inverse(torch.linalg.cholesky(precisions))
+        return self.read_out(self.read_out(torch.cholesky_inverse(torch.linalg.cholesky(precisions))).mT)
 
     def offsets(self, latent: Tensor) -> Tensor:
         """T w: [B, R] to [B, C, D]."""
