@@ -55,10 +55,9 @@ def summarize(
     curve = DetectionCurve(scores, labels, weights)
     summary = _metrics(curve)
     if options.resamples:
-        numbered = bona_fide if speakers is None else trials
-        enroll, test = speakers or linked_speakers(bona_fide)
-        sides = enroll[numbered.enroll.codes[numbered.bona_fide]], test[numbered.test.codes[numbered.bona_fide]]
-        summary["confidence"] = _confidence_intervals(curve, scores, labels, *sides, options.resamples, weights)
+        sides = _speakers_of_trials(trials, speakers)
+        drawn = _resampled_rates(curve, scores, labels, sides, options.resamples, weights)
+        summary["confidence"] = drawn and {"level": 0.95, "speakers": int(np.max(sides)) + 1, **_intervals(*drawn)}
     summary["conditions"] = {
         name: _condition(scores[rows], labels[rows], partitions[rows]) for name, rows in _conditions(bona_fide)
     }
@@ -141,33 +140,59 @@ def linked_speakers(trials: Trials) -> tuple[np.ndarray, np.ndarray]:
     return speakers[enroll], speakers[test]
 
 
-def _confidence_intervals(
+def resampled_eers(
+    scores: np.ndarray, trials: Trials, resamples: int, speakers: tuple[np.ndarray, np.ndarray] | None = None
+) -> np.ndarray | None:
+    """The EER under draws of the speakers. The draws depend on the trials alone, so two systems' pair up."""
+    labels, scores = require_both_kinds(trials), scores[trials.bona_fide]
+    sides = _speakers_of_trials(trials, speakers)
+    drawn = _resampled_rates(DetectionCurve(scores, labels), scores, labels, sides, resamples)
+    return drawn and drawn[0].eer()
+
+
+def _speakers_of_trials(trials: Trials, speakers: tuple[np.ndarray, np.ndarray] | None) -> np.ndarray:
+    """[2, trials that are not spoofs]: the speaker of each enrolment, and of each test."""
+    if speakers is None:
+        speakers = linked_speakers(trials := trials.without_spoofs())
+    sides = zip(speakers, (trials.enroll, trials.test), strict=True)
+    return np.stack([numbers[side.codes[trials.bona_fide]] for numbers, side in sides])
+
+
+def _intervals(pooled: ErrorRates, equalized: ErrorRates) -> dict[str, Any]:
+    def interval(values: np.ndarray) -> list[float]:
+        return np.quantile(values, [0.025, 0.975]).tolist()
+
+    costs = {
+        name: interval((equalized if preset.equalizes_partitions else pooled).min_dcf(preset))
+        for name, preset in PRESETS.items()
+    }
+    return {"eer": interval(pooled.eer()), "min_dcf": costs}
+
+
+def _resampled_rates(
     curve: DetectionCurve,
     scores: np.ndarray,
     labels: np.ndarray,
-    enroll_speakers: np.ndarray,
-    test_speakers: np.ndarray,
+    sides: np.ndarray,
     resamples: int,
     weights: np.ndarray | None = None,
-    seed: int = 0,
-) -> dict[str, Any] | None:
-    """95% intervals of EER and minDCF, from resampling speakers: trials that share one are far from independent.
+) -> tuple[ErrorRates, ErrorRates] | None:
+    """The error rates under each draw of the speakers: as they are, and with `weights` that equalise the partitions.
 
-    A trial counts as often as the product of its two speakers' draws.
-    `weights` equalise the partitions, for the presets that ask for it.
-    None if the speakers are too few for most resamples to hold both kinds of trial.
+    Trials that share a speaker are far from independent, so each counts as often as the product of its two speakers'
+    draws. None if the speakers are too few for most draws to hold both kinds of trial.
     """
     from scipy.sparse import csr_array
 
     edges = edges_around(curve.corners[np.unique(np.linspace(0, len(curve.corners) - 1, _CORNERS).round().astype(int))])
-    bins, speakers = len(edges) + 1, int(max(enroll_speakers.max(), test_speakers.max())) + 1
-    pairs, pair_of_trial = np.unique(enroll_speakers.astype(np.int64) * speakers + test_speakers, return_inverse=True)
+    bins, speakers = len(edges) + 1, int(sides.max()) + 1
+    pairs, pair_of_trial = np.unique(sides[0].astype(np.int64) * speakers + sides[1], return_inverse=True)
     cells = labels.astype(np.int32) * bins + edges.searchsorted(scores, "right").astype(np.int32)
     # The equalised weights are the imaginary part, so that trials are gathered by pair and cell only once.
     mass = np.ones(len(scores), np.float32) if weights is None else (1 + 1j * weights).astype(np.complex64)
     histogram = csr_array((mass, (pair_of_trial, cells)), (len(pairs), len(CLASSES) * bins)).T
     first, second = np.divmod(pairs, speakers)
-    generator, counts = np.random.default_rng(seed), []
+    generator, counts = np.random.default_rng(0), []
     for block in spans(resamples, max(1, 2**23 // max(len(pairs), speakers))):
         draws = generator.multinomial(speakers, np.full(speakers, 1 / speakers), block.stop - block.start)
         draws = np.ascontiguousarray(draws.T, np.float32)
@@ -179,15 +204,9 @@ def _confidence_intervals(
         return None
 
     def rates_of(counted: np.ndarray) -> ErrorRates:
-        return ErrorRates(np.pad(counted[:, whole].cumsum(2, np.float64), ((0, 0), (0, 0), (1, 0))))
-
-    def interval(values: np.ndarray) -> list[float]:
-        return np.quantile(values, [0.025, 0.975]).tolist()
+        rejected = np.zeros((len(CLASSES), whole.sum(), bins + 1))
+        rejected[..., 1:] = counted[:, whole]
+        return ErrorRates(rejected.cumsum(2, out=rejected))
 
     pooled = rates_of(drawn.real)
-    equalized = pooled if weights is None else rates_of(drawn.imag)
-    costs = {
-        name: interval((equalized if preset.equalizes_partitions else pooled).min_dcf(preset))
-        for name, preset in PRESETS.items()
-    }
-    return {"level": 0.95, "speakers": speakers, "eer": interval(pooled.eer()), "min_dcf": costs}
+    return pooled, pooled if weights is None else rates_of(drawn.imag)
