@@ -35,7 +35,7 @@ def run(config: Config) -> None:
     with open_job(config) as job:
         system, corpus = job.system, read_corpus(data, config.data, labels=False, must_exist=False)
         require_clusterable(system, len(corpus.utterances), config.num_speakers)
-        dataset = Dataset.of("data.eval", corpus, job.run, forgives=True)
+        dataset = Dataset.of("data.eval", corpus, job.run)
         job.claim_results("cluster", (UTT2SPK, SKIPPED), dataset.key, config.num_speakers, reads=[data])
         (embedded,) = embed_for([system], dataset, speech_check_of(system))
         if not embedded.utterances:

@@ -9,14 +9,11 @@ If DATA has a reference.rttm, DIR/metrics.json gets the diarization error rate.
 import json
 from dataclasses import field
 
-import torch
-
 from ivector_torch.commands.claim import Claim, file_checksum, fingerprint
 from ivector_torch.commands.job import Job, JobOptions, chosen_model, open_job
 from ivector_torch.commands.outputs import METRIC_FILES, SKIPPED, list_skipped, required
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import Count, option_set
-from ivector_torch.core.parallel import map_blocks
 from ivector_torch.core.trials import Turn
 from ivector_torch.diarization.turns import diarize, require_diarizable
 from ivector_torch.evaluation.der import (
@@ -27,13 +24,11 @@ from ivector_torch.evaluation.der import (
     render_timelines,
 )
 from ivector_torch.io.lists.corpus import Corpus, ReadingOptions, read_corpus
-from ivector_torch.io.lists.listings import Utterance
 from ivector_torch.io.lists.rttm import read_reference, require_distinct_fields, write_rttm
 from ivector_torch.model.extraction import analyzer_of
-from ivector_torch.model.recordings import LongRecording, Recording
 from ivector_torch.model.speakers import Speakers
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.runs.dataset import Dataset, by_recording, located
+from ivector_torch.runs.dataset import Dataset
 from ivector_torch.store import models
 
 RTTM, REFERENCE = "diarization.rttm", "reference.rttm"
@@ -68,7 +63,7 @@ def run(config: Config) -> None:
         require_distinct_fields(utterance.id for utterance in corpus.utterances)
         require_distinct_fields(speakers.names if speakers else ())
         reference, notes = _reference_of(corpus)
-        dataset = Dataset.of("data.eval", corpus, job.run, forgives=True)
+        dataset = Dataset.of("data.eval", corpus, job.run)
         inputs = fingerprint("diarize", stored, dataset.key, known and file_checksum(known), config.num_speakers)
         job.claim(Claim("diarize", inputs, (RTTM, *METRIC_FILES, SKIPPED), [model, data, known], stored))
         if job.run.world.leads:
@@ -93,34 +88,17 @@ def _reference_of(corpus: Corpus) -> tuple[Turns, list[str]]:
     return reference, notes
 
 
-@torch.no_grad()
 def _diarize_all(system: IVectorSystem, dataset: Dataset, speakers: Speakers | None, count: int | None) -> Turns:
-    """Of the usable recordings, in the corpus's order. The others are added to the dataset's problems."""
-    run, utterances = dataset.run, dataset.utterances
-    order = by_recording(utterances)
-    own = [utterances[order[position]] for position in run.world.share(len(order))]
-
-    def turns_or_problem(utterance: Utterance) -> list[Turn] | str:
-        if not isinstance(loaded := dataset.decode(utterance), Recording | LongRecording):
-            return located(utterance, str(loaded))
-        try:
-            return diarize(system, loaded, speakers, count)
-        except InputError as problem:
-            return located(utterance, str(problem))
-
-    found = {}
-    with run.console.stage("diarization", len(own)):
-        for utterance, result in zip(own, map_blocks(turns_or_problem, own, run.device), strict=True):
-            found[utterance.id] = result
-            run.console.advance()
-    found = {name: result for part in run.world.gather(found) for name, result in part.items()}
-    dataset.problems.update({name: result for name, result in found.items() if isinstance(result, str)})
-    return {one.id: result for one in utterances if not isinstance(result := found[one.id], str)}
+    """Of the usable recordings, in the corpus's order."""
+    done = dataset.map_recordings("diarization", lambda recording: diarize(system, recording, speakers, count))
+    shares = dataset.run.world.gather({utterance.id: turns for utterance, turns in done})
+    turns = {name: turns for share in shares for name, turns in share.items()}
+    return {utterance.id: turns[utterance.id] for utterance in dataset.utterances if utterance.id in turns}
 
 
 def _publish(job: Job, dataset: Dataset, turns: Turns, reference: Turns, notes: list[str]) -> None:
     """An unusable recording that has a reference counts as missed speech."""
-    out, console, problems = job.out, job.run.console, list(dataset.problems.values())
+    out, console, problems = job.out, job.run.console, list(map(str, dataset.problems.values()))
     errors = {name: diarization_errors(own, turns.get(name, [])) for name, own in reference.items()}
     rates = {name: own.rates() for name, own in errors.items()}
     total = DiarizationErrors.total(errors.values()).rates() if errors else None

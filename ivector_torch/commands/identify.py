@@ -96,14 +96,14 @@ def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None
         job.note_extractor(corpus := read_corpus(config.test_path, reading, labels=False, must_exist=False))
         if not len(speakers := Speakers.load(known, job.system)):
             raise InputError(f"{known}: holds no speakers")
-        dataset = Dataset.of("test", corpus, job.run, forgives=True)
+        dataset = Dataset.of("test", corpus, job.run)
         inputs = file_checksum(known), dataset.key, config.unknown_prior
         job.claim_results("identify", [IDENTIFIED], *inputs, reads=[known, config.test_path])
         usable = _rows(job, speakers, dataset, config, reading) if dataset.entries else {}
         if not job.leads:
             return
         ids = [utterance.id for utterance in corpus.utterances]
-        rows = [usable.get(name) or Row(name, cause=dataset.problems[name]) for name in ids]
+        rows = [usable.get(name) or Row(name, cause=str(dataset.problems[name])) for name in ids]
         write_csv(job.out.stage(IDENTIFIED), Row._fields, rows)
         job.out.commit()
         if causes := [row.cause for row in rows if row.cause]:

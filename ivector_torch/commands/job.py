@@ -11,14 +11,13 @@ from ivector_torch.commands.claim import MODEL, Claim, OutputFolder, OutputOptio
 from ivector_torch.commands.outputs import list_skipped
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import option_set
-from ivector_torch.diarization.several import SeveralSpeakers
+from ivector_torch.diarization.several import SeveralSpeakers, without_flags
 from ivector_torch.io.atomic import followed, remove_partial_files
 from ivector_torch.io.lists.corpus import Corpus
-from ivector_torch.model.combiners import with_genders
-from ivector_torch.model.extraction import analyzer_of, embeddings_from, measures_of, speech_check_of
+from ivector_torch.model.extraction import speech_check_of
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
-from ivector_torch.runs.passes import EmbeddedCorpus, embed_dataset, embed_for, require_one_extractor
+from ivector_torch.runs.passes import EmbeddedCorpus, embed_for, require_one_extractor
 from ivector_torch.runs.run import Run, RunOptions, joined_world, start_run
 from ivector_torch.store import models
 
@@ -77,18 +76,9 @@ class Job:
 
     def embed_and_check(self, dataset: Dataset) -> tuple[EmbeddedCorpus, list[bool]]:
         """The usable recordings, and whether each seems to hold several speakers, from one pass."""
-        system = self.system
-        if dataset.kind == "embeddings" or not (check := SeveralSpeakers.of(system)):
-            (embedded,) = embed_for([system], dataset, speech_check_of(system))
-            return embedded, [False] * len(embedded.utterances)
-        if self.leads:
-            analyzer_of(system).warn_if_narrow(dataset.rates)
-        embedded = embed_dataset(dataset, measures_of(system) + check, system.detector, guard=speech_check_of(system))
-        *items, flags = embedded.embeddings.items
-        embeddings = embeddings_from(system, items, embedded.embeddings.conditions)
-        if system.gender_dependent:
-            embeddings = with_genders(embeddings, [utterance.gender for utterance in embedded.utterances])
-        return embedded._replace(embeddings=embeddings), flags[:, 0].bool().tolist()
+        (corpus,) = embed_for([self.system], dataset, speech_check_of(self.system), SeveralSpeakers.of(self.system))
+        embeddings, flags = without_flags(self.system, corpus.embeddings)
+        return corpus._replace(embeddings=embeddings), flags
 
     def finish(self, dataset: Dataset, written: str) -> None:
         """List what was left out, give the staged files their names, and say what they hold."""

@@ -1,6 +1,7 @@
 """What a scoring run prints, and leaves in its folder."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,7 @@ def required(value: str | None, key: str, meaning: str) -> Path:
     return Path(value).expanduser()
 
 
-def list_skipped(out: OutputFolder, console: Console, problems: list[str]) -> None:
+def list_skipped(out: OutputFolder, console: Console, problems: Collection[object]) -> None:
     if problems:
         out.stage(SKIPPED).write_text("".join(f"{problem}\n" for problem in problems), "utf-8", "backslashreplace")
         console.say(f"Left out unusable audio ({len(problems):,} in all; see {out.path / SKIPPED}):")

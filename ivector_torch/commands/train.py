@@ -72,7 +72,7 @@ def run(config: Config, chosen: Collection[str] = ()) -> None:
         results = evaluate_systems(tests, systems, config.metrics) if tests else []
         if job.leads:
             read = [*datasets, tests.dataset] if tests else datasets
-            causes = dict.fromkeys(cause for dataset in read for cause in dataset.problems.values())
+            causes = dict.fromkeys(str(cause) for dataset in read for cause in dataset.problems.values())
             list_skipped(job.out, job.console, list(causes))
             publish(job.out, job.console, tests and tests.protocol.trials, results, notes_on(final), system=final)
 

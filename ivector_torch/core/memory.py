@@ -4,7 +4,6 @@ import functools
 import math
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,7 +14,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from ivector_torch.core.errors import InputError
+from ivector_torch.core.errors import InputError, warn
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,7 +54,7 @@ def choose_device(name: torch.device | str | int) -> torch.device:
     cause = f"torch {torch.__version__} has no kernels for this GPU, {torch.cuda.get_device_name(index)}"
     if name != "auto":
         raise InputError(f"device={name}: {cause}. Install a build that has, or use device=cpu")
-    warnings.warn(f"{cause}, so the CPU is used", stacklevel=2)
+    warn(f"{cause}, so the CPU is used")
     return torch.device("cpu")
 
 

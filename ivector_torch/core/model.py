@@ -49,6 +49,8 @@ def setting(*, default: Any = _REQUIRED, positive: bool = False) -> Any:
 
 
 class _Digest:
+    """The fingerprint that the model's weights, or its parent's, had when this was recorded. Empty if there is none."""
+
     def __init__(self, buffer: str) -> None:
         self.buffer = buffer
 

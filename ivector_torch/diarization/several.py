@@ -6,9 +6,7 @@ further apart than one voice's excerpts do, and the system's own score does not 
 The constants were chosen on the unlabelled parts of four corpora, for a false alarm rate of about 1%.
 """
 
-import dataclasses
 import os
-import warnings
 from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -16,15 +14,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ivector_torch.backend.scorer import concatenate
+from ivector_torch.core.errors import warn
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import send
 from ivector_torch.diarization.cells import Settings, centred_directions, voice_coordinates
 from ivector_torch.frontend import BaseFrontend
 from ivector_torch.model.analyzer import Piece
-from ivector_torch.model.embedders import Embedder, Embeddings, summaries
-from ivector_torch.model.extraction import analyzer_of, embeddings_from, is_vectors, measures_of, speech_check_of
+from ivector_torch.model.embedders import Embedder, Embeddings
+from ivector_torch.model.extraction import embed_recordings, measures_of
 from ivector_torch.model.recordings import Audio
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.windows import cell_sums, extractors_of, ivectors_of
@@ -130,31 +128,27 @@ class _Excerpts(NamedTuple):
         return padded.unflatten(0, self.is_real.shape)
 
 
+def without_flags(system: IVectorSystem, checked: Embeddings) -> tuple[Embeddings, list[bool]]:
+    """Part the embeddings from what `SeveralSpeakers.of(system)` has added to them."""
+    views = len(system.subsystems)
+    flags = checked.items[views][:, 0].bool().tolist() if len(checked.items) > views else [False] * len(checked)
+    return checked.of_subsystems(slice(views)), flags
+
+
 @torch.no_grad()
 def embed_and_check(
     system: IVectorSystem, recordings: Sequence[Audio], sample_rate: int | None = None, channel: int | None = None
 ) -> tuple[Embeddings, list[bool]]:
     """What `system.embeddings` gives, and whether each recording seems to hold several speakers, from one pass."""
-    if not (check := SeveralSpeakers.of(system)):
-        return system.embeddings(recordings, sample_rate, channel), [False] * len(recordings)
-    measures, embedded, flags = measures_of(system) + check, [], []
-    for batch in dataclasses.replace(analyzer_of(system), guard=speech_check_of(system)).batches(
-        recordings, sample_rate, channel
-    ):
-        items = [one.finish(own) for one, own in zip(measures, summaries(batch, measures), strict=True)]
-        flags.append(items.pop())
-        embedded.append(embeddings_from(system, items, batch.conditions))
-    return Embeddings.concatenate(embedded), concatenate(flags)[:, 0].bool().tolist()
+    return without_flags(system, embed_recordings(system, recordings, sample_rate, channel, SeveralSpeakers.of(system)))
 
 
 def embed_single_speakers(
     system: IVectorSystem, recordings: Sequence[Audio], sample_rate: int | None = None, channel: int | None = None
 ) -> Embeddings:
     """For a question that takes each recording for one speaker's. It warns of each that seems to hold several."""
-    if any(is_vectors(system, recording, sample_rate) for recording in recordings):
-        return system.embeddings(recordings, sample_rate, channel)
     embeddings, flags = embed_and_check(system, recordings, sample_rate, channel)
     for position, recording in compress(enumerate(recordings), flags):
         name = recording if isinstance(recording, str | os.PathLike) else f"audio {position}"
-        warnings.warn(f"{name} seems to hold more than one speaker. `diarize` says who speaks when", stacklevel=4)
+        warn(f"{name} seems to hold more than one speaker. `diarize` says who speaks when")
     return embeddings

@@ -36,7 +36,7 @@ def embed_voices(
     system: IVectorSystem, recording: Recording | LongRecording, turns: Sequence[Turn], seconds: float
 ) -> tuple[list[str], Embeddings]:
     """From about `seconds` of each voice. Returns the voices that have enough speech, and a row for each of them."""
-    analyzer, voices, embedded = dataclasses.replace(analyzer_of(system), guard=speech_check_of(system)), [], []
+    analyzer, voices, embedded = dataclasses.replace(analyzer_of(system), speech_check=speech_check_of(system)), [], []
     samples = [Recording(voice, own, recording.rate) for voice, own in _samples(recording, turns, seconds).items()]
     for group in in_batches(samples, lambda one: one.seconds):
         batch = analyzer(list(map(load, group)))

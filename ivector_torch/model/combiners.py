@@ -172,7 +172,7 @@ class GenderRouter(_Nesting):
         return group_means(embeddings.routing, groups)[0], self._prepare_parts(embeddings, groups)
 
     def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
-        if models[0].shape[1] != len(GENDERS):
+        if models[0].shape[1] != len(GENDERS) or models[0].isnan().any():
             raise InputError("a gender-dependent model needs audio to enrol from, or spk2gender beside the embeddings")
         is_first = models[0].argmax(1) == 0
         first, second = self._part_scores(scores, models[1], tests[1], pairs)

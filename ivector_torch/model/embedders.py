@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ivector_torch.backend.scorer import Items, concatenate
+from ivector_torch.backend.scorer import Items, Scorer, concatenate
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel, sum_by
@@ -216,6 +216,34 @@ class UBMLikelihood(FrameExtractor):
         return piece.share * (totals / send(frames.lengths, device)).to(each.dtype).nan_to_num()[:, None]
 
 
+class CovarianceExtractor(IVectorExtractor):
+    """Gives the covariances [B, R, R] of the i-vectors."""
+
+    def finish(self, summary: Statistics) -> Tensor:
+        return self.subspace.covariances(summary)
+
+
+class SupervectorEmbedder(Embedder):
+    """Gives the vectors that the scorer of a compared system makes of its statistics or frames."""
+
+    embedder: Embedder
+    scorer: Scorer
+
+    @property
+    def frontends(self) -> list[BaseFrontend]:
+        return self.embedder.frontends
+
+    @property
+    def summary_identity(self) -> str:
+        return self.embedder.summary_identity
+
+    def summarize(self, piece: Piece, for_training: bool = False) -> Any:
+        return self.embedder.summarize(piece, for_training)
+
+    def finish(self, summary: Any) -> Tensor:
+        return self.scorer.embed(summary)
+
+
 def extractors_among(embedders: Sequence[Embedder]) -> list[IVectorExtractor]:
     return [embedder.extractor for embedder in embedders if embedder.extractor]
 
@@ -290,6 +318,13 @@ class Embeddings:
     def bands(self) -> Tensor:
         """Where each recording's speech ends, in hertz."""
         return self.conditions[:, 1]
+
+    @property
+    def is_empty(self) -> Tensor:
+        """Which rows [N] are the zeros that stand for a recording without speech."""
+        if not all(isinstance(items, Tensor) for items in self.items):
+            return torch.zeros_like(self.speech_seconds, dtype=torch.bool)
+        return ~torch.stack([vectors.any(1) for vectors in self.items]).any(0)
 
     def of_subsystems(self, which: slice) -> "Embeddings":
         return Embeddings(self.items[which], self.conditions, self.routing)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,12 +11,13 @@ import torch
 from torch import Tensor
 
 from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import sum_by
 from ivector_torch.core.memory import send_all
 from ivector_torch.core.model import joint_fingerprint
 from ivector_torch.frontend import SileroDetector, SpeechDetector
 from ivector_torch.model.analyzer import Analyzer, Batch
-from ivector_torch.model.embedders import Embedder, Embeddings, embedder_analyzer, summaries
-from ivector_torch.model.recordings import Recordings, as_list
+from ivector_torch.model.embedders import Embedder, Embeddings, SupervectorEmbedder, embedder_analyzer, summaries
+from ivector_torch.model.recordings import Audio, Recordings, as_list
 
 if TYPE_CHECKING:
     from ivector_torch.model.system import IVectorSystem
@@ -45,20 +47,43 @@ def reads_embeddings(system: "IVectorSystem") -> bool:
 def embedder_fingerprint(system: "IVectorSystem") -> str:
     """Systems that share it give the same embeddings. Files of enrolled speakers hold it, so it cannot change."""
     embedders = system.embedders
-    return joint_fingerprint(["embeddings"] if reads_embeddings(system) else [one.fingerprint() for one in embedders])
+    return joint_fingerprint(["embeddings"] if reads_embeddings(system) else (part.fingerprint() for part in embedders))
+
+
+def vector_embedders(system: "IVectorSystem") -> list[Embedder]:
+    """Those that give the vectors of `embed`."""
+    views = system.subsystems
+    return [
+        view.embedder if view.embedder.dimension else SupervectorEmbedder(view.embedder, view.scorer) for view in views
+    ]
+
+
+def embed_batches(batches: Iterable[Batch], embedders: Sequence[Embedder], with_zeros: bool = False) -> Embeddings:
+    """An item of each embedder for each usable recording. `with_zeros` gives the others vectors of zeros."""
+    parts = []
+    for batch in batches:
+        items: list[Any] = [
+            embedder.finish(sums) for embedder, sums in zip(embedders, summaries(batch, embedders), strict=True)
+        ]
+        conditions = batch.conditions
+        if with_zeros and batch.problems:
+            count = len(conditions) + len(batch.problems)
+            rows = torch.tensor([row for row in range(count) if row not in batch.problems], dtype=torch.long)
+            conditions, *items = (sum_by(values, rows, count) for values in (conditions, *items))
+        parts.append(Embeddings(items, conditions, conditions[:, :0]))
+    return Embeddings.concatenate(parts)
 
 
 def embed_batch(system: "IVectorSystem", batch: Batch) -> Embeddings:
     """Of the usable recordings in a batch that the system's analyzer made."""
-    measures = measures_of(system)
-    items = [measure.finish(summary) for measure, summary in zip(measures, summaries(batch, measures), strict=True)]
-    return embeddings_from(system, items, batch.conditions)
+    return routed(system, embed_batches([batch], measures_of(system)))
 
 
-def embeddings_from(system: "IVectorSystem", items: Sequence[Any], conditions: Tensor) -> Embeddings:
-    """From what each of the system's measures gave."""
-    count = len(system.subsystems)
-    return Embeddings(list(items[:count]), conditions, torch.cat([conditions[:, :0], *items[count:]], 1))
+def routed(system: "IVectorSystem", measured: Embeddings) -> Embeddings:
+    """From an item for each of the system's measures. Any further items stay, after those of the views."""
+    items, views, measures = measured.items, len(system.subsystems), len(measures_of(system))
+    routing = torch.cat([measured.routing, *items[views:measures]], 1)
+    return Embeddings([*items[:views], *items[measures:]], measured.conditions, routing)
 
 
 def joined_vectors(system: "IVectorSystem", embeddings: Embeddings) -> Tensor:
@@ -67,30 +92,43 @@ def joined_vectors(system: "IVectorSystem", embeddings: Embeddings) -> Tensor:
     return torch.cat([view.scorer.embed(items) for view, items in views], 1)
 
 
-def embed_any(system: "IVectorSystem", audio: Recordings, sample_rate: int | None, channel: int | None) -> Embeddings:
-    listed = as_recordings(system, audio, sample_rate, rows_are_channels=True)
-    if not (listed and all(is_vectors(system, one, sample_rate) for one in listed)):
-        analyzer = dataclasses.replace(analyzer_of(system), guard=speech_check_of(system))
-        return Embeddings.concatenate([embed_batch(system, b) for b in analyzer.batches(listed, sample_rate, channel)])
-    rows = send_all([torch.as_tensor(one).flatten() for one in listed], system.device)
-    if len({len(row) for row in rows}) > 1:
-        raise InputError("the model reads vectors of one size")
-    return Embeddings.of_vectors(torch.stack(rows), system.embedders)
+def embed_recordings(
+    system: "IVectorSystem",
+    recordings: Sequence[Audio],
+    sample_rate: int | None,
+    channel: int | None,
+    checks: Sequence[Embedder] = (),
+) -> Embeddings:
+    """Of audio, vectors or both. Each of the `checks` adds an item [N, 1], which is zero for a vector."""
+    are_vectors = [is_vectors(system, entry) for entry in recordings]
+    audio = [entry for entry, is_vector in zip(recordings, are_vectors, strict=True) if not is_vector]
+    parts = []
+    if audio or not recordings:
+        analyzer = dataclasses.replace(analyzer_of(system), speech_check=speech_check_of(system))
+        batches = map(Batch.require_usable, analyzer.batches(audio, sample_rate, channel))
+        parts.append(routed(system, embed_batches(batches, [*measures_of(system), *checks])))
+    if any(are_vectors):
+        rows = send_all([torch.as_tensor(row).flatten() for row in compress(recordings, are_vectors)], system.device)
+        if len({len(row) for row in rows}) > 1:
+            raise InputError("the model reads vectors of one size")
+        given = Embeddings.of_vectors(torch.stack(rows), system.embedders)
+        unchecked = [given.conditions.new_zeros(len(given), 1)] * len(checks)
+        unknown = given.conditions.new_full((len(given), parts[0].routing.shape[1] if parts else 0), math.nan)
+        parts.append(Embeddings([*given.items, *unchecked], given.conditions, unknown))
+    if len(parts) == 1:
+        return parts[0]
+    return Embeddings.concatenate(parts)[torch.tensor(are_vectors).argsort(stable=True).argsort()]
 
 
-def is_vectors(system: "IVectorSystem", audio: object, sample_rate: int | None) -> bool:
+def is_vectors(system: "IVectorSystem", audio: object) -> bool:
+    """Whatever the sample rate, which the other side may need. A waveform of a vector's size is too short to judge."""
     if not isinstance(audio, Tensor | np.ndarray) or not audio.ndim:
         return False
-    if reads_embeddings(system):
-        return True
-    # With a sample rate, the other side may be audio. No usable waveform is as short as a vector.
-    size = sum(embedder.dimension for embedder in system.embedders)
-    return audio.shape[-1] == size and (sample_rate is None or size < sample_rate / 10)
+    return reads_embeddings(system) or audio.shape[-1] == sum(embedder.dimension for embedder in system.embedders) > 0
 
 
-def as_recordings(
-    system: "IVectorSystem", audio: Recordings, sample_rate: int | None, rows_are_channels: bool
-) -> list[Any]:
-    if is_vectors(system, audio, sample_rate):
+def as_recordings(system: "IVectorSystem", audio: Recordings, rows_are_channels: bool) -> list[Any]:
+    """A matrix of vectors is a list of its rows."""
+    if is_vectors(system, audio):
         return list(torch.atleast_2d(torch.as_tensor(audio)))
     return as_list(audio, rows_are_channels)

@@ -73,24 +73,24 @@ class StaticFeatures(NamedTuple):
         return len(self.values) / 100
 
 
-Loaded = Recording | LongRecording | StaticFeatures | str  # the text says why the recording is unusable
+Loaded = Recording | LongRecording | StaticFeatures | UnusableAudio
 
 
 def load(
     audio: Audio | Recording, name: str = "audio", sample_rate: int | None = None, channel: int | None = None
-) -> Recording | LongRecording | str:
+) -> Recording | LongRecording | UnusableAudio:
     """The recording, or why it is unusable. A tensor is [samples] or [channels, samples], of floats or integers."""
     try:
         recording = decode(audio, name, sample_rate, channel)
     except UnusableAudio as problem:
-        return str(problem)
+        return problem.with_traceback(None)  # or it would keep the samples alive
     if isinstance(recording, LongRecording):
         return recording
     name, samples, rate = recording
     if recording.seconds < 0.1:
-        return f"{name}: too short: {len(samples)} samples ({math.floor(1000 * recording.seconds)} ms)"
+        return UnusableAudio(f"{name}: too short: {len(samples)} samples ({math.floor(1000 * recording.seconds)} ms)")
     if not any((part != samples[0]).any() for part in (samples[::97], samples)):  # the first test nearly always ends it
-        return f"{name}: silent: every sample is the same"
+        return UnusableAudio(f"{name}: silent: every sample is the same")
     if recording.seconds > PIECE_SECONDS:
         return LongRecording(name, recording.seconds, rate, lambda seconds: iter(samples.split(seconds * rate)))
     return recording
@@ -102,6 +102,8 @@ def decode(
     if isinstance(audio, Recording):
         return audio
     if isinstance(audio, Tensor | np.ndarray):
+        if isinstance(sample_rate, Sequence) or len(getattr(sample_rate, "shape", ())):
+            raise InputError("sample_rate must be one number. Give a padded batch its lengths as lengths=")
         if int(sample_rate or 0) not in RATES:
             raise InputError(f"{name}: samples need sample_rate=, from {RATES[0]} to {RATES[-1]} Hz")
         return Recording(name, _mono_samples(audio, name, channel), int(sample_rate or 0))
@@ -133,11 +135,11 @@ def _mono_samples(audio: Tensor | np.ndarray, name: str, channel: int | None) ->
     return to_mono(samples, channel, name)
 
 
-def load_features(stored: "StoredFeatures") -> StaticFeatures | str:
+def load_features(stored: "StoredFeatures") -> StaticFeatures | UnusableAudio:
     name, values = f"{stored.features.path}:{stored.features.offset}", stored.features.read()
     speech = stored.speech.read() if stored.speech else None
     if not values.size or not np.isfinite(values).all():
-        return f"{name}: holds no frames, or NaN or infinite values"
+        return UnusableAudio(f"{name}: holds no frames, or NaN or infinite values")
     if values.ndim != 2:
         raise InputError(f"{name}: is a vector, not a matrix of features")
     if speech is not None and speech.shape != values.shape[:1]:

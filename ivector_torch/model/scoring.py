@@ -20,6 +20,7 @@ from ivector_torch.model.views import Prepared
 if TYPE_CHECKING:
     from ivector_torch.model.system import IVectorSystem
 
+NO_EVIDENCE = -0.5  # the ratio of a trial without speech: next to no evidence, and no acceptance at even odds
 MOST_RECORDINGS = 20_000  # Their pairs take 20 bytes each, which is 4 GB.
 _BLOCK_ROWS = 256
 # Log-likelihood ratios at which merging may stop. In a new domain all ratios shift, so no single one serves: on the
@@ -33,14 +34,20 @@ class SpeakerModels(NamedTuple):
     of_subsystems: list[Prepared]
     of_combiner: Any
     has_unknown_band: Tensor  # [models]
+    is_empty: Tensor  # [models]
     groups: Tensor | None  # each row's model, if the rows are single recordings whose scores are pooled
 
 
 def enroll_speakers(system: "IVectorSystem", embeddings: Embeddings, groups: Tensor | None) -> SpeakerModels:
-    unknown_share, sizes = group_means(has_unknown_band(system, embeddings)[:, None].float(), groups)
+    is_empty = embeddings.is_empty
+    if groups is not None and is_empty.any():  # an empty recording counts only for a speaker who has no other
+        kept = ~is_empty | (group_means(is_empty[:, None].float(), groups)[0][groups, 0] == 1)
+        embeddings, groups, is_empty = embeddings[kept], groups[kept.to(groups.device)], is_empty[kept]
+    shares, sizes = group_means(torch.stack([has_unknown_band(system, embeddings), is_empty], 1).float(), groups)
     pooled, merged = (groups, None) if system.pools_enrolments and sizes.max() > 1 else (None, groups)
     prepared = [view.enroll(items, merged) for view, items in zip(system.subsystems, embeddings.items, strict=True)]
-    return SpeakerModels(prepared, system.combiner.prepare(embeddings, merged), unknown_share[:, 0] > 0, pooled)
+    unknown_band, is_empty = (shares > 0).T
+    return SpeakerModels(prepared, system.combiner.prepare(embeddings, merged), unknown_band, is_empty, pooled)
 
 
 def score_trials(system: "IVectorSystem", models: SpeakerModels, tests: Embeddings, pairs: Pairs) -> Tensor:
@@ -53,12 +60,14 @@ def score_trials(system: "IVectorSystem", models: SpeakerModels, tests: Embeddin
 
     groups = models.groups
     scores = score_rows(pairs) if groups is None else _pooled_scores(score_rows, groups.to(system.device), pairs)
-    enrolled, tested = models.has_unknown_band, has_unknown_band(system, tests)
-    if not ((enrolled.any() or tested.any()) and system.calibrated):
-        return scores
-    return band.without_confidence(
-        scores, enrolled[pairs[0]] | tested[pairs[1]] if pairs else enrolled[:, None] | tested
-    )
+
+    def on_either_side(enrolled: Tensor, tested: Tensor) -> Tensor:
+        return enrolled[pairs[0]] | tested[pairs[1]] if pairs else enrolled[:, None] | tested
+
+    narrow, empty = (models.has_unknown_band, has_unknown_band(system, tests)), (models.is_empty, tests.is_empty)
+    if torch.cat(narrow).any() and system.calibrated:
+        scores = band.without_confidence(scores, on_either_side(*narrow))
+    return scores.masked_fill(on_either_side(*empty), NO_EVIDENCE) if torch.cat(empty).any() else scores
 
 
 @torch.no_grad()

@@ -90,7 +90,7 @@ class Speakers:
 
         As for `verify`, one array is [samples] or [channels, samples].
         """
-        if not (recordings := as_recordings(self.system, audio, sample_rate, rows_are_channels=True)):
+        if not (recordings := as_recordings(self.system, audio, rows_are_channels=True)):
             raise InputError(f"enrolling {name!r} needs at least one recording")
         self.add([name] * len(recordings), self.system._embed_single_speakers(recordings, sample_rate, channel))
 
@@ -99,7 +99,7 @@ class Speakers:
         """Add many recordings' embeddings, each to the speaker of that name. A repeat replaces what it repeats."""
         if len(names) != len(embeddings) or not all(isinstance(name, str) and name for name in names):
             raise InputError(f"each of the {len(embeddings)} utterances needs a speaker's name, as text")
-        if silent := [repr(name) for name in compress(names, (embeddings.speech_seconds == 0).tolist())]:
+        if silent := [repr(name) for name in compress(names, embeddings.is_empty.tolist())]:
             raise InputError(f"there is no speech to enrol for {first_few(silent)}")
         with self._changing:
             if (before := self._enrolments).owners:

@@ -69,7 +69,7 @@ class Stream:
         if half_life is not None and not half_life > 0:
             raise InputError(f"half_life={half_life}: must be a positive number of seconds")
         self.sample_rate, self.half_life = int(sample_rate), half_life or math.inf
-        self._analyzer = dataclasses.replace(analyzer_of(system), guard=speech_check_of(system))
+        self._analyzer = dataclasses.replace(analyzer_of(system), speech_check=speech_check_of(system))
         self._tick_samples = self.sample_rate // _TICKS_PER_SECOND
         self._pushed = 0  # samples
         self._chunks = [torch.zeros(0)]  # the audio from the window's start

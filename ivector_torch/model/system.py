@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,9 +32,16 @@ from ivector_torch.core.trials import Turn
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.gmm import Aligner
 from ivector_torch.model import scoring
+from ivector_torch.model.analyzer import Batch
 from ivector_torch.model.combiners import Combiner, GenderRouter, Pairs, WeightedSum
-from ivector_torch.model.embedders import Embedder, Embeddings, only_ivectors, summaries
-from ivector_torch.model.extraction import analyzer_of, as_recordings, embed_any, embed_batch, joined_vectors
+from ivector_torch.model.embedders import CovarianceExtractor, Embedder, Embeddings, only_ivectors
+from ivector_torch.model.extraction import (
+    analyzer_of,
+    as_recordings,
+    embed_batches,
+    embed_recordings,
+    vector_embedders,
+)
 from ivector_torch.model.recordings import Audio, LongRecording, Recording, Recordings, as_list, load
 from ivector_torch.model.views import Subsystem
 from ivector_torch.tv import Subspace
@@ -43,8 +50,7 @@ if TYPE_CHECKING:
     from ivector_torch.model.speakers import Speakers
     from ivector_torch.model.stream import Stream
     from ivector_torch.training.fit import EmbedderChoice
-    from ivector_torch.training.inputs import Data
-    from ivector_torch.training.inputs import Speakers as SpeakerLabels
+    from ivector_torch.training.inputs import Data, SpeakerLabels
     from ivector_torch.training.scoring import TrialSet
 
 Options = Mapping[str, Any] | None
@@ -199,16 +205,24 @@ class IVectorSystem(Model):
     # Vectors
 
     def embed(
-        self, audio: Recordings, sample_rate: int | None = None, channel: int | None = None, lengths: Lengths = None
+        self,
+        audio: Recordings,
+        sample_rate: int | None = None,
+        channel: int | None = None,
+        lengths: Lengths = None,
+        unusable: Literal["raise", "zero"] = "raise",
     ) -> Tensor:
         """One vector per recording, [N, R], on the system's device. A single recording gives [1, R].
 
         One tensor is [batch, samples], of which `lengths` are real; with `channel`, it is [channels, samples].
+        A recording without speech is an error. With `unusable="zero"` it gets zeros, which score as no evidence.
         Calling the system does the same.
         """
-        listed, analyzer = as_list(audio, channel is not None, lengths), analyzer_of(self)
-        batches = dataclasses.replace(analyzer, measures_band=False).batches(listed, sample_rate, channel)
-        return torch.cat([joined_vectors(self, embed_batch(self, batch)) for batch in batches])
+        require(unusable in ("raise", "zero"), f'unusable={unusable!r}: choose "raise" or "zero"')
+        analyzer = dataclasses.replace(analyzer_of(self), measures_band=False)
+        batches = analyzer.batches(as_list(audio, channel is not None, lengths), sample_rate, channel)
+        batches = batches if unusable == "zero" else map(Batch.require_usable, batches)
+        return torch.cat(embed_batches(batches, vector_embedders(self), with_zeros=True).items, 1)
 
     forward = embed
 
@@ -217,22 +231,22 @@ class IVectorSystem(Model):
 
         It also takes vectors from `embed`, which lack those two.
         """
-        return embed_any(self, audio, sample_rate, channel)
+        return embed_recordings(self, as_recordings(self, audio, rows_are_channels=True), sample_rate, channel)
 
     def posterior(
         self, audio: Recordings, sample_rate: int | None = None, channel: int | None = None, lengths: Lengths = None
     ) -> tuple[Tensor, Tensor]:
         """The i-vectors [N, R] that `embed` gives, and their covariances [N, R, R], with a block for each view."""
         extractors = only_ivectors(self.embedders, "only i-vectors have a posterior")
-        means, covariances = [], []
-        for batch in analyzer_of(self).batches(as_list(audio, channel is not None, lengths), sample_rate, channel):
-            pairs = list(zip(extractors, summaries(batch, extractors), strict=True))
-            means.append(torch.cat([extractor.subspace(statistics) for extractor, statistics in pairs], 1))
-            blocks = [extractor.subspace.covariances(statistics) for extractor, statistics in pairs]
-            size, ends = means[0].shape[1], itertools.accumulate(block.shape[1] for block in blocks)
-            rows = [pad(block, (end - block.shape[1], size - end)) for block, end in zip(blocks, ends, strict=True)]
-            covariances.append(torch.cat(rows, 1))
-        return torch.cat(means), torch.cat(covariances)
+        spreads = [CovarianceExtractor(view.frontend, view.ubm, view.subspace) for view in extractors]
+        batches = analyzer_of(self).batches(as_list(audio, channel is not None, lengths), sample_rate, channel)
+        items = embed_batches(map(Batch.require_usable, batches), [*extractors, *spreads]).items
+        means, blocks = torch.cat(items[: len(extractors)], 1), items[len(extractors) :]
+        ends = itertools.accumulate(block.shape[1] for block in blocks)
+        rows = [
+            pad(block, (end - block.shape[1], means.shape[1] - end)) for block, end in zip(blocks, ends, strict=True)
+        ]
+        return means, torch.cat(rows, 1)
 
     def windows(
         self,
@@ -265,7 +279,7 @@ class IVectorSystem(Model):
 
         If the system is `calibrated`, this is a natural log-likelihood ratio. Either side may be vectors from `embed`.
         """
-        enrolled = as_recordings(self, enroll, sample_rate, rows_are_channels=True)
+        enrolled = as_recordings(self, enroll, rows_are_channels=True)
         if not enrolled:
             raise InputError("verify needs at least one enrolment recording")
         embeddings = self._embed_single_speakers([*enrolled, test], sample_rate, channel)
@@ -301,9 +315,9 @@ class IVectorSystem(Model):
 
         An enrolment that is itself a list is one speaker's model of several recordings.
         """
-        listed = as_recordings(self, enrolments, sample_rate, channel is not None)  # type: ignore[arg-type]
+        listed = as_recordings(self, enrolments, channel is not None)  # type: ignore[arg-type]
         speakers = [entry if isinstance(entry, list) else [entry] for entry in listed]
-        probes = as_recordings(self, tests, sample_rate, channel is not None)
+        probes = as_recordings(self, tests, channel is not None)
         if not (speakers and all(speakers) and probes):
             raise InputError("comparing needs at least one recording for each enrolment, and at least one test")
         groups = torch.repeat_interleave(torch.tensor([len(recordings) for recordings in speakers]))
@@ -327,7 +341,7 @@ class IVectorSystem(Model):
         channel: int | None = None,
     ) -> Tensor:
         """Group recordings, or vectors from `embed`, by speaker. Each gets its speaker's number [N], from 0."""
-        listed = as_recordings(self, audio, sample_rate, channel is not None)
+        listed = as_recordings(self, audio, channel is not None)
         scoring.require_clusterable(self, len(listed), num_speakers)
         return scoring.cluster_recordings(self, self.embeddings(listed, sample_rate, channel), num_speakers)
 
@@ -388,7 +402,8 @@ class IVectorSystem(Model):
     @property
     def subspace(self) -> Subspace | None:
         """The first view's total-variability model, whose `matrix` is T. None if it gives no i-vectors."""
-        return (extractor := self.embedders[0].extractor) and extractor.subspace
+        extractor = self.embedders[0].extractor
+        return None if extractor is None else extractor.subspace
 
     @property
     def scorer(self) -> Scorer:
@@ -413,8 +428,8 @@ class IVectorSystem(Model):
         if len(listed := as_list(audio, rows_are_channels=True)) != 1:
             raise InputError(f"expected one recording, and these are {len(listed)}")
         analyzer = analyzer_of(self)
-        if isinstance(loaded := load(listed[0], "audio", sample_rate, channel), str):
-            raise UnusableAudio(loaded)
+        if isinstance(loaded := load(listed[0], "audio", sample_rate, channel), UnusableAudio):
+            raise loaded
         analyzer.warn_if_narrow({loaded.name: loaded.rate})
         return loaded
 

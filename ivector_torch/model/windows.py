@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ivector_torch.core.errors import InputError, UnusableAudio
+from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import send, shrinking
@@ -38,9 +38,7 @@ def extractors_of(system: IVectorSystem) -> list[IVectorExtractor]:
 
 
 def analyse_one(analyzer: Analyzer, recording: Recording | LongRecording) -> Batch:
-    if (batch := analyzer([recording])).problems:
-        raise UnusableAudio(batch.problems[0])
-    return batch
+    return analyzer([recording]).require_usable()
 
 
 def frame_times(frames: Frames) -> Tensor:

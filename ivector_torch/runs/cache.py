@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import os
-import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -15,10 +14,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ivector_torch.core.errors import warn
 from ivector_torch.core.model import identity_of
 from ivector_torch.io.atomic import appearing
 
-CACHE_VERSION = 3  # raise it whenever the same inputs and options would give other values
+CACHE_VERSION = 4  # raise it whenever the same inputs and options would give other values
 _MISSING_OR_DAMAGED = FileNotFoundError, KeyError, TypeError, ValueError, safetensors.SafetensorError
 _WRITERS = 4
 _UNWRITTEN_BYTES = 2**30  # of host memory, at which the computation waits for the disk
@@ -49,7 +49,7 @@ class Cache:
             return None
         path = self.folder / f"{name}.safetensors"
         if path.exists() and not os.access(path, os.R_OK):
-            warnings.warn(f"{self.folder}: entries that you may not read are computed again", stacklevel=1)
+            warn(f"{self.folder}: entries that you may not read are computed again")
             return None
         with suppress(*_MISSING_OR_DAMAGED), safetensors.safe_open(path, "pt") as file:
             keys = file.keys()

@@ -4,9 +4,10 @@ import dataclasses
 import hashlib
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from itertools import chain
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -14,15 +15,19 @@ from torch import Tensor
 
 from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.core.linalg import seeded_permutation
+from ivector_torch.core.parallel import map_blocks
 from ivector_torch.io.audio.clips import Clip, file_stamp
 from ivector_torch.io.audio.read import Header, read_header
 from ivector_torch.io.lists.corpus import Corpus
 from ivector_torch.io.lists.listings import Embedding, StoredFeatures, Utterance
+from ivector_torch.model.extraction import analyzer_of
 from ivector_torch.model.recordings import Loaded, LongRecording, Recording, load, load_features
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.run import Run
 from ivector_torch.simulation.copies import Augmentation, Copy
 
+T = TypeVar("T")
 _FRAMES_PER_SECOND = 100  # of stored features, for planning only
 
 
@@ -58,25 +63,27 @@ class Dataset:
     place: str  # the file or folder that gives its speakers, for messages
     kind: str  # audio, features or embeddings
     entries: list[Entry]  # those whose headers could be read
-    problems: dict[str, str]  # why an utterance is unusable, by id. Each pass adds to it, and parts share it
+    problems: dict[str, UnusableAudio]  # why an utterance is unusable, by id. Each pass adds to it, and parts share it
     run: Run
     channel: SimulatedChannel | None = None  # that all the audio passes through
     augmentation: Augmentation | None = None  # that makes the entries' copies
     measures_bands: bool = True  # of every recording. That is a tenth of the time of a small system
-    forgives: bool = False  # whether a fault that otherwise stops the run, such as differing channels, is only listed
 
     @staticmethod
-    def of(name: str, corpus: Corpus, run: Run, forgives: bool = False) -> "Dataset":
+    def of(name: str, corpus: Corpus, run: Run) -> "Dataset":
         utterances, order = corpus.utterances, by_recording(corpus.utterances)
-        shares = run.world.gather([_header(utterances[order[i]], forgives) for i in run.world.share(len(order))])
-        headers = dict(zip(order, (header for share in shares for header in share), strict=True))
-        found = [(utterance, headers[position]) for position, utterance in enumerate(utterances)]
-        entries = [Entry(utterance, header) for utterance, header in found if not isinstance(header, str)]
-        problems = {utterance.id: located(utterance, cause) for utterance, cause in found if isinstance(cause, str)}
+        shares = run.world.gather([_or_problem(_header, utterances[order[i]]) for i in run.world.share(len(order))])
+        headers = dict(zip(order, chain(*shares), strict=True))
+        entries, problems = [], {}
+        for position, utterance in enumerate(utterances):
+            if isinstance(header := headers[position], UnusableAudio):
+                problems[utterance.id] = located(utterance, header)
+            else:
+                entries.append(Entry(utterance, header))
         kind = "audio" if isinstance(utterances[0].source, Recording | UnusableAudio) else corpus.kind
         labels = corpus.folder / "utt2spk"
         place = f"{corpus.path}{' (its first folder level is the speaker)' * corpus.path.is_dir()}"
-        return Dataset(name, str(labels) if labels.exists() else place, kind, entries, problems, run, forgives=forgives)
+        return Dataset(name, str(labels) if labels.exists() else place, kind, entries, problems, run)
 
     @property
     def utterances(self) -> list[Utterance]:
@@ -102,18 +109,22 @@ class Dataset:
 
     @property
     def channel_key(self) -> list[str | None]:
-        return [one.fingerprint() if one else None for one in (self.channel, self.augmentation)]
+        return [part.fingerprint() if part else None for part in (self.channel, self.augmentation)]
 
     @property
     def id_digest(self) -> str:
         """The same for a copy of the corpus in another place. Stored models hold it, so it cannot change."""
-        return hashlib.sha256(ascii((1, (sorted(one.id for one in self.utterances),))).encode()).hexdigest()[:24]
+        return hashlib.sha256(
+            ascii((1, (sorted(utterance.id for utterance in self.utterances),))).encode()
+        ).hexdigest()[:24]
 
     def part(self, entries: Iterable[Entry], name: str | None = None) -> "Dataset":
         return dataclasses.replace(self, name=name or self.name, entries=list(entries))
 
     def without_copies(self) -> "Dataset":
-        return dataclasses.replace(self, entries=[one._replace(copies=()) for one in self.entries], augmentation=None)
+        return dataclasses.replace(
+            self, entries=[entry._replace(copies=()) for entry in self.entries], augmentation=None
+        )
 
     def excerpts(self, count: int, seconds: float, rate: int, seed: int, shortest: float = 0.0) -> list[Tensor]:
         """The middle `seconds` of about `count` random recordings, shuffled. Unusable ones are passed over."""
@@ -122,30 +133,27 @@ class Dataset:
             source, length = utterance.source, min(header.seconds, seconds)
             start = (header.seconds - length) / 2
             if isinstance(source, Clip):
-                found = load(source._replace(start=source.start + start, end=source.start + start + length))
+                excerpt = load(source._replace(start=source.start + start, end=source.start + start + length))
             else:
                 assert isinstance(source, Recording)
-                found = load(
+                excerpt = load(
                     source._replace(samples=source.samples[round(start * source.rate) :][: round(length * source.rate)])
                 )
-            if isinstance(found, Recording) and header.seconds >= shortest:
-                excerpts.append(found.at_rate(rate, torch.empty(0)))
+            if isinstance(excerpt, Recording) and header.seconds >= shortest:
+                excerpts.append(excerpt.at_rate(rate, torch.empty(0)))
         return [excerpts[row] for row in seeded_permutation(seed, len(excerpts)).tolist()]
 
     def sample(self, seconds: float, least: int, seed: int) -> "Dataset":
         """Random utterances, at least `least` of them, that hold about `seconds`."""
-        count = max(least, math.ceil(len(self.entries) * seconds / max(sum(one.seconds for one in self.entries), 1e-9)))
+        count = max(
+            least, math.ceil(len(self.entries) * seconds / max(sum(entry.seconds for entry in self.entries), 1e-9))
+        )
         chosen = seeded_permutation(seed, len(self.entries))[:count].sort().values
         return self.part(self.entries[position] for position in chosen.tolist())
 
     def decode(self, utterance: Utterance) -> Loaded:
-        source, channel = utterance.source, self.channel
-        try:
-            loaded = load_features(source) if isinstance(source, StoredFeatures) else load(source)  # type: ignore[arg-type]
-            if self.forgives and isinstance(loaded, LongRecording):
-                next(loaded.blocks(1))  # Its channels are compared only when it is read.
-        except InputError as error:
-            return _forgiven(utterance, error, self.forgives)
+        read: Callable[[Any], Loaded] = load_features if isinstance(utterance.source, StoredFeatures) else load
+        loaded, channel = _or_problem(read, utterance.source), self.channel
         if channel is None or not isinstance(loaded, Recording | LongRecording):
             return loaded
 
@@ -161,10 +169,39 @@ class Dataset:
             rate=channel.rate, blocks=lambda size: (simulated(Recording(name, b, rate)).samples for b in blocks(size))
         )
 
+    def map_recordings(
+        self, stage: str, function: Callable[[Any], T], device: torch.device | None = None
+    ) -> Iterator[tuple[Utterance, T]]:
+        """This process's usable utterances as they are finished, each with what `function` makes of its recording.
+
+        The others join the problems, in all processes, as do those for which `function` raises an `InputError`.
+        """
+        utterances, world, problems = self.utterances, self.run.world, {}
+        order = by_recording(utterances)
+        share = [utterances[order[position]] for position in world.share(len(order))]
+
+        def process(utterance: Utterance) -> T | UnusableAudio:
+            loaded = self.decode(utterance)
+            return loaded if isinstance(loaded, UnusableAudio) else _or_problem(function, loaded)
+
+        with self.run.console.stage(stage, len(share)):
+            for utterance, result in zip(share, map_blocks(process, share, device or self.run.device), strict=True):
+                self.run.console.advance()
+                if isinstance(result, UnusableAudio):
+                    problems[utterance.id] = located(utterance, result)
+                else:
+                    yield utterance, result
+        for part in world.gather(problems):
+            self.problems.update(part)
+
     def vectors(self) -> Tensor:
         """Of a corpus that is made of embeddings."""
-        rows = [one.source.values for one in self.utterances if isinstance(one.source, Embedding)]
+        rows = [source.values for utterance in self.utterances if isinstance(source := utterance.source, Embedding)]
         return torch.from_numpy(np.stack(rows)).to(self.run.device)
+
+    def warn_if_narrow(self, system: IVectorSystem) -> None:
+        if self.kind == "audio" and self.run.world.leads:
+            analyzer_of(system).warn_if_narrow(self.rates)
 
     def require_all_usable(self, remedy: str = "") -> None:
         if self.problems:
@@ -176,42 +213,39 @@ def by_recording(utterances: list[Utterance]) -> list[int]:
     """Positions in an order that keeps each recording's segments together, so that it is decoded once."""
     first_seen: dict[object, int] = {}
     owners = [
-        first_seen.setdefault(one.source.path if isinstance(one.source, Clip) else position, position)
-        for position, one in enumerate(utterances)
+        first_seen.setdefault(utterance.source.path if isinstance(utterance.source, Clip) else position, position)
+        for position, utterance in enumerate(utterances)
     ]
     return sorted(range(len(owners)), key=owners.__getitem__)
 
 
-def _header(utterance: Utterance, forgives: bool) -> Header | str:
+def _header(utterance: Utterance) -> Header:
     source = utterance.source
+    if isinstance(source, UnusableAudio):
+        raise source
+    if isinstance(source, Clip):
+        return read_header(source)
+    if isinstance(source, Recording):
+        return Header(source.rate, source.seconds, (zlib.crc32(source.samples.float().contiguous().numpy().data),))
+    if isinstance(source, StoredFeatures):
+        stamp = tuple(number for location in source if location for number in file_stamp(location.path))
+        return Header(0, len((source.speech or source.features).read()) / _FRAMES_PER_SECOND, stamp)
+    return Header(0, 0.0, ())
+
+
+def _or_problem(function: Callable[[Any], T], argument: Any) -> T | UnusableAudio:
+    """A fault of one recording makes that one unusable. The caller decides how many of those it can bear."""
     try:
-        if isinstance(source, UnusableAudio):
-            raise source
-        if isinstance(source, Clip):
-            return read_header(source)
-        if isinstance(source, Recording):
-            return Header(source.rate, source.seconds, (zlib.crc32(source.samples.float().contiguous().numpy().data),))
-        if isinstance(source, StoredFeatures):
-            stamp = tuple(number for location in source if location for number in file_stamp(location.path))
-            return Header(0, len((source.speech or source.features).read()) / _FRAMES_PER_SECOND, stamp)
-        return Header(0, 0.0, ())
-    except UnusableAudio as problem:
-        return str(problem)
+        return function(argument)
     except InputError as error:
-        return _forgiven(utterance, error, forgives)
+        return (type(error) if isinstance(error, UnusableAudio) else UnusableAudio)(str(error))
 
 
-def _forgiven(utterance: Utterance, error: InputError, forgives: bool) -> str:
-    if not forgives:
-        raise InputError(located(utterance, str(error))) from None
-    return str(error)
+def located(utterance: Utterance, problem: UnusableAudio) -> UnusableAudio:
+    return type(problem)(f"{utterance.origin}: {utterance.id}: {problem}") if utterance.origin else problem
 
 
-def located(utterance: Utterance, problem: str) -> str:
-    return f"{utterance.origin}: {utterance.id}: {problem}" if utterance.origin else problem
-
-
-def require_mostly_usable(name: str, usable: int, problems: dict[str, str]) -> None:
+def require_mostly_usable(name: str, usable: int, problems: dict[str, UnusableAudio]) -> None:
     if len(problems) > usable:
         causes = first_few(list(problems.values()), "\n")
         raise UnusableAudio(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,29 +10,28 @@ from torch import Tensor
 
 from ivector_torch.backend.calibration import UNCHANGED
 from ivector_torch.backend.scorer import Items, number_speakers
-from ivector_torch.core.errors import InputError, UnusableAudio
+from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import seeded_sample
 from ivector_torch.core.memory import send
-from ivector_torch.core.parallel import map_blocks, read_ahead
 from ivector_torch.frontend import SileroDetector, SpeechDetector
 from ivector_torch.frontend.silero import RATE as SILERO_RATE
 from ivector_torch.gmm import Statistics
 from ivector_torch.io.lists.listings import Embedding, Utterance
-from ivector_torch.model.analyzer import NO_SPEECH, Analyzer, Rereadable, in_batches
+from ivector_torch.model.analyzer import Analyzer, Rereadable, no_speech
 from ivector_torch.model.combiners import with_genders
 from ivector_torch.model.embedders import Embedder, Embeddings, as_tensors, embedder_analyzer, from_tensors, summaries
 from ivector_torch.model.extraction import (
-    analyzer_of,
     embedder_fingerprint,
-    embeddings_from,
     measures_of,
     reads_embeddings,
+    routed,
+    vector_embedders,
 )
 from ivector_torch.model.recordings import LongRecording, Recording
 from ivector_torch.model.stream import Stream
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.cache import Entry, digest
-from ivector_torch.runs.dataset import Dataset, by_recording, located, require_mostly_usable
+from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.dataset import Entry as DatasetEntry
 from ivector_torch.runs.shards import Shard, Shards
 
@@ -77,7 +76,7 @@ class EmbeddedCorpus(NamedTuple):
 
 def sample_frames(dataset: Dataset, analyzer: Analyzer, count: int, seed: int) -> dict[str, Tensor]:
     """By front end: `count` random frames of the dataset or all that it has, the same in every process."""
-    per_second = 1.5 * count / max(1.0, sum(one.seconds for one in dataset.entries))  # with a margin for pauses
+    per_second = 1.5 * count / max(1.0, sum(entry.seconds for entry in dataset.entries))  # with a margin for pauses
 
     def draw(shard: Shard) -> list[Items]:
         size = per_second * sum(entry.seconds for entry in shard.entries)
@@ -91,7 +90,7 @@ def sample_frames(dataset: Dataset, analyzer: Analyzer, count: int, seed: int) -
         "features for the UBM", draw
     )
     require_mostly_usable(dataset.name, len(dataset.entries) - len(problems), problems)
-    return {f.identity: seeded_sample(seed, own, count) for f, own in zip(analyzer.frontends, samples, strict=True)}
+    return {f.identity: seeded_sample(seed, rows, count) for f, rows in zip(analyzer.frontends, samples, strict=True)}
 
 
 class CachedStatistics:
@@ -119,11 +118,11 @@ class CachedStatistics:
 
         def batches() -> Iterator[Statistics]:
             for shard in self.shards.own(lambda key: self.shards.run.cache.has(_statistics_name(key, extractor))):
-                (found,) = _summaries(self.shards, shard, [extractor], keep=True)
+                (statistics,) = _summaries(self.shards, shard, [extractor], keep=True)
                 unusable = shard.outcome()[1] if without else {}
                 usable = [entry for entry in shard.entries if entry.utterance.id not in unusable]
                 kept = [entry.utterance.id not in without for entry in usable for _ in range(1 + len(entry.copies))]
-                yield found if all(kept) else found[torch.tensor(kept)]
+                yield statistics if all(kept) else statistics[torch.tensor(kept)]
 
         return Rereadable(batches)
 
@@ -133,34 +132,31 @@ def embed_dataset(
     embedders: Sequence[Embedder],
     detector: SpeechDetector | None,
     stage: str = "extraction",
-    condense: Callable[[int, Any], Items] = lambda index, items: items,
-    guard: SpeechDetector | None = None,
+    speech_check: SpeechDetector | None = None,
 ) -> EmbeddedCorpus:
-    """`condense` may shrink what each embedder gives of a shard, before all shards are joined."""
+    """An item of each embedder for each usable utterance and copy."""
     if dataset.kind == "embeddings":
         return _embedded(dataset.entries, Embeddings.of_vectors(dataset.vectors(), embedders))
-    shards, run = Shards(dataset, dataclasses.replace(embedder_analyzer(embedders, detector), guard=guard)), dataset.run
-    identities = [embedder.identity for embedder in embedders]
+    analyzer = dataclasses.replace(embedder_analyzer(embedders, detector), speech_check=speech_check)
+    shards, run, identities = Shards(dataset, analyzer), dataset.run, [embedder.identity for embedder in embedders]
 
     def vectors_name(key: str, index: int) -> str:
         return f"vectors/{digest(key, identities[index])}"
 
     def is_cached(key: str) -> bool:
-        names = ((vectors_name(key, index), _statistics_name(key, one)) for index, one in enumerate(embedders))
+        names = ((vectors_name(key, index), _statistics_name(key, view)) for index, view in enumerate(embedders))
         return all(any(map(run.cache.has, either)) for either in names)
 
     def embed(shard: Shard) -> list[Items]:
         entries = [run.cache.get(vectors_name(shard.key, index)) for index in range(len(embedders))]
-        found: dict[int, Any] = {
-            i: send(entry.tensors["vectors"].clone(), run.device) for i, entry in enumerate(entries) if entry
-        }
-        missing = [index for index in range(len(embedders)) if index not in found]
+        items: list[Any] = [entry and send(entry.tensors["vectors"].clone(), run.device) for entry in entries]
+        missing = [index for index, entry in enumerate(entries) if entry is None]
         sums = _summaries(shards, shard, [embedders[index] for index in missing], keep=run.shares_cache)
         for index, summary in zip(missing, sums, strict=True):
-            found[index] = embedders[index].finish(summary)
-            if isinstance(found[index], Tensor):
-                run.cache.put(vectors_name(shard.key, index), Entry({"vectors": found[index]}))
-        return [shard.outcome()[0], *(condense(index, found[index]) for index in range(len(embedders)))]
+            items[index] = embedders[index].finish(summary)
+            if isinstance(items[index], Tensor):
+                run.cache.put(vectors_name(shard.key, index), Entry({"vectors": items[index]}))
+        return [shard.outcome()[0], *items]
 
     (conditions, *items), problems = shards.collect(stage, embed, is_cached)
     entries, rows = shards.in_corpus_order(problems)
@@ -174,71 +170,64 @@ def _embedded(entries: Sequence[DatasetEntry], embeddings: Embeddings) -> Embedd
 
 
 def embed_for(
-    systems: Sequence[IVectorSystem], dataset: Dataset, guard: SpeechDetector | None = None
+    systems: Sequence[IVectorSystem],
+    dataset: Dataset,
+    speech_check: SpeechDetector | None = None,
+    checks: Sequence[Embedder] = (),
 ) -> list[EmbeddedCorpus]:
-    """What each system makes of the dataset, from one pass. The systems share their speech detector."""
+    """What each system makes of the dataset, from one pass. The systems share their speech detector.
+
+    For audio, each of the `checks` adds an item.
+    """
     if dataset.kind == "embeddings":
         require_one_extractor(systems[-1], dataset.utterances)
-        found = [embed_dataset(dataset, system.embedders, None) for system in systems]
+        corpora = [embed_dataset(dataset, system.embedders, None) for system in systems]
     else:
-        measures = [measures_of(system) for system in systems]
-        distinct = {one.identity: one for own in measures for one in own}
-        if dataset.run.world.leads:
-            analyzer_of(systems[-1]).warn_if_narrow(dataset.rates)
-        joint = embed_dataset(dataset, list(distinct.values()), systems[0].detector, guard=guard)
-        items, conditions = dict(zip(distinct, joint.embeddings.items, strict=True)), joint.embeddings.conditions
-        found = [
-            joint._replace(embeddings=embeddings_from(system, [items[one.identity] for one in own], conditions))
-            for system, own in zip(systems, measures, strict=True)
-        ]
+        wanted = [[*measures_of(system), *checks] for system in systems]
+        distinct = {measure.identity: measure for measures in wanted for measure in measures}
+        dataset.warn_if_narrow(systems[-1])
+        joint = embed_dataset(dataset, list(distinct.values()), systems[0].detector, speech_check=speech_check)
+        items, corpora = dict(zip(distinct, joint.embeddings.items, strict=True)), []
+        for system, measures in zip(systems, wanted, strict=True):
+            measured = dataclasses.replace(joint.embeddings, items=[items[measure.identity] for measure in measures])
+            corpora.append(joint._replace(embeddings=routed(system, measured)))
     if not systems[0].gender_dependent:
-        return found
-    return [one._replace(embeddings=with_genders(one.embeddings, [u.gender for u in one.utterances])) for one in found]
+        return corpora
+    genders = [utterance.gender for utterance in corpora[0].utterances]
+    return [corpus._replace(embeddings=with_genders(corpus.embeddings, genders)) for corpus in corpora]
 
 
 def vectors_of(system: IVectorSystem, dataset: Dataset) -> tuple[list[Utterance], Tensor]:
     """The usable utterances, and what `system.embed` gives for them."""
-    if dataset.run.world.leads:
-        analyzer_of(system).warn_if_narrow(dataset.rates)
-    scorers = [part.scorer for part in system.subsystems]
-    found = embed_dataset(dataset, system.embedders, system.detector, condense=lambda i, items: scorers[i].embed(items))
-    return found.utterances, torch.cat(found.embeddings.items, 1)
+    dataset.warn_if_narrow(system)
+    corpus = embed_dataset(dataset, vector_embedders(system), system.detector)
+    return corpus.utterances, torch.cat(corpus.embeddings.items, 1)
 
 
 def check_audio(dataset: Dataset, thorough: bool = False) -> None:
-    """Decode everything once, to find bad recordings early.
-
-    If `thorough`, those without speech are found too, and even a fatal fault is only listed.
-    """
-    world, utterances = dataset.run.world, dataset.utterances if dataset.kind != "embeddings" else []
-
-    order, forgiving = by_recording(utterances), dataclasses.replace(dataset, forgives=dataset.forgives or thorough)
-    own = [utterances[order[index]] for index in world.share(len(order))]
-    listener = Analyzer([], SileroDetector(), lambda: SILERO_RATE, torch.empty(0), measures_band=False)
-    decoded, found = zip(own, read_ahead(forgiving.decode, own, 32), strict=True), dict[str, str]()
-    for group in in_batches(decoded, lambda pair: 0 if isinstance(pair[1], str) else pair[1].seconds):
-        causes = {row: loaded for row, (_, loaded) in enumerate(group) if isinstance(loaded, str)}
-        if thorough and dataset.kind == "audio":
-            causes = listener([loaded for _, loaded in group]).problems
-        found |= {group[row][0].id: located(group[row][0], cause) for row, cause in causes.items()}
-    dataset.problems.update({name: cause for part in world.gather(found) for name, cause in part.items()})
+    """Decode everything once, to find bad recordings early. If `thorough`, those without speech are found too."""
+    if thorough and dataset.kind == "audio":
+        listener = Analyzer([], SileroDetector(), lambda: SILERO_RATE, torch.empty(0), measures_band=False)
+        Shards(dataset, listener).collect("listening", lambda shard: [])
+    elif dataset.kind != "embeddings":
+        list(dataset.map_recordings(f"checking {dataset.name}", lambda recording: None, torch.device("cpu")))
 
 
 def _summaries(shards: Shards, shard: Shard, embedders: Sequence[Embedder], keep: bool) -> list[Any]:
     """From the cache, or else from the audio. With `keep`, new statistics are fit for training and are cached."""
-    cache, found = shards.run.cache, {}
+    cache, sums = shards.run.cache, {}
     names = [_statistics_name(shard.key, embedder) for embedder in embedders]
     for name in set(names):
         if entry := cache.get(name):
             tensors = {key: send(tensor, shards.run.device) for key, tensor in entry.tensors.items()}
             cache.hold(name, Entry(tensors))
-            found[name] = from_tensors(tensors)
-    if missing := {name: embedder for name, embedder in zip(names, embedders, strict=True) if name not in found}:
+            sums[name] = from_tensors(tensors)
+    if missing := {name: embedder for name, embedder in zip(names, embedders, strict=True) if name not in sums}:
         for name, summary in zip(missing, summaries(shard.batch, list(missing.values()), keep), strict=True):
-            found[name] = summary
+            sums[name] = summary
             if keep and isinstance(summary, Statistics):
                 cache.put(name, Entry(as_tensors(summary)))
-    return [found[name] for name in names]
+    return [sums[name] for name in names]
 
 
 def _statistics_name(shard_key: str, embedder: Embedder) -> str:
@@ -252,26 +241,12 @@ _BLOCK_SECONDS = 60
 def online_vectors(
     system: IVectorSystem, dataset: Dataset, period: int, half_life: float | None
 ) -> Iterator[tuple[Utterance, Tensor]]:
-    """Each usable utterance with its matrix, on the CPU, as it is finished. The others join the dataset's problems."""
-
-    def extract(utterance: Utterance) -> Tensor | str:
-        try:
-            if isinstance(loaded := dataset.decode(utterance), str):
-                return loaded
-            assert isinstance(loaded, Recording | LongRecording)
-            return online_matrix(Stream(system, loaded.rate, half_life), loaded, period)
-        except UnusableAudio as problem:
-            return str(problem)
-
-    listed, console = dataset.utterances, dataset.run.console
-    utterances = [listed[position] for position in by_recording(listed)]
-    with console.stage(f"online extraction, {dataset.name}", len(utterances)):
-        for utterance, found in zip(utterances, map_blocks(extract, utterances, system.device), strict=True):
-            console.advance()
-            if isinstance(found, str):
-                dataset.problems[utterance.id] = located(utterance, found)
-            else:
-                yield utterance, found
+    """Each usable utterance with its matrix, on the CPU, as it is finished."""
+    Stream(system, half_life=half_life)  # what it refuses is no fault of one recording
+    return dataset.map_recordings(
+        f"online extraction, {dataset.name}",
+        lambda recording: online_matrix(Stream(system, recording.rate, half_life), recording, period),
+    )
 
 
 def online_matrix(stream: Stream, recording: Recording | LongRecording, period: int) -> Tensor:
@@ -287,7 +262,7 @@ def online_matrix(stream: Stream, recording: Recording | LongRecording, period: 
         rows.append(stream.trace(block, [number * step // 1000 for number in numbers]).float().cpu())
         length += len(block)
     if not stream.speech_seconds:
-        raise UnusableAudio(f"{recording.name}: {NO_SPEECH}")
+        raise no_speech(recording.name)
     frames = 1 + (1000 * length - _FRAME_MS * rate) // (_HOP_MS * rate)
     matrix = torch.cat([*rows, stream.vector[None].float().cpu()])
     matrix[(frames - 1) // period] = matrix[-1]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ivector_torch.backend.scorer import Items, concatenate
+from ivector_torch.core.errors import UnusableAudio
 from ivector_torch.core.memory import budget_bytes, send
 from ivector_torch.core.parallel import map_blocks, read_ahead, worker_count
 from ivector_torch.model.analyzer import BATCH_SECONDS, Analyzer, Batch, Spoken, in_batches
@@ -19,6 +20,7 @@ from ivector_torch.runs.dataset import Dataset, Entry, by_recording, located
 
 _DECODED_AHEAD_SECONDS = 600
 _BYTES_PER_SECOND = 500_000  # of audio in a shard, with its features and statistics
+_CAUSES = {kind.__name__: kind for kind in UnusableAudio.__subclasses__()}  # by the names that the cache holds
 
 
 class Shard:
@@ -33,26 +35,32 @@ class Shard:
         if self._batch is None:
             loaded, self._loaded = self._loaded or list(map(self._shards.dataset.decode, self.utterances)), None
             self._batch = batch = self._shards.analyzer(
-                loaded, self._copies if any(one.copies for one in self.entries) else None
+                loaded, self._copies if any(entry.copies for entry in self.entries) else None
             )
-            notes = CacheEntry({"conditions": batch.conditions}, list(batch.problems.items()))
+            notes = CacheEntry(
+                {"conditions": batch.conditions},
+                [(row, type(cause).__name__, str(cause)) for row, cause in batch.problems.items()],
+            )
             self._shards.run.cache.put(f"shards/{self.key}", notes)
         return self._batch
 
     def _copies(self, originals: dict[int, Spoken]) -> dict[int, list[Spoken]]:
         augmentation, planned = self._shards.dataset.augmentation, {row: self.entries[row].copies for row in originals}
         assert augmentation
-        made = iter(augmentation.make([(copy, *originals[row]) for row, own in planned.items() for copy in own]))
-        return {row: list(islice(made, len(own))) for row, own in planned.items()}
+        made = iter(augmentation.make([(copy, *originals[row]) for row, copies in planned.items() for copy in copies]))
+        return {row: list(islice(made, len(copies))) for row, copies in planned.items()}
 
-    def outcome(self) -> tuple[Tensor, dict[str, str]]:
+    def outcome(self) -> tuple[Tensor, dict[str, UnusableAudio]]:
         """The usable utterances' conditions, and the others' problems by id. The cache may spare the audio."""
         run = self._shards.run
         if self._batch is None and (notes := run.cache.get(f"shards/{self.key}")):
-            conditions, problems = send(notes.tensors["conditions"].clone(), run.device), notes.notes
+            conditions = send(notes.tensors["conditions"].clone(), run.device)
+            problems = {row: _CAUSES.get(kind, UnusableAudio)(text) for row, kind, text in notes.notes}
         else:
-            conditions, problems = self.batch.conditions, self.batch.problems.items()
-        return conditions, {self.utterances[row].id: located(self.utterances[row], cause) for row, cause in problems}
+            conditions, problems = self.batch.conditions, self.batch.problems
+        return conditions, {
+            self.utterances[row].id: located(self.utterances[row], cause) for row, cause in problems.items()
+        }
 
 
 class Shards:
@@ -88,13 +96,13 @@ class Shards:
         stage: str,
         function: Callable[[Shard], Sequence[Items]],
         is_cached: Callable[[str], bool] = lambda key: False,
-    ) -> tuple[list[Any], dict[str, str]]:
+    ) -> tuple[list[Any], dict[str, UnusableAudio]]:
         """One pass: what `function` makes of each shard, joined over all shards and processes, and the problems."""
         world, device, console = self.run.world, self.run.device, self.run.console
         results: list[Sequence[Items]] = []
-        problems: dict[str, str] = {}
+        problems: dict[str, UnusableAudio] = {}
 
-        def process(shard: Shard) -> tuple[Sequence[Items], dict[str, str], int]:
+        def process(shard: Shard) -> tuple[Sequence[Items], dict[str, UnusableAudio], int]:
             return function(shard), shard.outcome()[1], len(shard.utterances)
 
         # Given enough shards and memory, each core takes whole shards, from decoding to writing.
@@ -116,7 +124,7 @@ class Shards:
         self.dataset.problems.update(problems)
         return [concatenate(column) for column in zip(*results, strict=True)], problems
 
-    def in_corpus_order(self, problems: dict[str, str]) -> tuple[list[Entry], Tensor | slice]:
+    def in_corpus_order(self, problems: dict[str, UnusableAudio]) -> tuple[list[Entry], Tensor | slice]:
         """The usable entries as the corpus lists them, and the rows of them and their copies in what `collect` gave."""
         entries = self.dataset.entries
         usable = [position for position in self._order if entries[position].utterance.id not in problems]

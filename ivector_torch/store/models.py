@@ -10,7 +10,6 @@ import copy
 import dataclasses
 import json
 import os
-import warnings
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +23,7 @@ from torch import Tensor, nn
 
 from ivector_torch.backend import PLDA, SVM, Cosine, EmbeddingNorm, NormOptions, Projection, ScoreNorm
 from ivector_torch.backend.fusion import ChannelTraits, Fusion
-from ivector_torch.core.errors import InputError, UnknownToThisRelease, needs_newer_release
+from ivector_torch.core.errors import InputError, UnknownToThisRelease, needs_newer_release, warn
 from ivector_torch.core.model import Model, arguments_of, require
 from ivector_torch.core.parallel import protect_forked_children
 from ivector_torch.frontend import EnergyDetector, Frontend, FrontendOptions, SileroDetector
@@ -67,7 +66,7 @@ FOLDER = Path(__file__).parents[1] / NAME
 def model_folder(model: str | os.PathLike[str] | None) -> Path:
     """None and the text `bundled` mean the bundled model. A `Path` always means the folder that it names."""
     if model == NAME and Path(NAME, MODEL_DESCRIPTION).exists():
-        warnings.warn(f"{NAME} names the package's model; for the folder of that name, give ./{NAME}", stacklevel=3)
+        warn(f"{NAME} names the package's model; for the folder of that name, give ./{NAME}")
     return FOLDER if model is None or model == NAME else Path(model).expanduser()
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from ivector_torch.backend.scorer import number_speakers, require_trainable
-from ivector_torch.core.errors import InputError
+from ivector_torch.core.errors import InputError, warn
 from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector, SpeechDetector
 from ivector_torch.frontend.frontend import ModuleFrontend, call_module
 from ivector_torch.model.embedders import (
@@ -77,8 +76,12 @@ class Plan(NamedTuple):
 
 def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, embedder: EmbedderChoice = None) -> Plan:
     _check_source(source, recipe)
-    recipe = sizes.with_audio_choices(recipe, source)
     networks, wants_ivectors = split_embedders(embedder)
+    if (
+        not wants_ivectors and recipe.augmentation is None
+    ):  # a back end that stays near the cosine gains nothing by them
+        recipe = dataclasses.replace(recipe, augmentation=0)
+    recipe = sizes.with_audio_choices(recipe, source)
     own, device, kind = [*networks, *filter(None, [frontend])], source.run.device, recipe.system.kind
     if own and (source.kind != "audio" or (networks and (kind != "ivector" or recipe.gender_dependent))):
         raise InputError("a module of your own needs audio; as an embedder, also system=ivector and one system for all")
@@ -121,7 +124,7 @@ def fit(source: Dataset, planned: Plan) -> IVectorSystem:
     if 0 < (labelled := sum(one.speaker is not None for one in source.utterances)) < len(source.entries):
         share = f"{labelled:,} of {len(source.entries):,} utterances have a speaker"
         if source.run.world.leads:
-            warnings.warn(f"{source.place}: only {share}, and the back end is trained on those alone", stacklevel=3)
+            warn(f"{source.place}: only {share}, and the back end is trained on those alone")
     if frontends:
         source.run.console.say(_describe(planned, source))
         if source.run.world.leads:

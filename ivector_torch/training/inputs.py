@@ -3,7 +3,6 @@
 import os
 import shutil
 import tempfile
-import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import field, fields
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivector_torch.core.errors import InputError, UnusableAudio, first_few
+from ivector_torch.core.errors import InputError, UnusableAudio, first_few, warn
 from ivector_torch.core.options import option_set, validate
 from ivector_torch.io.atomic import locked
 from ivector_torch.io.audio.clips import Clip
@@ -123,7 +122,7 @@ def open_call(
         yield (call := Call(run, settings.data, sample_rate, keys, []))
     if problems := [problem for dataset in call.datasets for problem in dataset.problems.values()]:
         causes = first_few(problems, "\n")
-        warnings.warn(f"left out unusable audio ({len(problems):,} in all):\n{causes}", stacklevel=4)
+        warn(f"left out unusable audio ({len(problems):,} in all):\n{causes}")
 
 
 @contextmanager

@@ -8,18 +8,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ivector_torch.core.errors import InputError, first_few
+from ivector_torch.core.errors import InputError, NoSpeech, first_few
 from ivector_torch.core.options import as_tuple, option_set
 from ivector_torch.evaluation.summary import require_both_kinds
 from ivector_torch.io.lists.corpus import ReadingOptions
 from ivector_torch.io.lists.protocol import Protocol, read_protocol
-from ivector_torch.model.analyzer import NO_SPEECH
+from ivector_torch.model.scoring import NO_EVIDENCE
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.passes import EmbeddedCorpus, embed_for
 from ivector_torch.runs.run import Run
-
-_RATIO_WITHOUT_SPEECH = -0.5  # next to no evidence, and no acceptance at even odds
 
 
 @option_set
@@ -35,7 +33,7 @@ class TrialSet(NamedTuple):
     @staticmethod
     def read(path: str | Path, options: TrialOptions, run: Run, genders: bool) -> "TrialSet":
         trials = Path(options.trials).expanduser() if options.trials else None
-        lists = [Path(one).expanduser() for one in as_tuple(options.enroll)]
+        lists = [Path(name).expanduser() for name in as_tuple(options.enroll)]
         protocol = read_protocol(Path(path).expanduser(), options, trials, lists, genders)
         if protocol.trials.labels is not None:
             require_both_kinds(protocol.trials)
@@ -53,14 +51,14 @@ class TrialSet(NamedTuple):
         return embedded
 
     def _require_readable(self) -> None:
-        faults = {name: cause for name, cause in self.dataset.problems.items() if not cause.endswith(NO_SPEECH)}
+        faults = {name: cause for name, cause in self.dataset.problems.items() if not isinstance(cause, NoSpeech)}
         dataclasses.replace(self.dataset, problems=faults).require_all_usable()
 
     def score(self, systems: Sequence[IVectorSystem]) -> list[np.ndarray]:
         """Each system's score of every trial."""
         embedded = self.embed(systems)
         with self.dataset.run.console.stage("scoring"):
-            return [self.scores_of(system, own) for system, own in zip(systems, embedded, strict=True)]
+            return [self.scores_of(system, corpus) for system, corpus in zip(systems, embedded, strict=True)]
 
     def lacks_speech(self, corpus: EmbeddedCorpus) -> np.ndarray:
         """Which trials have no speech on one side."""
@@ -76,13 +74,13 @@ class TrialSet(NamedTuple):
         rows = [row_of.get(utterance.id, -1) for utterance in listed.utterances]
         # Any row may stand in for a missing one, since those scores are replaced below.
         members = [[rows[position] for position in model if rows[position] >= 0] or [-1] for model in models]
-        groups = torch.repeat_interleave(torch.tensor([len(own) for own in members], device=device))
-        enrolled = system.enroll(corpus.embeddings[torch.tensor([row for own in members for row in own])], groups)
+        groups = torch.repeat_interleave(torch.tensor([len(model) for model in members], device=device))
+        enrolled = system.enroll(corpus.embeddings[torch.tensor([row for model in members for row in model])], groups)
         tested = corpus.embeddings[torch.tensor([rows[position] for position in tests])]
         enroll, test = (torch.as_tensor(side.codes, device=device).long() for side in (trials.enroll, trials.test))
         scores = system.score(enrolled, tested, (enroll, test)).float().cpu().numpy()
         if -1 in rows:
-            scores[self.lacks_speech(corpus)] = _RATIO_WITHOUT_SPEECH if system.calibrated else scores.min()
+            scores[self.lacks_speech(corpus)] = NO_EVIDENCE if system.calibrated else scores.min()
         if len(bad := np.flatnonzero(~np.isfinite(scores))):
             raise InputError(
                 f"{len(bad):,} trials have no finite score: {first_few([trials.describe(i) for i in bad[:6]])}"

@@ -3,7 +3,6 @@
 import json
 import os
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from ivector_torch.core.errors import InputError, UnusableAudio, first_few
+from ivector_torch.core.errors import InputError, UnusableAudio, first_few, warn
 from ivector_torch.core.options import Natural, option_set
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES, is_audio
@@ -141,10 +140,7 @@ def _from_folder(folder: Path, labels: bool) -> list[Utterance]:
         elif suffix not in _NOT_AUDIO:
             left_out.append(name)
     if utterances and left_out:
-        warnings.warn(
-            f"{folder}: left out {len(left_out):,} files that are hidden or not known as audio: {first_few(left_out)}",
-            stacklevel=2,
-        )
+        warn(f"{folder}: left out {len(left_out):,} files that are hidden or not known as audio: {first_few(left_out)}")
     return utterances
 
 
@@ -176,7 +172,7 @@ def _from_manifest(path: Path, labels: bool, must_exist: bool = True) -> list[Ut
         return [""] * len(table) if column is None else table.text(column)
 
     if labels and not is_json and table.find(*columns.SPEAKER_COLUMNS[:-1]) is None and "label" in table.header:
-        warnings.warn(f"{path}: the column 'label' is taken as the speaker", stacklevel=2)
+        warn(f"{path}: the column 'label' is taken as the speaker")
     entries, ids, speakers, genders = (
         cells(columns.PATH_COLUMNS),
         cells(columns.ID_COLUMNS),
@@ -224,7 +220,7 @@ def _warn_of_like_speakers(table: Table, speakers: list[str]) -> None:
         other = spellings.setdefault(unicodedata.normalize("NFKC", speaker).casefold().rstrip("."), speaker)
         if other != speaker:
             place = table.place(speakers.index(speaker))
-            warnings.warn(f"{place}: {speaker!r} and {other!r} are taken as two speakers", stacklevel=2)
+            warn(f"{place}: {speaker!r} and {other!r} are taken as two speakers")
             return
 
 

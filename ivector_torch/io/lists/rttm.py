@@ -1,7 +1,6 @@
 """RTTM, the format of speaker turns: `SPEAKER recording 1 start duration <NA> <NA> speaker <NA> <NA>`."""
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from ivector_torch.core.errors import InputError
+from ivector_torch.core.errors import InputError, warn
 from ivector_torch.core.trials import Turn
 from ivector_torch.io.lists.columns import IdIndex
 from ivector_torch.io.lists.table import Form, Table, read_table
@@ -94,7 +93,7 @@ def _speaker_records(table: Table) -> Table:
     for row in range(int((is_turn & (table.widths > _SPEAKER)).argmax())):
         cells = [column[row].as_py() for column in table.columns]
         if (is_turn[row] or not is_known[row]) and not _has_times(cells):
-            warnings.warn(f"{table.place(row)}: taken as a title: {' '.join(cells).strip()[:80]!r}", stacklevel=2)
+            warn(f"{table.place(row)}: taken as a title: {' '.join(cells).strip()[:80]!r}")
             is_turn[row], is_known[row] = False, True
     table.require(is_known, f"'{_FORM}'")
     if not is_turn.any():

@@ -4,7 +4,6 @@ import codecs
 import csv
 import io
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -16,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ivector_torch.core.errors import InputError
+from ivector_torch.core.errors import InputError, warn
 
 Row = list[str]
 Cell = str | float | None
@@ -390,7 +389,7 @@ def _below_header(path: Path, form: Form) -> tuple[_Layout, Iterator[_Chunk]]:
     layout = _find_layout(sample, form)
     if layout.header:
         for row in range(layout.header_row):
-            warnings.warn(f"{path}, line {numbers[row]}: taken as a title: {sample[row][:80]!r}", stacklevel=2)
+            warn(f"{path}, line {numbers[row]}: taken as a title: {sample[row][:80]!r}")
         skipped = int(numbers[layout.header_row]) + 1 - first.first_line
         first = _Chunk(b"".join(first.text.split(b"\n", skipped)[skipped:]), first.first_line + skipped)
     return layout, chain([first], chunks)
