@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, is_dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from ivector_torch.backend.scorer import Items, Scorer, concatenate
@@ -31,6 +32,7 @@ class Role:
     scores_wide_band: bool = True
     scores_narrow_band: bool = True
     is_robust: bool = True  # a fixed filter does not move its scores
+    weight: Annotated[float, Field(gt=0, le=1)] = 1.0  # of its scores, in any system: less for a T from little audio
 
 
 class Embedder(Model):

@@ -68,6 +68,9 @@ class Dataset:
     channel: SimulatedChannel | None = None  # that all the audio passes through
     augmentation: Augmentation | None = None  # that makes the entries' copies
     measures_bands: bool = True  # of every recording. That is a tenth of the time of a small system
+    for_training: bool = (
+        False  # its statistics and vectors may be rounded; those of audio that is only scored never are
+    )
 
     @staticmethod
     def of(name: str, corpus: Corpus, run: Run) -> "Dataset":
@@ -83,7 +86,8 @@ class Dataset:
         kind = "audio" if isinstance(utterances[0].source, Recording | UnusableAudio) else corpus.kind
         labels = corpus.folder / "utt2spk"
         place = f"{corpus.path}{' (its first folder level is the speaker)' * corpus.path.is_dir()}"
-        return Dataset(name, str(labels) if labels.exists() else place, kind, entries, problems, run)
+        place = str(labels) if labels.exists() else place
+        return Dataset(name, place, kind, entries, problems, run, for_training=name in ("data.train", "data.adapt"))
 
     @property
     def utterances(self) -> list[Utterance]:

@@ -228,7 +228,7 @@ def test_inspect_describes_a_model_and_lists_what_is_wrong_with_data(call, train
     run_with("inspect", f"model={trained}/model", f"data.eval={tmp_path}")
     printed = capsys.readouterr().out
     for fact in (
-        "format version 2",
+        "format version 3",
         "16 Gaussians, 72 features, rank 20",
         "sample_rate=8000",
         "utterances 150, speakers 30",
