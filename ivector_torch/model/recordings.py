@@ -42,9 +42,9 @@ class Recording(NamedTuple):
 
 def all_at_rate(recordings: Sequence[Recording], rate: int, like: Tensor) -> list[Tensor]:
     """The samples as a front end takes them: at its rate, and without an offset."""
-    waveforms = [remove_offset(one.samples, one.rate) for one in recordings]
-    for other in sorted({one.rate for one in recordings} - {rate}):
-        rows = [row for row, one in enumerate(recordings) if one.rate == other]
+    waveforms = [remove_offset(recording.samples, recording.rate) for recording in recordings]
+    for other in sorted({recording.rate for recording in recordings} - {rate}):
+        rows = [row for row, recording in enumerate(recordings) if recording.rate == other]
         for row, samples in zip(rows, resample_all([waveforms[row] for row in rows], other, rate, like), strict=True):
             waveforms[row] = samples
     return waveforms
@@ -150,10 +150,10 @@ def load_features(stored: "StoredFeatures") -> StaticFeatures | UnusableAudio:
 
 def on_the_host(recordings: Sequence[Audio]) -> list[Audio]:
     """Samples are checked one recording at a time. Those on a GPU come over in one copy, so that no check waits."""
-    away = {row: one for row, one in enumerate(recordings) if isinstance(one, Tensor) and one.is_cuda}
-    copies = send_all([one.flatten() for one in away.values()], torch.device("cpu"))
-    here = {row: copy.view(one.shape) for (row, one), copy in zip(away.items(), copies, strict=True)}
-    return [here.get(row, one) for row, one in enumerate(recordings)]
+    away = {row: audio for row, audio in enumerate(recordings) if isinstance(audio, Tensor) and audio.is_cuda}
+    copies = send_all([audio.flatten() for audio in away.values()], torch.device("cpu"))
+    here = {row: copy.view(audio.shape) for (row, audio), copy in zip(away.items(), copies, strict=True)}
+    return [here.get(row, audio) for row, audio in enumerate(recordings)]
 
 
 def is_single(audio: object) -> bool:
@@ -174,7 +174,7 @@ def as_list(
     if lengths is None:
         return listed
     counts = torch.as_tensor(lengths).flatten()
-    sizes = torch.tensor([one.shape[-1] if isinstance(one, Tensor | np.ndarray) else -1 for one in listed])
+    sizes = torch.tensor([row.shape[-1] if isinstance(row, Tensor | np.ndarray) else -1 for row in listed])
     if (
         counts.is_floating_point()
         or counts.shape != sizes.shape
@@ -183,4 +183,4 @@ def as_list(
         raise InputError(
             f"lengths must give each of the {len(listed)} waveforms its number of samples, as an integer up to its size"
         )
-    return [one[..., :count] for one, count in zip(listed, counts.tolist(), strict=True)]
+    return [row[..., :count] for row, count in zip(listed, counts.tolist(), strict=True)]

@@ -54,7 +54,7 @@ class _Sums:
     speech: Tensor  # [K, 2]: the seconds of speech, and the sum of their bands
 
     def __getitem__(self, rows: Tensor | slice) -> "_Sums":
-        return _Sums([own[rows] for own in self.statistics], self.speech[rows])
+        return _Sums([statistics[rows] for statistics in self.statistics], self.speech[rows])
 
 
 @entry_points
@@ -75,7 +75,7 @@ class Stream:
         self._chunks = [torch.zeros(0)]  # the audio from the window's start
         self._window_start = 0  # in ticks
         means = [extractor.ubm.means.detach() for extractor in self._extractors]
-        nothing = [Statistics(own.new_zeros(1, len(own)), torch.zeros_like(own)[None]) for own in means]
+        nothing = [Statistics(mean.new_zeros(1, len(mean)), torch.zeros_like(mean)[None]) for mean in means]
         self._settled = _Sums(nothing, means[0].new_zeros(1, 2))
         self._latest: tuple[int, Embeddings] | None = None  # with its tick
 
@@ -116,10 +116,10 @@ class Stream:
                 f"positions must lie in these samples, from {self._pushed} to {self._pushed + len(samples)}"
             )
         self._append(samples)
-        ticks, rows = np.unique([self._tick_at(one) for one in (*positions, self._pushed)], return_inverse=True)
-        found = self._embeddings_at(ticks.tolist())
-        self._latest = int(ticks[-1]), found[-1:]
-        return torch.cat(found.items, 1)[torch.from_numpy(rows[:-1])]
+        ticks, rows = np.unique([self._tick_at(end) for end in (*positions, self._pushed)], return_inverse=True)
+        traced = self._embeddings_at(ticks.tolist())
+        self._latest = int(ticks[-1]), traced[-1:]
+        return torch.cat(traced.items, 1)[torch.from_numpy(rows[:-1])]
 
     def _append(self, samples: Tensor | np.ndarray) -> None:
         if not isinstance(samples, Tensor | np.ndarray):
@@ -144,13 +144,13 @@ class Stream:
                 yield from self._full_windows(tick)
                 yield self._window_until(tick, math.inf)
 
-        found = []
+        batches = []
         for sums in self._add_in_batches(windows()):
-            vectors = [one.finish(own) for one, own in zip(self._extractors, sums.statistics, strict=True)]
+            vectors = list(map(IVectorExtractor.finish, self._extractors, sums.statistics))
             seconds, bands = sums.speech.float().T
             conditions = torch.stack([seconds, bands / seconds], 1)
-            found.append(Embeddings(vectors, conditions, conditions[:, :0]))
-        return Embeddings.concatenate(found)
+            batches.append(Embeddings(vectors, conditions, conditions[:, :0]))
+        return Embeddings.concatenate(batches)
 
     def _full_windows(self, tick: int) -> Iterator[_Window]:
         """Those that end before `tick`. The window moves on as each is taken."""
@@ -175,16 +175,16 @@ class Stream:
     @fitting
     def _add(self, windows: list[_Window]) -> _Sums:
         """Settle the full windows, and return the sums at the end of each of the others."""
-        own = self._sums_within(windows)
+        within = self._sums_within(windows)
         # Row 0 stands for what is settled already. Each row is its own sums plus the settled rows before it.
-        settles = send(torch.tensor([True, *(math.isfinite(one.end) for one in windows)]), own.speech.device)
-        speech = torch.cat([self._settled.speech, own.speech])
+        settles = send(torch.tensor([True, *(math.isfinite(window.end) for window in windows)]), within.speech.device)
+        speech = torch.cat([self._settled.speech, within.speech])
         settled_seconds = (speech[:, 0] * settles).cumsum(0)
         ages = (settled_seconds + speech[:, 0] * ~settles)[:, None] - settled_seconds
         weights = (self._weight(ages.clamp_min(0)) * settles).tril(-1).fill_diagonal_(1)
-        pairs = zip(self._settled.statistics, own.statistics, strict=True)
+        pairs = zip(self._settled.statistics, within.statistics, strict=True)
         # Speech fades while it lasts, so its seconds count with their mean weight.
-        fading = own.speech[:, :1] * (math.log(2) / self.half_life)
+        fading = within.speech[:, :1] * (math.log(2) / self.half_life)
         speech[1:] *= torch.where(fading > 0, -torch.expm1(-fading) / fading, 1)
         sums = _Sums([_mixed(weights, Statistics.concatenate(pair)) for pair in pairs], weights @ speech)
         self._settled = sums[settles.nonzero()[-1]]
@@ -192,16 +192,18 @@ class Stream:
 
     def _sums_within(self, windows: list[_Window]) -> _Sums:
         """Of each window's frames from its `start` to its `end`. A window without speech adds nothing."""
-        batch = self._analyzer([load(Recording("stream", one.samples, self.sample_rate)) for one in windows])
+        batch = self._analyzer([load(Recording("stream", window.samples, self.sample_rate)) for window in windows])
         (piece,), like = batch.pieces, self._settled.speech
         spoken = torch.tensor([row for row in range(len(windows)) if row not in batch.problems], dtype=torch.long)
-        bounds = torch.tensor([(one.start, one.end) for one in windows])[spoken]
-        frames = {name: _between(own, bounds) for name, own in piece.frames.items()}
+        bounds = torch.tensor([(window.start, window.end) for window in windows])[spoken]
+        frames = {name: _between(whole, bounds) for name, whole in piece.frames.items()}
         first = self._extractors[0].frontend.identity
         seconds = batch.conditions[:, 0] * send(frames[first].lengths / piece.frames[first].lengths, like.device)
         speech = torch.stack([seconds, seconds * batch.conditions[:, 1]], 1).to(like)
         places = send(torch.eye(len(windows))[:, spoken], like.device).to(like)  # [windows, those with speech]
-        statistics = [self._statistics(one, frames[one.frontend.identity], seconds, places) for one in self._extractors]
+        statistics = [
+            self._statistics(view, frames[view.frontend.identity], seconds, places) for view in self._extractors
+        ]
         return _Sums(statistics, places @ speech)
 
     def _statistics(self, extractor: IVectorExtractor, frames: Frames, seconds: Tensor, places: Tensor) -> Statistics:

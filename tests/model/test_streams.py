@@ -12,7 +12,7 @@ import soundfile
 import torch
 from helpers import array, close, run_with
 
-from ivector_torch import InputError, IVectorSystem
+from ivector_torch import InputError, IVectorSystem, Speakers
 from ivector_torch.frontend import resample
 from ivector_torch.model.embedders import StatisticsExtractor
 from ivector_torch.model.extraction import analyzer_of, joined_vectors
@@ -97,6 +97,16 @@ def test_silence_or_noise_before_the_speech_adds_nothing(system, voices, level):
     assert not stream.vector.any() and stream.speech_seconds == 0
     stream.push(voices[0])
     assert cosine(stream.vector, system.embed(voices[0], RATE)) > 0.95
+
+
+def test_streams_without_speech_are_no_evidence():
+    system, time = IVectorSystem.load(), np.arange(4 * 16000) / 16000
+    ringing = 0.2 * (np.sin(2 * np.pi * 440 * time) + np.sin(2 * np.pi * 480 * time)) * (time < 2)
+    silent, ringing = (streamed(system, samples, rate=16000) for samples in (0 * ringing, ringing))
+    assert system.verify(silent.vector, ringing.vector) <= 0
+    assert system.score(system.enroll(silent.embeddings), ringing.embeddings).item() <= 0
+    with pytest.raises(InputError, match="no speech"):
+        Speakers(system).add(["nobody"], ringing.embeddings)
 
 
 def test_a_stream_refuses_what_it_cannot_read_and_goes_on(system, voices):

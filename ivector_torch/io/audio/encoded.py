@@ -1,5 +1,6 @@
 """The bytes of one recording, wherever they lie, and what is kept of costly work on them."""
 
+import copy
 import io
 import os
 import re
@@ -172,7 +173,7 @@ class Encoded:
 
 class _Result(NamedTuple):
     value: Any
-    problem: str | None  # why the recording is unusable
+    problem: UnusableAudio | None
     version: Hashable
 
 
@@ -199,14 +200,14 @@ class Memo:
                 try:
                     result = _Result(compute(), None, version())
                 except UnusableAudio as problem:
-                    result = _Result(None, str(problem), version())
+                    result = _Result(None, copy.copy(problem), version())  # without the traceback and its samples
             with self._lock:
                 self._results[key] = result
                 self._results.move_to_end(key)
                 if len(self._results) > self._size:
                     self._results.popitem(last=False)
         if result.problem is not None:
-            raise UnusableAudio(result.problem)
+            raise copy.copy(result.problem)
         return result.value
 
     def forget(self, keys: Iterable[Hashable]) -> None:
