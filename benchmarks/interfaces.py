@@ -44,9 +44,9 @@ def run(arguments: Namespace, scratch: Path) -> bool:
                 f"{SMALL} or {LARGE:,} utterances": _training_rows(scratch, work, device),
                 "commands, default model": _command_rows(scratch, work, device),
             }
-            found = {title: list(rows) for title, rows in tables.items()}
-        found["Python, default model"] = isolated("interfaces", "python_rows", scratch, work, device, threads=threads)
-        for title, rows in found.items():
+            costs = {title: list(rows) for title, rows in tables.items()}
+        costs["Python, default model"] = isolated("interfaces", "python_rows", scratch, work, device, threads=threads)
+        for title, rows in costs.items():
             table = [
                 [f"{title}; threads: {threads}", "small", "large"],
                 *([name, *map(cell, cells)] for name, *cells in rows),
@@ -55,8 +55,8 @@ def run(arguments: Namespace, scratch: Path) -> bool:
     return True
 
 
-def cell(found: Measurement | None) -> str:
-    return "" if found is None else duration(found.seconds) + f", {found.gigabytes:.2f} GB" * bool(found.gigabytes)
+def cell(run: Measurement | None) -> str:
+    return "" if run is None else duration(run.seconds) + f", {run.gigabytes:.2f} GB" * bool(run.gigabytes)
 
 
 def write_audio(data: Path | None, folder: Path) -> None:
@@ -90,9 +90,9 @@ def _training_rows(inputs: Path, work: Path, device: str) -> Rows:
     def train(name: str, count: int, *keys: str, **paths: Path) -> Measurement:
         out = work / f"{name}{count}"
         paths |= {"data_train": inputs / f"audio{count}", "data_eval": inputs / f"audio{SMALL}", "out": out}
-        found = run_command("train", f"device={device}", *keys, **paths)
+        measured = run_command("train", f"device={device}", *keys, **paths)
         shutil.rmtree(out / "cache")
-        return found
+        return measured
 
     for name, keys in TRAININGS.items():
         yield name, *(train(name, count, *keys) for count in (SMALL, LARGE))

@@ -23,29 +23,29 @@ def run(arguments: Namespace, scratch: Path) -> bool:
     train, evaluation = arguments.train.absolute(), arguments.eval.absolute()
     with_kaldi = "kaldi" in installed([peer for peer in arguments.peers if peer == "kaldi"])
     for threads in arguments.threads:
-        found = {}
+        jobs = {}
         with on_cores(threads):
             if with_kaldi:
                 start, folder = time.perf_counter(), scratch / f"kaldi{threads}"
                 KaldiRecipe(folder, threads).run(train, evaluation)
                 seconds = time.perf_counter() - start
                 run_command("evaluate", scores=folder / "scores", data_trials=evaluation / "trials", out=folder)
-                found["Kaldi"] = seconds, folder
+                jobs["Kaldi"] = seconds, folder
             for index, (name, keys) in enumerate(OURS.items()):
                 out = scratch / f"ours{threads}-{index}"
                 job = run_command(
                     "train", *keys, f"device={arguments.device}", data_train=train, data_eval=evaluation, out=out
                 )
-                found[name] = job.seconds, out
+                jobs[name] = job.seconds, out
         rows = [[f"threads: {threads}", "time", "Kaldi's over this", "EER %"]]
-        for name, (seconds, folder) in found.items():
-            ratio = f"{found['Kaldi'][0] / seconds:.1f}x" if with_kaldi else ""
+        for name, (seconds, folder) in jobs.items():
+            ratio = f"{jobs['Kaldi'][0] / seconds:.1f}x" if with_kaldi else ""
             eer = json.loads((folder / "metrics.json").read_text())["eer"]
             rows.append([name, duration(seconds), ratio, f"{100 * eer:.2f}"])
         print(f"\n{format_table(rows)}", flush=True)
         if arguments.adapt:
             with on_cores(threads):
-                _adapt(arguments, *found["the default"])
+                _adapt(arguments, *jobs["the default"])
     return True
 
 
@@ -130,15 +130,13 @@ class KaldiRecipe:
                 f"gmm-global-sum-accs ubm.acc {self.each('ubm{}.acc')}",
                 "gmm-global-est --remove-low-count-gaussians=false final.dubm ubm.acc final.dubm",
             )
+        self.call("gmm-global-to-fgmm final.dubm final.ubm")
 
     def posteriors(self, name: str) -> None:
         self.call(f"gmm-global-get-post --n=20 --min-post=0.025 final.dubm ark:{name}{{j}}.feats ark:{name}{{j}}.post")
 
     def subspace(self) -> None:
-        self.call(
-            "gmm-global-to-fgmm final.dubm final.ubm",
-            f"ivector-extractor-init --ivector-dim={RANK} --use-weights=false final.ubm final.ie",
-        )
+        self.call(f"ivector-extractor-init --ivector-dim={RANK} --use-weights=false final.ubm final.ie")
         for _ in range(5):
             inputs = "ark:train{j}.feats ark,s,cs:train{j}.post"
             self.call(f"ivector-extractor-acc-stats --compute-auxf=false final.ie {inputs} ie{{j}}.acc")

@@ -77,8 +77,8 @@ def _call(module: str, function: str, arguments: Sequence[Any]) -> Any:
     result = measure(*arguments)
     if not isinstance(result, Measurement):
         return result
-    own = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    peak = 1024 * max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+    process_peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    peak = 1024 * max(process_peak, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
     cuda = _cuda_in_use()
     output = result.output.cpu().numpy() if hasattr(result.output, "cpu") else result.output
     return Measurement(result.seconds, output, (cuda.max_memory_allocated() if cuda else peak) / 2**30)

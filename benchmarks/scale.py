@@ -19,14 +19,14 @@ def run(arguments: Namespace, scratch: Path) -> bool:
         rows = [[f"C, D, R = {SIZES[size]}", "on disk", "time", "per utterance", "peak memory"]]
         for threads in arguments.threads:
             for count in arguments.utterances:
-                found = isolated("scale", "iterate", scratch / size, size, count, arguments.device, threads=threads)
-                times = duration(found.seconds), duration(found.seconds / count)
+                measured = isolated("scale", "iterate", scratch / size, size, count, arguments.device, threads=threads)
+                times = duration(measured.seconds), duration(measured.seconds / count)
                 rows.append(
                     [
                         f"{count:,} utterances, threads: {threads}",
                         f"{stored * count:.1f} GB",
                         *times,
-                        f"{found.gigabytes:.2f} GB",
+                        f"{measured.gigabytes:.2f} GB",
                     ]
                 )
         print(f"\n{format_table(rows)}", flush=True)

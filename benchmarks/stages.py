@@ -13,11 +13,11 @@ from ivector_torch.runs.console import format_table
 
 
 def installed(peers: list[str]) -> list[str]:
-    found = {"kaldi": shutil.which("ivector-extract"), "sidekit": importlib.util.find_spec("sidekit"), "textbook": True}
+    paths = {"kaldi": shutil.which("ivector-extract"), "sidekit": importlib.util.find_spec("sidekit"), "textbook": True}
     for peer in peers:
-        if not found[peer]:
+        if not paths[peer]:
             print(f"{peer} is not installed, and is left out.")
-    return [peer for peer in peers if found[peer]]
+    return [peer for peer in peers if paths[peer]]
 
 
 def run(arguments: Namespace, scratch: Path) -> bool:
@@ -75,8 +75,8 @@ def _compare(stage: str, work: Workload, peers: list[str], rate: float) -> tuple
     return [f"{stage}, per {STAGES[stage].unit}", _cell(ours), share, *cells, verdict], agrees
 
 
-def _cell(found: Measurement) -> str:
-    return f"{duration(found.seconds)}, {found.gigabytes:.2f} GB"
+def _cell(measured: Measurement) -> str:
+    return f"{duration(measured.seconds)}, {measured.gigabytes:.2f} GB"
 
 
 def measure_peer(peer: str, stage: str, work: Workload) -> Measurement | None:

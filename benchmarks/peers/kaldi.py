@@ -140,5 +140,5 @@ def plda_scoring(work: Workload) -> Measurement:
 
 
 def eer(work: Workload) -> Measurement:
-    found = timed(lambda: _run(work, "compute-eer labelled_scores"), sizes.SCORED_VECTORS**2)
-    return found._replace(output=float(found.output) / 100)
+    measured = timed(lambda: _run(work, "compute-eer labelled_scores"), sizes.SCORED_VECTORS**2)
+    return measured._replace(output=float(measured.output) / 100)

@@ -108,8 +108,8 @@ def extraction(work: Workload) -> Measurement:
 
 def plda_training(work: Workload) -> Measurement:
     vectors, speakers = tensors(work, "vectors", "speakers")
-    found = timed(lambda: fit_two_covariance(Scatter.of(vectors, speakers), sizes.PLDA_ITERATIONS, 0))
-    return found._replace(output=diagonalize(*found.output[1:])[0])
+    measured = timed(lambda: fit_two_covariance(Scatter.of(vectors, speakers), sizes.PLDA_ITERATIONS, 0))
+    return measured._replace(output=diagonalize(*measured.output[1:])[0])
 
 
 def plda_scoring(work: Workload) -> Measurement:

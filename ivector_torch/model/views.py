@@ -133,5 +133,5 @@ class Subsystem(Model):
 
 def scores_among(parts: Sequence[Subsystem], items: Sequence[Items], pairs: Pairs) -> Iterator[Tensor]:
     """Each scorer's scores for `pairs` of the same recordings. `items` holds them as each subsystem reads them."""
-    for part, own in zip(parts, items, strict=True):
-        yield from part.scores(part.enroll(own), part.probe(own), pairs)
+    for part, embedded in zip(parts, items, strict=True):
+        yield from part.scores(part.enroll(embedded), part.probe(embedded), pairs)

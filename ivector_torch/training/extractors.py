@@ -13,12 +13,7 @@ from ivector_torch.core.model import Model
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.gmm import Aligner, DiagonalGMM, refine_ubm, train_ubm, with_shortlists
 from ivector_torch.model.analyzer import Rereadable
-from ivector_torch.model.embedders import (
-    IVectorExtractor,
-    Role,
-    StatisticsExtractor,
-    frontend_analyzer,
-)
+from ivector_torch.model.embedders import IVectorExtractor, Role, StatisticsExtractor, frontend_analyzer
 from ivector_torch.model.recordings import PIECE_SECONDS
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset

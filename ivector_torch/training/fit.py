@@ -12,13 +12,7 @@ from ivector_torch.backend.scorer import number_speakers, require_trainable
 from ivector_torch.core.errors import InputError, warn
 from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector, SpeechDetector
 from ivector_torch.frontend.frontend import ModuleFrontend, call_module
-from ivector_torch.model.embedders import (
-    Embedder,
-    ModuleEmbedder,
-    PrecomputedEmbedder,
-    Role,
-    frontend_analyzer,
-)
+from ivector_torch.model.embedders import Embedder, ModuleEmbedder, PrecomputedEmbedder, Role, frontend_analyzer
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import require_one_extractor
@@ -29,39 +23,6 @@ from ivector_torch.training.recipe import Recipe, with_history
 
 EmbedderChoice = nn.Module | Sequence[nn.Module | str] | None  # "ivector" in a list stands for the i-vector system
 _TRIAL_SECONDS = 3
-
-
-def split_embedders(choice: EmbedderChoice) -> tuple[list[nn.Module], bool]:
-    """The user's modules, and whether i-vectors are wanted too."""
-    listed = ["ivector"] if choice is None else list(choice) if isinstance(choice, list | tuple) else [choice]
-    if not listed or not all(isinstance(one, nn.Module) or one == "ivector" for one in listed):
-        raise InputError('embedder takes an nn.Module, or a list of modules that may also hold "ivector"')
-    return [one for one in listed if isinstance(one, nn.Module)], "ivector" in listed
-
-
-def rate_of(modules: Sequence[nn.Module], chosen: int | None) -> int | None:
-    """A module may state the rate that it needs, as its attribute `sample_rate`."""
-    rates = {getattr(module, "sample_rate", None) for module in modules} | {chosen}
-    if len(known := sorted(int(rate) for rate in rates if rate)) > 1:
-        raise InputError(f"a system has one sample rate, but its modules and frontend.sample_rate ask for {known}")
-    return known[0] if known else None
-
-
-def as_frontend(module: nn.Module, rate: int, device: torch.device) -> ModuleFrontend:
-    own, width = _frozen_copy(module, rate, device, 2)
-    return ModuleFrontend(own, rate, width).to(device)
-
-
-def as_embedder(module: nn.Module, rate: int, device: torch.device) -> ModuleEmbedder:
-    own, width = _frozen_copy(module, rate, device, 1)
-    return ModuleEmbedder(own, rate, width).to(device)
-
-
-def _frozen_copy(module: nn.Module, rate: int, device: torch.device, dimensions: int) -> tuple[nn.Module, int]:
-    """With the width of its output. The user's module stays as it is."""
-    own = copy.deepcopy(module).to(device, torch.float32).eval().requires_grad_(False)
-    noise = 0.1 * torch.randn(_TRIAL_SECONDS * rate, generator=torch.Generator().manual_seed(0)).to(device)
-    return own, call_module(own, noise, noise, dimensions).shape[-1]
 
 
 class Plan(NamedTuple):
@@ -76,27 +37,24 @@ class Plan(NamedTuple):
 
 def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, embedder: EmbedderChoice = None) -> Plan:
     _check_source(source, recipe)
-    networks, wants_ivectors = split_embedders(embedder)
-    if (
-        not wants_ivectors and recipe.augmentation is None
-    ):  # a back end that stays near the cosine gains nothing by them
-        recipe = dataclasses.replace(recipe, augmentation=0)
+    networks, wants_ivectors = _split_embedders(embedder)
+    if not wants_ivectors:  # A back end that stays near the cosine gains nothing by copies.
+        recipe = dataclasses.replace(recipe, augmentation=recipe.augmentation or 0)
     recipe = sizes.with_audio_choices(recipe, source)
-    own, device, kind = [*networks, *filter(None, [frontend])], source.run.device, recipe.system.kind
-    if own and (source.kind != "audio" or (networks and (kind != "ivector" or recipe.gender_dependent))):
+    modules, device, kind = [*networks, *filter(None, [frontend])], source.run.device, recipe.system.kind
+    if modules and (source.kind != "audio" or (networks and (kind != "ivector" or recipe.gender_dependent))):
         raise InputError("a module of your own needs audio; as an embedder, also system=ivector and one system for all")
-    if own and source.run.shares_cache:
+    if modules and source.run.shares_cache:
         raise InputError("a shared cache cannot tell when the code of your module changes: leave `cache` out")
     if frontend is not None and not wants_ivectors:
         raise InputError('a front end is for i-vectors: add "ivector" to the list of embedders')
     if source.kind == "embeddings":
-        return Plan(
-            dataclasses.replace(recipe, fusion=False), [], None, [PrecomputedEmbedder(source.vectors().shape[1])]
-        )
-    if own:
-        rate = rate_of(own, recipe.frontend.sample_rate) or sizes.sample_rate_for([source])
+        precomputed = PrecomputedEmbedder(source.vectors().shape[1])
+        return Plan(dataclasses.replace(recipe, fusion=False), [], None, [precomputed])
+    if modules:
+        rate = _rate_of(modules, recipe.frontend.sample_rate) or sizes.sample_rate_for([source])
         recipe = dataclasses.replace(recipe, frontend=dataclasses.replace(recipe.frontend, sample_rate=rate))
-    ready: list[Embedder] = [as_embedder(network, rate, device) for network in networks]
+    ready: list[Embedder] = [ModuleEmbedder(*_frozen(network, rate, device, 1)).to(device) for network in networks]
     is_neural = recipe.speech_detector == "neural" and recipe.frontend.detect_speech and source.kind == "audio"
     detector: SpeechDetector | None = SileroDetector().to(device) if is_neural else None
     if not wants_ivectors:
@@ -105,9 +63,9 @@ def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, emb
         recipe, frontends, roles = sizes.frontends_for(recipe, source)
     else:
         recipe = dataclasses.replace(recipe, fusion=False)
-        frontends, roles = [as_frontend(frontend, rate, device)], [Role()]
+        frontends, roles = [ModuleFrontend(*_frozen(frontend, rate, device, 2))], [Role()]
     recipe = sizes.with_sizes(recipe, source, frontends)
-    components, dimension = recipe.ubm.components or 1, max(one.dimension for one in frontends)
+    components, dimension = recipe.ubm.components or 1, max(view.dimension for view in frontends)
     if kind == "ivector":
         sizes.require_room_for_subspace(components, dimension, recipe.adapt.adapted_rank(recipe.tv.rank or 1), device)
     elif KINDS[kind].needs_speakers:  # these keep all the statistics in memory, in a few copies
@@ -116,12 +74,12 @@ def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, emb
     options, is_shared = recipe.frontend, recipe.fusion or recipe.augmentation or frontend is not None
     if options.detect_speech and is_shared and not is_neural:
         detector = EnergyDetector(options.speech_margin_db, options.hangover).to(device)
-    return Plan(recipe, [one.to(device) for one in frontends], detector, ready, roles)
+    return Plan(recipe, [view.to(device) for view in frontends], detector, ready, roles)
 
 
 def fit(source: Dataset, planned: Plan) -> IVectorSystem:
     recipe, frontends, detector, *_ = planned
-    if 0 < (labelled := sum(one.speaker is not None for one in source.utterances)) < len(source.entries):
+    if 0 < (labelled := sum(row.speaker is not None for row in source.utterances)) < len(source.entries):
         share = f"{labelled:,} of {len(source.entries):,} utterances have a speaker"
         if source.run.world.leads:
             warn(f"{source.place}: only {share}, and the back end is trained on those alone")
@@ -191,3 +149,26 @@ def _describe(planned: Plan, source: Dataset) -> str:
     processes = f", {source.run.world.size} processes" * (source.run.world.size > 1)
     where = f"on {source.run.device}{processes}"
     return f"{recipe.system.kind}: {rate}{views}{features}, {recipe.ubm.components} Gaussians{rank}; {where}"
+
+
+def _split_embedders(choice: EmbedderChoice) -> tuple[list[nn.Module], bool]:
+    """The user's modules, and whether i-vectors are wanted too."""
+    listed = ["ivector"] if choice is None else list(choice) if isinstance(choice, list | tuple) else [choice]
+    if not listed or not all(isinstance(entry, nn.Module) or entry == "ivector" for entry in listed):
+        raise InputError('embedder takes an nn.Module, or a list of modules that may also hold "ivector"')
+    return [entry for entry in listed if isinstance(entry, nn.Module)], "ivector" in listed
+
+
+def _rate_of(modules: Sequence[nn.Module], chosen: int | None) -> int | None:
+    """A module may state the rate that it needs, as its attribute `sample_rate`."""
+    rates = {getattr(module, "sample_rate", None) for module in modules} | {chosen}
+    if len(known := sorted(int(rate) for rate in rates if rate)) > 1:
+        raise InputError(f"a system has one sample rate, but its modules and frontend.sample_rate ask for {known}")
+    return known[0] if known else None
+
+
+def _frozen(module: nn.Module, rate: int, device: torch.device, dimensions: int) -> tuple[nn.Module, int, int]:
+    """A copy of the user's module, its sample rate, and the width of its output."""
+    frozen = copy.deepcopy(module).to(device, torch.float32).eval().requires_grad_(False)
+    noise = 0.1 * torch.randn(_TRIAL_SECONDS * rate, generator=torch.Generator().manual_seed(0)).to(device)
+    return frozen, rate, call_module(frozen, noise, noise, dimensions).shape[-1]
