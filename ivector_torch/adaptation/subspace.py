@@ -56,10 +56,6 @@ class AdaptOptions:
     def adapted_rank(self, rank: int) -> int:
         return rank + {"concat": self.rank or rank, "combined": rank}.get(self.method, 0)
 
-    @property
-    def needs_source(self) -> bool:
-        return bool({"channel", "coral", "iterative", "concat", "combined"} & set(self.stages))
-
 
 def concatenate_subspaces(source: Subspace, new: Subspace, variances: Literal["new", "source"] = "new") -> Subspace:
     """[T_o ‖ T_n] as one subspace, with one joint posterior."""

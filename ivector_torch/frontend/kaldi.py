@@ -17,18 +17,10 @@ from ivector_torch.core.memory import block_size, send, send_all
 from ivector_torch.core.model import require
 from ivector_torch.core.options import Count, NonNegative, option_set
 from ivector_torch.core.spans import spans
+from ivector_torch.frontend import padded
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count
 from ivector_torch.frontend.filters import dct_matrix, filter_bank, frame_spectra
 from ivector_torch.frontend.frontend import BaseFrontend, PaddedFrames, speech_at
-from ivector_torch.frontend.padded import (
-    add_deltas,
-    full_scales,
-    kept_first,
-    real_frames,
-    subtract_sliding_mean,
-    take_frames,
-    utterance_mean,
-)
 from ivector_torch.kernels.products import matmul
 
 _EPSILON = torch.finfo(torch.float32).eps
@@ -108,7 +100,7 @@ class KaldiFrontend(BaseFrontend):
             return self._finish(statics, lengths, self._energy_decisions(statics, lengths))
         last = send(torch.tensor([len(mask) - 0.5 for mask in speech]) / DECISIONS_PER_SECOND, statics.device)
         times = self._times(statics.shape[1]).minimum(last[:, None].clamp_min(0))
-        return self._finish(statics, lengths, speech_at(times, speech) & real_frames(lengths, statics.shape[1]))
+        return self._finish(statics, lengths, speech_at(times, speech) & padded.real_frames(lengths, statics.shape[1]))
 
     def _times(self, frames: int) -> Tensor:
         options = self.options.mfcc or KaldiMfccOptions()
@@ -119,35 +111,31 @@ class KaldiFrontend(BaseFrontend):
     def from_statics(self, statics: Sequence[Tensor], speech: Sequence[Tensor | None]) -> Frames:
         if wrong := {matrix.shape[1] for matrix in statics} - {self.options.statics}:
             raise InputError(f"the features have {min(wrong)} dimensions, but the model's have {self.options.statics}")
-        return self._in_groups(
-            [len(matrix) for matrix in statics],
-            16 * self.options.dimension,
-            lambda group: self._from_stored([statics[i] for i in group], [speech[i] for i in group]),
-        )
 
-    def _from_stored(self, statics: Sequence[Tensor], speech: Sequence[Tensor | None]) -> PaddedFrames:
-        device = self.placement.device
-        values = pad(send(pad_sequence(list(statics), batch_first=True), device).to(self.placement), (0, 0, 0, 1))
-        lengths = send(torch.tensor([len(matrix) for matrix in statics]), device)
-        is_given = torch.tensor([mask is not None for mask in speech])
-        given = torch.zeros(values.shape[:2], dtype=torch.bool)
-        for row, decisions in enumerate(speech):
-            if decisions is not None:
-                given[row, : len(decisions)] = decisions
-        keep = send(given, device).where(send(is_given, device)[:, None], self._energy_decisions(values, lengths))
-        return self._finish(values, lengths, keep)
+        def of_group(group: list[int]) -> PaddedFrames:
+            values = send(pad_sequence([statics[i] for i in group], batch_first=True), device).to(self.placement)
+            values, lengths = pad(values, (0, 0, 0, 1)), send(torch.tensor([sizes[i] for i in group]), device)
+            given = torch.full(values.shape[:2], -1, dtype=torch.int8)  # −1 leaves a frame to the energy
+            for row, position in enumerate(group):
+                if (decisions := speech[position]) is not None:
+                    given[row] = pad(decisions, (0, values.shape[1] - len(decisions)))
+            given = send(given, device)
+            return self._finish(values, lengths, (given > 0).where(given >= 0, self._energy_decisions(values, lengths)))
+
+        sizes, device = [len(matrix) for matrix in statics], self.placement.device
+        return self._in_groups(sizes, 16 * self.options.dimension, of_group)
 
     def _energy_decisions(self, statics: Tensor, lengths: Tensor) -> Tensor:
         vad = self.options.vad
-        return _loud_frames(statics[..., :1], lengths, vad) if vad else real_frames(lengths, statics.shape[1])
+        return _loud_frames(statics[..., :1], lengths, vad) if vad else padded.real_frames(lengths, statics.shape[1])
 
     def _finish(self, statics: Tensor, lengths: Tensor, keep: Tensor) -> PaddedFrames:
         options = self.options
-        values = add_deltas(statics, lengths, options.delta_order, options.delta_window)
+        values = padded.add_deltas(statics, lengths, options.delta_order, options.delta_window)
         if options.cmn_window:
-            values = subtract_sliding_mean(values, lengths, options.cmn_window)
-        order = kept_first(keep)
-        return PaddedFrames(take_frames(values, order), keep.sum(1), self._times(values.shape[1])[order])
+            values = padded.subtract_sliding_mean(values, lengths, options.cmn_window)
+        order = padded.kept_first(keep)
+        return PaddedFrames(padded.take_frames(values, order), keep.sum(1), self._times(values.shape[1])[order])
 
     @kernel
     def mfcc(self, waveform: Tensor) -> Tensor:
@@ -163,7 +151,7 @@ class KaldiFrontend(BaseFrontend):
         signal, firsts, counts = _laid_out(samples, frame, hop, options.snip_edges)
         all_frames, blocks = signal.unfold(0, frame, hop), []
         # Floats are brought to Kaldi's level in their powers, which are far fewer than their samples.
-        levels = (_FULL_SCALE * full_scales(waveforms, firsts.device)).square()
+        levels = (_FULL_SCALE * padded.full_scales(waveforms, firsts.device)).square()
         owners = torch.searchsorted(firsts[1:], torch.arange(len(all_frames)), right=True)
         gains = send(levels[owners], window.device)
         for block in spans(len(all_frames), block_size(16 * size, window.device)):
@@ -209,14 +197,13 @@ def _laid_out(waveforms: list[Tensor], frame: int, hop: int, snip_edges: bool) -
     """
     zeros, margin = waveforms[0].new_zeros(max(frame, hop)), 0 if snip_edges else frame
     framed = [samples if len(samples) >= frame else zeros[:frame] for samples in waveforms]
-    ends = torch.stack(
-        [end for samples in framed for end in (samples[:margin], samples[len(samples) - margin :])]
-    ).flip(1)
+    ends = [end for samples in framed for end in (samples[:margin], samples[len(samples) - margin :])]
+    mirrored = torch.stack(ends).flip(1)
     lead = 0 if snip_edges else margin - (frame // 2 - hop // 2)  # samples before the first frame
     pieces, firsts, length = [], [], 0
     for row, samples in enumerate(framed):
         gap = -(length + lead) % hop
-        pieces += [zeros[:gap], ends[2 * row], samples, ends[2 * row + 1]]
+        pieces += [zeros[:gap], mirrored[2 * row], samples, mirrored[2 * row + 1]]
         firsts.append((length + gap + lead) // hop)
         length += gap + len(samples) + 2 * margin
     sizes = torch.tensor([len(samples) for samples in waveforms])
@@ -226,8 +213,8 @@ def _laid_out(waveforms: list[Tensor], frame: int, hop: int, snip_edges: bool) -
 
 def _loud_frames(energies: Tensor, lengths: Tensor, options: KaldiVadOptions) -> Tensor:
     """What compute-vad decides from log energies [B, T, 1]."""
-    energies, real = energies.detach(), real_frames(lengths, energies.shape[1])
-    threshold = options.vad_energy_threshold + options.vad_energy_mean_scale * utterance_mean(energies, lengths)
+    energies, real = energies.detach(), padded.real_frames(lengths, energies.shape[1])
+    threshold = options.vad_energy_threshold + options.vad_energy_mean_scale * padded.utterance_mean(energies, lengths)
     counted = torch.stack([(energies > threshold)[..., 0] & real, real]).float()
     width = 2 * options.vad_frames_context + 1
     loud, seen = (width * avg_pool1d(pad(counted, (width // 2,) * 2), width, 1)).round()

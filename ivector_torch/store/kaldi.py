@@ -42,9 +42,7 @@ def import_kaldi(*folders: Path) -> IVectorSystem:
     matrix, whiteners, offset = _read_extractor(extractor_path)
     selector, roots = _read_ubm(ubm_path)
     if selector.means.shape != matrix.shape[:2]:
-        raise InputError(
-            f"{ubm_path} is {list(selector.means.shape)}, but {extractor_path} is {list(matrix.shape[:2])}"
-        )
+        raise InputError(f"{ubm_path} is {list(selector.means.shape)}, but {extractor_path} is {list(matrix.shape)}")
     # Kaldi keeps the means in T's first column, and subtracts the offset from the i-vector's first element.
     ubm = PrunedGMM(selector, roots, (offset * matrix[..., 0]).float(), whiteners.float())
     subspace = Subspace((whiteners.mT @ matrix).float(), ubm.variances, ubm=ubm.fingerprint())
