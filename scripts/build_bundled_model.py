@@ -15,9 +15,11 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
+import torch
 import yaml
 
 from ivector_torch import InputError, IVectorSystem
@@ -33,6 +35,36 @@ CREDIT = [
     "speechocean762; Zhang, Zhang, Wang, Yan, Song, Huang, Li, Povey and Wang, Interspeech 2021. CC BY 4.0.",
     "Speech Commands v0.02; Warden, 2018. CC BY 4.0.",
 ]
+LEAST_VALUES = 2000  # A smaller tensor is not worth rounding.
+
+
+def quantized(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """A stored model's description with T in 8 bits and the back ends' matrices in 16. `tensors` changes to match.
+
+    T is estimated far less precisely than that. The matrices have a single step, which keeps them symmetric.
+    """
+    if isinstance(node, list):
+        return [quantized(item, tensors) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if (name := node.get("tensor")) is None:
+        return {key: quantized(value, tensors) for key, value in node.items()}
+    if (values := tensors.get(name)) is not None:  # a shared tensor is met twice
+        is_subspace = values.dim() == 3
+        if values.numel() < LEAST_VALUES or not (is_subspace or values.dtype == torch.float64):
+            return node
+        dtype = torch.int8 if is_subspace else torch.int16
+        largest = values.abs().amax(-1, keepdim=True) if is_subspace else values.abs().max()
+        steps = largest.clamp_min(1e-12) / torch.iinfo(dtype).max
+        tensors |= {f"{name}.codes": (tensors.pop(name) / steps).round().to(dtype), f"{name}.steps": steps}
+    return {"type": "Quantized", "codes": {"tensor": f"{name}.codes"}, "steps": {"tensor": f"{name}.steps"}}
+
+
+def save_compact(folder: Path, system: IVectorSystem) -> None:
+    tree, tensors = models.take_apart(system)
+    tree = quantized(tree | {"info": None}, tensors)
+    tree["calibrated_for"] = models.put_together(tree, dict(tensors)).fingerprint() if system.calibrated else ""
+    models.write_model(folder, tree, tensors, system.info)
 
 
 def files_by_speaker(corpus: str, root: Path) -> dict[str, list[Path]]:
@@ -72,7 +104,7 @@ def build(roots: dict[str, Path], speakers: Path, out: Path, options: dict[str, 
             soundfile.write(path, np.concatenate([samples for samples, _ in parts]), parts[0][1])
         system = IVectorSystem.fit(folder, options=OPTIONS | options, verbose=True)
     system.info["credit"] = CREDIT
-    models.save_model(out, system, compact=True)
+    save_compact(out, system)
     if (size := sum(file.stat().st_size for file in out.iterdir())) > MOST_BYTES:
         raise InputError(f"{out}: has {size:,} bytes, and a bundled model may have {MOST_BYTES:,}")
     print(f"{out}: {size:,} bytes")

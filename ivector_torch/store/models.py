@@ -21,113 +21,46 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from ivector_torch.backend import PLDA, SVM, Cosine, EmbeddingNorm, NormOptions, Projection, ScoreNorm
-from ivector_torch.backend.fusion import ChannelTraits, Fusion
+from ivector_torch.backend import fusion, norm, plda, projection, svm
 from ivector_torch.core.errors import InputError, UnknownToThisRelease, needs_newer_release, warn
 from ivector_torch.core.model import Model, arguments_of, require
 from ivector_torch.core.parallel import protect_forked_children
-from ivector_torch.frontend import EnergyDetector, Frontend, FrontendOptions, SileroDetector
-from ivector_torch.frontend.frontend import ModuleFrontend
-from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions
+from ivector_torch.frontend import detector, frontend, kaldi, mfcc, silero
 from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
-from ivector_torch.io.atomic import (
-    MODEL_DESCRIPTION,
-    appearing,
-    followed,
-    locked,
-    remove_partial_files,
-    replacing,
-    require_outside_models,
-    require_writable,
-    write_durably,
-)
-from ivector_torch.io.atomic import MODEL_DESCRIPTION as DESCRIPTION
-from ivector_torch.io.atomic import MODEL_TENSOR_FILES as TENSOR_FILES
-from ivector_torch.model.baselines import GMMUBM, JFA, SupervectorSVM
-from ivector_torch.model.combiners import FusedScores, GenderRouter, WeightedSum
-from ivector_torch.model.embedders import (
-    FrameExtractor,
-    IVectorExtractor,
-    ModuleEmbedder,
-    PrecomputedEmbedder,
-    Role,
-    StatisticsExtractor,
-)
-from ivector_torch.model.scoring import marked_calibrated
+from ivector_torch.io import atomic
+from ivector_torch.model import baselines, combiners, embedders
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import Subsystem
 from ivector_torch.store import parts
 from ivector_torch.tv import Subspace
 
-NAME = "bundled"
+FORMAT, FORMAT_VERSION = "ivector_torch model", 3
+MAX_DESCRIPTION_BYTES = 2**24
+DESCRIPTION, TENSOR_FILES = atomic.MODEL_DESCRIPTION, atomic.MODEL_TENSOR_FILES
+NAME = "bundled"  # of the model that comes with the package
 FOLDER = Path(__file__).parents[1] / NAME
+TYPES: dict[str, Any] = {"Verifier": IVectorSystem} | {
+    cls.__name__: cls
+    for cls in (
+        *(Subsystem, parts.Quantized, detector.EnergyDetector, silero.SileroDetector),
+        *(combiners.WeightedSum, combiners.GenderRouter, combiners.FusedScores, fusion.Fusion, fusion.ChannelTraits),
+        *(embedders.IVectorExtractor, embedders.StatisticsExtractor, embedders.FrameExtractor, embedders.Role),
+        *(embedders.ModuleEmbedder, embedders.PrecomputedEmbedder, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
+        *(frontend.Frontend, mfcc.FrontendOptions, frontend.ModuleFrontend),
+        *(kaldi.KaldiFrontend, kaldi.KaldiFrontendOptions, kaldi.KaldiMfccOptions, kaldi.KaldiVadOptions),
+        *(projection.Projection, projection.Cosine, plda.PLDA, svm.SVM),
+        *(norm.ScoreNorm, norm.EmbeddingNorm, norm.NormOptions),
+        *(baselines.GMMUBM, baselines.SupervectorSVM, baselines.JFA),
+    )
+}
+_TYPE_NAMES = {cls: name for name, cls in TYPES.items()}
 
 
 def model_folder(model: str | os.PathLike[str] | None) -> Path:
     """None and the text `bundled` mean the bundled model. A `Path` always means the folder that it names."""
-    if model == NAME and Path(NAME, MODEL_DESCRIPTION).exists():
+    if model == NAME and Path(NAME, DESCRIPTION).exists():
         warn(f"{NAME} names the package's model; for the folder of that name, give ./{NAME}")
     return FOLDER if model is None or model == NAME else Path(model).expanduser()
-
-
-_LEAST_VALUES = 2000  # a smaller tensor is not worth rounding
-
-
-@dataclasses.dataclass(frozen=True)
-class Quantized:
-    """Stands for the tensor codes × steps, and becomes that when it is loaded."""
-
-    codes: Tensor  # integers
-    steps: Tensor  # one for each row of the codes, or one for all
-
-    @staticmethod
-    def of(values: Tensor, dtype: torch.dtype, by_row: bool) -> "Quantized":
-        largest = values.abs().amax(-1, keepdim=True) if by_row else values.abs().max()
-        steps = largest.clamp_min(1e-12) / torch.iinfo(dtype).max
-        return Quantized((values / steps).round().to(dtype), steps)
-
-    def values(self) -> Tensor:
-        codes, steps = self.codes, self.steps
-        require(isinstance(codes, Tensor) and not codes.is_floating_point(), "the codes are not integers")
-        require(isinstance(steps, Tensor) and steps.is_floating_point(), "the steps are not real numbers")
-        require(steps.shape in ((), (*codes.shape[:-1], 1)), "the steps do not fit their codes")
-        return parts.checked_tensor("the product of codes and steps", codes * steps)
-
-
-def quantized(node: Any, tensors: dict[str, Tensor]) -> Any:
-    """A stored model's description with T in 8 bits and the back ends' matrices in 16. `tensors` changes to match.
-
-    T is estimated far less precisely than that. The matrices have a single step, which keeps them symmetric.
-    """
-    if isinstance(node, list):
-        return [quantized(item, tensors) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if (name := node.get("tensor")) is None:
-        return {key: quantized(value, tensors) for key, value in node.items()}
-    if (values := tensors.get(name)) is not None:  # a shared tensor is met twice
-        is_subspace = values.dim() == 3
-        if values.numel() < _LEAST_VALUES or not (is_subspace or values.dtype == torch.float64):
-            return node
-        rounded = vars(Quantized.of(tensors.pop(name), torch.int8 if is_subspace else torch.int16, is_subspace))
-        tensors.update({f"{name}.{key}": part for key, part in rounded.items()})
-    return {"type": "Quantized", "codes": {"tensor": f"{name}.codes"}, "steps": {"tensor": f"{name}.steps"}}
-
-
-FORMAT, FORMAT_VERSION = "ivector_torch model", 3
-MAX_DESCRIPTION_BYTES = 2**24
-TYPES: dict[str, Any] = {"Verifier": IVectorSystem} | {
-    cls.__name__: cls
-    for cls in (
-        *(Subsystem, Role, WeightedSum, GenderRouter, FusedScores, Fusion, ChannelTraits),
-        *(EnergyDetector, SileroDetector, Quantized),
-        *(IVectorExtractor, StatisticsExtractor, FrameExtractor, ModuleEmbedder, PrecomputedEmbedder),
-        *(Frontend, FrontendOptions, ModuleFrontend, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
-        *(KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions),
-        *(Projection, Cosine, PLDA, SVM, ScoreNorm, EmbeddingNorm, NormOptions, GMMUBM, SupervectorSVM, JFA),
-    )
-}
-_TYPE_NAMES = {cls: name for name, cls in TYPES.items()}
 
 
 def take_apart(root: Any) -> tuple[Any, dict[str, Tensor]]:
@@ -145,14 +78,12 @@ def take_apart(root: Any) -> tuple[Any, dict[str, Tensor]]:
             return [describe(item, f"{name}.{index}") for index, item in enumerate(value)]
         if isinstance(value, nn.Module) and not isinstance(value, Model):
             if id(value) not in modules:
-                state = {key: describe(one, f"{name}.{key}") for key, one in value.state_dict(keep_vars=True).items()}
+                state = {key: describe(item, f"{name}.{key}") for key, item in value.state_dict(keep_vars=True).items()}
                 modules[id(value)] = {"user_module": len(modules), "name": type(value).__name__, "state": state}
             return modules[id(value)]
         if isinstance(value, Model) or dataclasses.is_dataclass(value):
             if type(value) not in _TYPE_NAMES:
-                raise InputError(
-                    f"{name}: a {type(value).__name__} cannot be stored; only the package's own models can"
-                )
+                raise InputError(f"{name}: a {type(value).__name__} cannot be stored; only the package's own can")
             arguments = arguments_of(value) if isinstance(value, Model) else vars(value)
             return {"type": _TYPE_NAMES[type(value)]} | {k: describe(v, f"{name}.{k}") for k, v in arguments.items()}
         return value
@@ -178,7 +109,10 @@ def put_together(
         raise UnknownToThisRelease(f"the type {node['type']!r:.60}")
     arguments = {key: put_together(value, tensors, checked, modules) for key, value in node.items() if key != "type"}
     part = parts.checked_part(cls, arguments) if checked else cls(**arguments)
-    return part.values() if isinstance(part, Quantized) else part
+    for key, parameter in part.named_parameters(recurse=False) if isinstance(part, Model) else ():
+        if "tensor" in node[key]:  # the next part that names it shares this parameter
+            tensors[node[key]["tensor"]] = parameter
+    return part.values() if isinstance(part, parts.Quantized) else part
 
 
 class _ModuleMismatch(Exception):
@@ -192,10 +126,8 @@ def _with_stored_state(node: dict[str, Any], tensors: dict[str, Tensor], modules
             f"was fitted with your own module {name}. Load it in Python and pass one in, as you did to fit: "
             "IVectorSystem.load(folder, embedder=module), or frontend=module"
         )
-    module, state = (
-        modules[node["user_module"]],
-        {key: put_together(one, tensors) for key, one in dict(node["state"]).items()},
-    )
+    module = modules[node["user_module"]]
+    state = {key: put_together(item, tensors) for key, item in dict(node["state"]).items()}
     try:
         module.load_state_dict(state)
     except RuntimeError as error:
@@ -205,47 +137,47 @@ def _with_stored_state(node: dict[str, Any], tensors: dict[str, Tensor], modules
 
 def require_replaceable(folder: Path) -> None:
     """Refuse a folder in which storing a model would harm anything but the model that is there."""
-    require_outside_models(followed(folder).parent, str(folder))
+    atomic.require_outside_models(atomic.followed(folder).parent, str(folder))
     ours = (DESCRIPTION, *TENSOR_FILES)
     if folder.exists() and not (folder.is_dir() and all(f.name in ours or f.name[0] == "." for f in folder.iterdir())):
         raise InputError(f"{folder}: holds other files than a model's, so it will not be replaced")
     for path in (folder / name for name in ours):
         if path.is_symlink():  # a model's files change together, so following one link would break the other model
             raise InputError(f"{path}: is a link, so it will not be replaced. Link to the model's whole folder instead")
-        require_writable(path)
+        atomic.require_writable(path)
 
 
-def save_model(folder: Path, system: IVectorSystem, compact: bool = False) -> None:
-    """Whenever this stops, `folder` holds the old model or the new one, whole. `compact` rounds its large tensors."""
+def save_model(folder: Path, system: IVectorSystem) -> None:
+    write_model(folder, *take_apart(IVectorSystem(**arguments_of(system) | {"info": {}})), system.info)
+
+
+def write_model(folder: Path, tree: dict[str, Any], tensors: dict[str, Tensor], info: dict[str, Any]) -> None:
+    """Whenever this stops, `folder` holds the old model or the new one, whole."""
     require_replaceable(folder)
-    tree, tensors = take_apart(IVectorSystem(**arguments_of(system)).replace(info=None))
-    del tree["info"]  # it stands outside the checksum
-    if compact:
-        tree = quantized(tree, tensors)
-        tree["calibrated_for"] = marked_calibrated(put_together(tree, tensors), system.calibrated).calibrated_for
+    tree = {key: node for key, node in tree.items() if key != "info"}  # it stands outside the checksum
     content = save(tensors)
     description = {"format": FORMAT, "format_version": FORMAT_VERSION, "crc32": zlib.crc32(content)}
-    description |= {"system_crc32": _checksum(tree), "info": system.info, "system": tree}
+    description |= {"system_crc32": _checksum(tree), "info": info, "system": tree}
     if folder.exists():
-        with locked(folder / ".lock", f"{folder}: another process is storing a model here", patience=600):
+        with atomic.locked(folder / ".lock", f"{folder}: another process is storing a model here", patience=600):
             _write_files(folder, description, content)
     else:
-        with appearing(followed(folder)) as partial:
+        with atomic.appearing(atomic.followed(folder)) as partial:
             _write_files(partial, description, content)
 
 
 def _write_files(folder: Path, description: dict[str, Any], content: bytes) -> None:
-    remove_partial_files(folder)
+    atomic.remove_partial_files(folder)
     name, other = TENSOR_FILES
     with contextlib.suppress(InputError):
         old = read_description(folder)
         if (old["tensors"] == name) == (old["crc32"] != description["crc32"]):
             name, other = other, name
     text = json.dumps({"tensors": name} | description, indent=1)
-    with replacing(folder / name, like=folder / other if (folder / other).exists() else None) as partial:
-        write_durably(partial, content)
-    with replacing(folder / DESCRIPTION) as partial:
-        write_durably(partial, text.encode())
+    with atomic.replacing(folder / name, like=folder / other if (folder / other).exists() else None) as partial:
+        atomic.write_durably(partial, content)
+    with atomic.replacing(folder / DESCRIPTION) as partial:
+        atomic.write_durably(partial, text.encode())
     (folder / other).unlink(missing_ok=True)
 
 
@@ -316,9 +248,9 @@ def load_model(folder: Path, modules: Sequence[nn.Module] = ()) -> IVectorSystem
     description, content = _read_files(folder)
     try:
         with torch.inference_mode(False):
-            own = [copy.deepcopy(module).to("cpu", torch.float32).requires_grad_(False) for module in modules]
-            system = _build(description, load(content), own)
-        if unused := [type(one).__name__ for one in own if one not in set(system.modules())]:
+            copies = [copy.deepcopy(module).to("cpu", torch.float32).requires_grad_(False) for module in modules]
+            system = _build(description, load(content), copies)
+        if unused := [type(module).__name__ for module in copies if module not in set(system.modules())]:
             raise _ModuleMismatch(f"was not fitted with a module such as {unused[0]}")
     except _ModuleMismatch as error:
         raise InputError(f"{folder}: {error}") from None

@@ -8,6 +8,7 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -34,6 +35,21 @@ _EARLY_ROLES = [
     Role(is_small=True, is_telephone=True, is_robust=False),
     Role(is_small=True, is_telephone=True, scores_wide_band=False),
 ]
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """The bundled model's form of a large tensor. It becomes codes × steps when it is loaded."""
+
+    codes: Tensor  # integers
+    steps: Tensor  # one for each row of the codes, or one for all
+
+    def values(self) -> Tensor:
+        codes, steps = self.codes, self.steps
+        require(isinstance(codes, Tensor) and not codes.is_floating_point(), "the codes are not integers")
+        require(isinstance(steps, Tensor) and steps.is_floating_point(), "the steps are not real numbers")
+        require(steps.shape in ((), (*codes.shape[:-1], 1)), "the steps do not fit their codes")
+        return checked_tensor("the product of codes and steps", codes * steps)
 
 
 def checked_tensor(name: str, tensor: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from ivector_torch.core.errors import InputError
 from ivector_torch.model.combiners import GENDERS, Combiner, GenderRouter, WeightedSum
 from ivector_torch.model.scoring import marked_calibrated
@@ -14,23 +16,18 @@ def joined(halves: Sequence[IVectorSystem]) -> IVectorSystem:
     """The one system, if there is only one."""
     if len(halves) == 1:
         return halves[0]
-    parts, router = [part for half in halves for part in half.subsystems], GenderRouter([h.combiner for h in halves])
-    return marked_calibrated(
-        halves[0].replace(subsystems=parts, combiner=router), all(half.calibrated for half in halves)
-    )
+    views = [view for half in halves for view in half.subsystems]
+    both = halves[0].replace(subsystems=views, combiner=GenderRouter([half.combiner for half in halves]))
+    return marked_calibrated(both, all(half.calibrated for half in halves))
 
 
 def halves_of(system: IVectorSystem) -> list[IVectorSystem]:
     """The system itself, if it does not depend on gender."""
-    found = _split(system.combiner)
-    if len(found) == 1:
+    if len(combiners := _split(system.combiner)) == 1:
         return [system]
-    parts = list(system.subsystems)
-    pairs = zip((parts[: found[0].count], parts[found[0].count :]), found, strict=True)
-    return [
-        marked_calibrated(system.replace(subsystems=own, combiner=combiner), system.calibrated)
-        for own, combiner in pairs
-    ]
+    views, count = list(system.subsystems), combiners[0].count
+    halves = zip((views[:count], views[count:]), combiners, strict=True)
+    return [marked_calibrated(system.replace(subsystems=v, combiner=c), system.calibrated) for v, c in halves]
 
 
 def _split(combiner: Combiner) -> list[Combiner]:
@@ -51,20 +48,16 @@ def by_guessed_gender(dataset: Dataset, system: IVectorSystem) -> list[Dataset]:
     """Unlabelled audio goes to the gender whose UBM fits it better."""
     if dataset.kind == "embeddings":
         raise InputError("adapting a gender-dependent system needs audio, to tell the genders apart")
-    utterances, found, _ = embed_dataset(
-        dataset, system.combiner.measures(system.embedders), system.detector, "genders"
-    )
-    is_second = (found.items[1] > found.items[0])[:, 0].tolist()
-    return _by_gender(dataset, {one.id: GENDERS[second] for one, second in zip(utterances, is_second, strict=True)})
+    corpus = embed_dataset(dataset, system.combiner.measures(system.embedders), system.detector, "genders")
+    guesses = zip(corpus.utterances, torch.cat(corpus.embeddings.items, 1).argmax(1).tolist(), strict=True)
+    return _by_gender(dataset, {utterance.id: GENDERS[guess] for utterance, guess in guesses})
 
 
 def _by_gender(dataset: Dataset, genders: Mapping[str, str | None]) -> list[Dataset]:
-    halves = [
-        dataset.part(
-            (e for e in dataset.entries if genders.get(e.utterance.id) == gender), f"{dataset.name} ({gender})"
-        )
-        for gender in GENDERS
-    ]
-    if empty := [half.name for half in halves if len(half.entries) < 2]:
-        raise InputError(f"gender_dependent=true: {empty[0]} has fewer than two utterances")
+    halves = []
+    for gender in GENDERS:
+        entries = [entry for entry in dataset.entries if genders.get(entry.utterance.id) == gender]
+        if len(entries) < 2:
+            raise InputError(f"gender_dependent=true: {dataset.name} ({gender}) has fewer than two utterances")
+        halves.append(dataset.part(entries, f"{dataset.name} ({gender})"))
     return halves

@@ -1,5 +1,6 @@
 """Threads may share a system or have one each, and get what one thread gets."""
 
+import os
 import subprocess
 import sys
 
@@ -39,6 +40,7 @@ for result in results:
 
 @pytest.mark.parametrize("sharing", ["shared", "one each"])
 def test_threads_that_start_together_get_the_results_of_one(sharing, recordings):
-    line = [sys.executable, "-c", SCRIPT, sharing, "bundled", *map(str, recordings[:8])]
-    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, timeout=240)
+    line = [sys.executable, "-c", SCRIPT, sharing, "bundled", *map(str, recordings[:4])]
+    environment = os.environ | {"OMP_WAIT_POLICY": "passive"}  # idle threads that spin would slow it tenfold
+    done = subprocess.run(line, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr

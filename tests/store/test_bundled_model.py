@@ -18,6 +18,13 @@ from ivector_torch.model.scoring import is_fused
 from ivector_torch.store import models
 
 
+@pytest.fixture
+def script():
+    specification = importlib.util.spec_from_file_location("script", ROOT / "scripts/build_bundled_model.py")
+    specification.loader.exec_module(script := importlib.util.module_from_spec(specification))
+    return script
+
+
 def test_it_is_small_calibrated_and_credits_its_speech():
     system = IVectorSystem.load()
     assert sum(file.stat().st_size for file in models.FOLDER.iterdir()) <= 12_000_000
@@ -42,9 +49,9 @@ def test_it_adapts_and_keeps_its_credit(recordings):
     assert adapted.calibrated and adapted.info["credit"] == system.info["credit"]
 
 
-def test_a_compact_model_scores_as_the_whole_one(trained, recordings, tmp_path):
+def test_a_compact_model_scores_as_the_whole_one(script, trained, recordings, tmp_path):
     whole = IVectorSystem.load(trained / "model")
-    models.save_model(tmp_path / "compact", whole, compact=True)
+    script.save_compact(tmp_path / "compact", whole)
     compact = IVectorSystem.load(tmp_path / "compact")
     sizes = [(folder / "model.safetensors").stat().st_size for folder in (tmp_path / "compact", trained / "model")]
     assert sizes[0] < 0.5 * sizes[1] and compact.calibrated
@@ -53,8 +60,8 @@ def test_a_compact_model_scores_as_the_whole_one(trained, recordings, tmp_path):
 
 
 @pytest.mark.parametrize("change", [lambda steps: steps[:1, :1].clone(), torch.Tensor.long, lambda steps: steps + 1e14])
-def test_steps_that_do_not_fit_their_codes_are_refused(change, trained, tmp_path):
-    models.save_model(tmp_path / "model", IVectorSystem.load(trained / "model"), compact=True)
+def test_steps_that_do_not_fit_their_codes_are_refused(change, script, trained, tmp_path):
+    script.save_compact(tmp_path / "model", IVectorSystem.load(trained / "model"))
     tensors = safetensors.torch.load_file(path := tmp_path / "model/model.safetensors")
     name = next(name for name in tensors if name.endswith("subspace.matrix.steps"))
     path.write_bytes(content := safetensors.torch.save(tensors | {name: change(tensors[name])}))
@@ -64,7 +71,7 @@ def test_steps_that_do_not_fit_their_codes_are_refused(change, trained, tmp_path
         IVectorSystem.load(tmp_path / "model")
 
 
-def test_the_script_trains_on_the_listed_speakers_of_each_layout(recordings, tmp_path, monkeypatch):
+def test_the_script_trains_on_the_listed_speakers_of_each_layout(script, recordings, tmp_path, monkeypatch):
     layouts = {
         "librispeech": "dev-clean/{speaker}/7/{speaker}-7-{take}.flac",
         "speechocean762": "WAVE/SPEAKER{speaker}/0{speaker}{take}.WAV",
@@ -77,8 +84,6 @@ def test_the_script_trains_on_the_listed_speakers_of_each_layout(recordings, tmp
             soundfile.write(target, *soundfile.read(path))
     listed = {"librispeech": {"0000": 4, "0001": 2}, "speechocean762": {"0002": 9}, "commands": {"0003": 1}}
     (tmp_path / "speakers.yaml").write_text(yaml.safe_dump(listed))
-    specification = importlib.util.spec_from_file_location("script", ROOT / "scripts/build_bundled_model.py")
-    specification.loader.exec_module(script := importlib.util.module_from_spec(specification))
     keys = ["fusion=false", "ubm.components=8", "tv.rank=5", "augmentation=0", "speech_detector=energy"]
     words = ["script", *(tmp_path / name for name in (*layouts, "out")), *keys]
 
