@@ -118,7 +118,6 @@ def _resampler(ratio: Fraction, device: torch.device, dtype: torch.dtype) -> tor
     ).to(device, dtype)
 
 
-@kernel
 def remove_offset(samples: Tensor, rate: int) -> Tensor:
     """[samples], as int16 or with full scale at 1. Audio without an offset comes back as it is, bit for bit."""
     step, dtype = rate // 1000 * _STEP_MS, torch.promote_types(samples.dtype, torch.float32)
@@ -157,6 +156,7 @@ def _offset_in(steps: np.ndarray) -> tuple[bool, int | None]:
     return bool(drifts), int(rows[median]) if is_constant else None
 
 
+@kernel
 def _without_trend(samples: Tensor, step: int, dtype: torch.dtype, scale: float) -> Tensor:
     """The trend is the slow part of the samples, from a parabola that is fitted around every step."""
     (ramps, fits, progress), count = _trend_filters(step, dtype, samples.device), len(samples) // step

@@ -5,7 +5,7 @@ The thresholds were chosen on the development sets, recorded sounds, and synthet
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import distribution
 
 import numpy as np
@@ -33,7 +33,8 @@ _WEIGHTS = "silero_vad/data/silero_vad_16k.safetensors"
 # missed the least reverberant speech in the development sets.
 _LOUDEST_RMS = 0.3
 _LEVEL_CHUNKS = 8
-_LEAD_CHUNKS = 2  # Silence is put first, because the network can miss speech that has begun before it listens.
+# Silence is put first, because the network can miss speech that has begun before it listens. One chunk is only context.
+_LEAD_CHUNKS = 3
 _LSTM_STEPS = 2**15  # at a time. cuDNN fails on 2**16, which is 35 minutes.
 
 _RUN_PROBABILITY, _PEAK_PROBABILITY = 0.1, 0.35  # Speech is a run above the first that reaches the second.
@@ -67,44 +68,44 @@ class Silero(nn.Module):
         del weights["stft_conv.weight"]  # This is a Fourier transform with a Hann window, and an FFT is faster.
         for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh"):
             weights[f"lstm.{name}_l0"] = weights.pop(f"lstm_cell.{name}")
+        for name in (f"conv{layer}.weight" for layer in range(1, 5)):  # in memory as `_convolve` reads them
+            weights[name] = weights[name].permute(2, 1, 0).contiguous().permute(2, 1, 0)
         self.load_state_dict(weights, assign=True)
         self.register_buffer("window", torch.hann_window(_FFT_SIZE, dtype=torch.float32), persistent=False)
         self.requires_grad_(False)
 
     @fitting
-    def forward(self, batch: Tensor, lengths: Tensor) -> Tensor:
-        """The probability of speech in each chunk of samples [B, chunks × CHUNK] at `RATE` with peaks of about 1.
-
-        Each row is zero after its `lengths` [B] samples.
-        """
-        return self.probabilities(pad(_at_standard_level(batch, lengths), (_LEAD_CHUNKS * CHUNK, 0)))[:, _LEAD_CHUNKS:]
-
-    def probabilities(self, batch: Tensor) -> Tensor:
-        """The network itself, from samples [B, chunks × CHUNK] to probabilities [B, chunks]."""
-        chunks = pad(batch, (_CONTEXT, 0)).unfold(1, _CONTEXT + CHUNK, CHUNK)
-        blocks = chunks.split(max(1, self._block_chunks // len(batch)), 1)
+    def forward(self, chunks: Tensor) -> Tensor:
+        """The probability of speech [B, N] in samples [B, N, CHUNK] at `RATE`. A row's first chunk is only context."""
         state, logits = None, []
-        for inputs in torch.cat([self._encode(block) for block in blocks], 1).split(_LSTM_STEPS, 1):
+        for inputs in _map_chunks(self._encode, chunks, _CONTEXT, 0)[:, 1:].split(_LSTM_STEPS, 1):
             hidden, state = self.lstm(inputs, state)
             logits.append(hidden.relu() @ self.final_conv.weight.flatten() + self.final_conv.bias)
-        return torch.cat(logits, 1).sigmoid()
-
-    @property
-    def _block_chunks(self) -> int:
-        return block_size(16 * CHUNK, self.window.device)
+        return pad(torch.cat(logits, 1).sigmoid(), (1, 0))
 
     def _encode(self, chunks: Tensor) -> Tensor:
-        """Chunks with their context [B, N, samples] to the LSTM's inputs [B, N, 128]."""
-        reflected = torch.cat([chunks, chunks[..., -_CONTEXT - 1 : -1].flip(2)], 2).flatten(0, 1)
+        """Chunks with their context [N, samples] to the LSTM's inputs [N, 128]."""
+        reflected = torch.cat([chunks, chunks[:, -_CONTEXT - 1 : -1].flip(1)], 1)
         values = magnitudes(frame_spectra(reflected.unfold(1, _FFT_SIZE, _FFT_HOP) * self.window))
         for convolution in (self.conv1, self.conv2, self.conv3, self.conv4):
             values = _convolve(convolution, values).relu_()
-        return values[:, 0].unflatten(0, chunks.shape[:2])
+        return values[:, 0]
+
+
+def _map_chunks(function: Callable[[Tensor], Tensor], chunks: Tensor, before: int, after: int) -> Tensor:
+    """What `function` makes of each chunk of [B, N, CHUNK] with some samples before and after it, as [B, N, K].
+
+    The rows are read as one signal, so that all blocks but one have the same shape. Its two end chunks get zeros.
+    """
+    windows = chunks.flatten()[CHUNK - before : after - CHUNK].unfold(0, before + CHUNK + after, CHUNK)
+    blocks = [function(block) for block in windows.split(block_size(16 * CHUNK, chunks.device))]
+    end = torch.zeros_like(blocks[0][:1])
+    return torch.cat([end, *blocks, end]).unflatten(0, chunks.shape[:2])
 
 
 def _convolve(convolution: nn.Conv1d, values: Tensor) -> Tensor:
     """The convolution of [N, frames, channels], as a product for each of the few frames, without its padding."""
-    frames, taps, outputs = values.shape[1], convolution.weight.permute(2, 1, 0).contiguous(), []
+    frames, taps, outputs = values.shape[1], convolution.weight.permute(2, 1, 0), []
     for centre in range(0, frames, convolution.stride[0]):
         first, end = max(0, centre - 1), min(frames, centre + 2)
         weights = taps[first + 1 - centre : end + 1 - centre].flatten(0, 1)
@@ -112,18 +113,14 @@ def _convolve(convolution: nn.Conv1d, values: Tensor) -> Tensor:
     return torch.stack(outputs, 1).add_(convolution.get_parameter("bias"))
 
 
-def _at_standard_level(batch: Tensor, lengths: Tensor) -> Tensor:
-    """The rows [B, chunks × CHUNK] without their offsets, and scaled to the standard level."""
-    counts, chunks = (lengths + CHUNK - 1) // CHUNK, batch.unflatten(1, (-1, CHUNK))
-    means = batch.sum(1, keepdim=True) / lengths.clamp_min(1)[:, None]
-    centred = chunks - means[..., None]
-    centred *= real_frames(lengths // CHUNK, chunks.shape[1])[..., None].to(centred)
-    # Only the last chunk of a row is partly real.
-    rows, last = torch.arange(len(batch), device=batch.device), (counts - 1).clamp_min(0)
-    centred[rows, last] = (chunks[rows, last] - means) * real_frames(lengths - last * CHUNK, CHUNK)
-    sums = avg_pool1d(pad(centred.norm(dim=2).square(), (0, _LEVEL_CHUNKS - 1)), _LEVEL_CHUNKS, 1) * _LEVEL_CHUNKS
-    loudest = sums.amax(1) / (CHUNK * counts.clamp(1, _LEVEL_CHUNKS))
-    return centred.mul_((_LOUDEST_RMS / loudest.sqrt().clamp_min(1e-10))[:, None, None]).flatten(1)
+def _set_standard_level(chunks: Tensor, lengths: Tensor) -> None:
+    """Remove the offset from the first `lengths` [B] samples of each row of [B, N, CHUNK], and scale them."""
+    means, whole = chunks.sum((1, 2))[:, None] / lengths.clamp_min(1)[:, None], lengths // CHUNK
+    chunks -= (means * real_frames(whole, chunks.shape[1]))[..., None]
+    chunks[torch.arange(len(chunks), device=chunks.device), whole] -= means * real_frames(lengths % CHUNK, CHUNK)
+    sums = avg_pool1d(pad(chunks.norm(dim=2).square(), (0, _LEVEL_CHUNKS - 1)), _LEVEL_CHUNKS, 1) * _LEVEL_CHUNKS
+    loudest = sums.amax(1) / (CHUNK * ((lengths + CHUNK - 1) // CHUNK).clamp(1, _LEVEL_CHUNKS))
+    chunks *= (_LOUDEST_RMS / loudest.sqrt().clamp_min(1e-10))[:, None, None]
 
 
 class SileroDetector(SpeechDetector):
@@ -142,13 +139,15 @@ class SileroDetector(SpeechDetector):
         counts = [math.ceil(len(waveform) / CHUNK) for waveform in waveforms_at_rate]
 
         def of_group(group: list[int]) -> Tensor:
-            batch = stacked([waveforms_at_rate[i] for i in group], like, 0, max(1, counts[group[0]]) * CHUNK).float()
-            lengths = send(torch.tensor([len(waveforms_at_rate[i]) for i in group]), like.device)
-            batch /= torch.maximum(batch.amax(1), -batch.amin(1)).clamp_min(1e-30)[:, None]
-            is_free = ~_held_notes(batch, lengths)
+            members, width = [waveforms_at_rate[i] for i in group], (_LEAD_CHUNKS + counts[group[0]] + 1) * CHUNK
+            rows = stacked(members, like, _LEAD_CHUNKS * CHUNK, width).float()
+            rows /= torch.maximum(rows.amax(1), -rows.amin(1)).clamp_min(1e-30)[:, None]
+            chunks, lengths = rows.unflatten(1, (-1, CHUNK)), send(torch.tensor(list(map(len, members))), like.device)
+            harmonics = _map_chunks(_harmonics, chunks, CHUNK // 2, CHUNK // 2)
+            is_free = ~_held_notes(harmonics[:, _LEAD_CHUNKS:], lengths)
             # Notes are muted first, because after music the network would miss the first seconds of speech.
-            batch.unflatten(1, (-1, CHUNK)).mul_(is_free[..., None].to(batch))
-            return _network(like.device)(batch, lengths) * is_free
+            _set_standard_level(chunks[:, _LEAD_CHUNKS:].mul_(is_free[..., None].to(chunks)), lengths)
+            return _network(like.device)(chunks)[:, _LEAD_CHUNKS:] * is_free
 
         def per_decision(probabilities: Tensor, waveform: Tensor, count: int) -> Tensor:
             step = RATE // DECISIONS_PER_SECOND
@@ -176,16 +175,18 @@ def _network(device: torch.device) -> Silero:
         return Silero().to(device).eval()  # while training, cuDNN would keep every step of the LSTM
 
 
-def _held_notes(batch: Tensor, lengths: Tensor) -> Tensor:
-    """Which chunks of samples [B, chunks × CHUNK] are tones, hum or music. Silero takes some of those for a voice."""
-    frames = pad(batch, (CHUNK // 2, CHUNK // 2)).unfold(1, 2 * CHUNK, CHUNK)
-    window, blocks = torch.hann_window(2 * CHUNK, device=batch.device), []
-    for block in frames.split(max(1, block_size(16 * CHUNK, batch.device) // len(batch)), 1):
-        roots = magnitudes(frame_spectra(block * window)[..., _NOTE_BINS]).sqrt_()
-        blocks.append(normalize(roots - _local_means(roots, _NOTE_SMOOTHING), dim=2))
-    harmonics, is_real = torch.cat(blocks, 1), real_frames((lengths + CHUNK - 1) // CHUNK, frames.shape[1])
+def _harmonics(windows: Tensor) -> Tensor:
+    """The fine structure of the spectra of [N, samples], as unit vectors."""
+    window = torch.hann_window(windows.shape[1], device=windows.device)
+    roots = magnitudes(frame_spectra(windows * window)[:, _NOTE_BINS]).sqrt_()
+    return normalize(roots.sub_(_local_means(roots, _NOTE_SMOOTHING)))
+
+
+def _held_notes(harmonics: Tensor, lengths: Tensor) -> Tensor:
+    """Which chunks [B, N] are tones, hum or music, by their `harmonics`. Silero takes some of those for a voice."""
+    is_real = real_frames((lengths + CHUNK - 1) // CHUNK, harmonics.shape[1])
     similarity = torch.linalg.vecdot(harmonics[:, _NOTE_LAG:], harmonics[:, :-_NOTE_LAG]) * is_real[:, _NOTE_LAG:]
-    nearby = max_pool1d(pad(similarity, (_NOTE_LAG, 2 * _NOTE_LAG)), _NOTE_LAG + 1, 1)[:, : frames.shape[1]]
+    nearby = max_pool1d(pad(similarity, (_NOTE_LAG, 2 * _NOTE_LAG)), _NOTE_LAG + 1, 1)[:, : harmonics.shape[1]]
     held = nearby > _NOTE_SIMILARITY
     notes = avg_pool1d(pad(held.float(), (_MELODY_CHUNKS // 2, _MELODY_CHUNKS // 2)), _MELODY_CHUNKS, 1)
     return held | (notes > _MELODY_SHARE)

@@ -26,12 +26,16 @@ def voices(tmp_path_factory):
     return [torch.from_numpy(soundfile.read(path, dtype="float32")[0]) for path in sorted(folder.rglob("*.wav"))]
 
 
+def probabilities(network, samples):
+    return network(torch.nn.functional.pad(samples, (CHUNK, CHUNK)).unflatten(1, (-1, CHUNK)))[:, 1:-1]
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.load")
 def test_the_network_agrees_with_the_package_across_blocks(voices, monkeypatch):
-    monkeypatch.setattr(Silero, "_block_chunks", 14)
+    monkeypatch.setattr(silero, "block_size", lambda *_: 14)
     batch = torch.stack([resample(voice, synthetic.RATE, RATE)[: 40 * CHUNK] for voice in voices[:2]])
     original = torch.jit.load(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit")))
-    torch.testing.assert_close(Silero().probabilities(batch), original.audio_forward(batch, RATE), atol=1e-4, rtol=0)
+    torch.testing.assert_close(probabilities(Silero(), batch), original.audio_forward(batch, RATE), atol=1e-4, rtol=0)
 
 
 def test_building_it_leaves_global_state_alone():
@@ -69,12 +73,12 @@ def test_silence_of_any_length_has_no_speech(detector, length):
 def test_the_lstm_takes_a_long_recording_in_stretches_and_keeps_its_state(voices, monkeypatch):
     network, steps = Silero(), []
     batch = resample(voices[0], synthetic.RATE, RATE)[None, : 50 * CHUNK]
-    whole = network.probabilities(batch)
+    whole = probabilities(network, batch)
     assert silero._LSTM_STEPS < 2**16  # cuDNN's limit
     monkeypatch.setattr(silero, "_LSTM_STEPS", 16)
     network.lstm.register_forward_pre_hook(lambda _, inputs: steps.append(inputs[0].shape[1]))
-    torch.testing.assert_close(network.probabilities(batch), whole, atol=1e-5, rtol=0)
-    assert steps == [16, 16, 16, 2]
+    torch.testing.assert_close(probabilities(network, batch), whole, atol=1e-5, rtol=0)
+    assert steps == [16, 16, 16, 3]
 
 
 @pytest.mark.parametrize("reader", [lambda: partial(SileroDetector().cuda(), rate=RATE), lambda: Frontend().cuda()])
