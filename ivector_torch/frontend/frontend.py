@@ -4,11 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from ivector_torch.core.errors import InputError
@@ -16,35 +14,12 @@ from ivector_torch.core.frames import Frames, map_groups, similar_lengths
 from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import block_size, send, shrinking
 from ivector_torch.core.model import Model, placement, setting
-from ivector_torch.frontend.detector import (
-    DECISIONS_PER_SECOND,
-    EnergyDetector,
-    SpeechDetector,
-    detect_speech,
-    drop_quietest,
-    on_host,
-    subtract_noise,
-)
-from ivector_torch.frontend.mfcc import Analysis, FrontendOptions, Layout, band_powers, design_analysis, to_cepstra
-from ivector_torch.frontend.padded import (
-    add_deltas,
-    full_scale,
-    kept_first,
-    normalized,
-    real_frames,
-    stacked,
-    take_frames,
-    utterance_mean,
-    widen,
-)
+from ivector_torch.frontend import detector, padded
+from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, EnergyDetector, SpeechDetector, on_host
+from ivector_torch.frontend.mfcc import Analysis, FrontendOptions, band_powers, design_analysis, to_cepstra
+from ivector_torch.frontend.padded import PaddedFrames, real_frames
 
 _SILENCE_POWER = 1e-10  # relative to the squared peak: below what 16 bits can hold
-
-
-class PaddedFrames(NamedTuple):
-    values: Tensor  # [B, T, D]
-    lengths: Tensor  # [B]: how many frames of each row are real
-    times: Tensor  # [B, T], in seconds
 
 
 class BaseFrontend(Model):
@@ -81,17 +56,6 @@ class BaseFrontend(Model):
         """From stored features [frames, statics], with a speech decision for each frame where there are any."""
         raise InputError("this model computes its own features from audio, so it cannot read feats.scp")
 
-    @property
-    def framing(self) -> Hashable:
-        """Front ends that have it in common can share their work, in `padded_with`."""
-        return id(self)
-
-    def padded_with(
-        self, others: Sequence[Self], waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None
-    ) -> list[PaddedFrames]:
-        """What `padded` gives for this front end, and then for each of the others."""
-        return [frontend.padded(waveforms, speech) for frontend in (self, *others)]
-
     def forward(self, waveforms: Sequence[Tensor] | Tensor, speech: Sequence[Tensor] | None = None) -> Frames:
         """Features of mono waveforms at `sample_rate`. One without sound gives no frames.
 
@@ -99,8 +63,8 @@ class BaseFrontend(Model):
         """
         return frames_of([self], list(waveforms), speech)[0]
 
-    def _in_groups(self, sizes: list[int], item_bytes: int, padded: Callable[[list[int]], PaddedFrames]) -> Frames:
-        return _in_groups([self], sizes, item_bytes, lambda group: [padded(group)])[0]
+    def _in_groups(self, sizes: list[int], item_bytes: int, of_group: Callable[[list[int]], PaddedFrames]) -> Frames:
+        return _in_groups([self], sizes, item_bytes, lambda group: [of_group(group)])[0]
 
 
 @shrinking
@@ -113,24 +77,23 @@ def frames_of(
         raise InputError("the front end takes a list of [samples] waveforms, or one [batch, samples] tensor")
     by_framing = defaultdict(list)
     for frontend in frontends:
-        by_framing[frontend.framing].append(frontend)
+        if isinstance(frontend, Frontend):
+            by_framing[frontend.framing].append(frontend)
 
-    def padded(group: list[int]) -> list[PaddedFrames]:
+    def of_group(group: list[int]) -> list[PaddedFrames]:
         members = [waveforms[i] for i in group], None if speech is None else [speech[i] for i in group]
-        return [frames for first, *others in by_framing.values() for frames in first.padded_with(others, *members)]
+        shared: dict[BaseFrontend, PaddedFrames] = {}
+        for sharing in by_framing.values():
+            shared.update(zip(sharing, _cepstral_frames(sharing, *members), strict=True))
+        return [shared.get(frontend) or frontend.padded(*members) for frontend in frontends]
 
-    ordered = [frontend for sharing in by_framing.values() for frontend in sharing]
-    packed = _in_groups(ordered, [len(waveform) for waveform in waveforms], 2, padded) if ordered else []
-    return [packed[ordered.index(frontend)] for frontend in frontends]
+    return _in_groups(frontends, [len(waveform) for waveform in waveforms], 2, of_group) if frontends else []
 
 
 def _in_groups(
-    frontends: Sequence[BaseFrontend],
-    sizes: list[int],
-    item_bytes: int,
-    padded: Callable[[list[int]], list[PaddedFrames]],
+    frontends: Sequence[BaseFrontend], sizes: list[int], item_bytes: int, of_group: Callable[..., list[PaddedFrames]]
 ) -> list[Frames]:
-    """`padded` gives each front end's frames for some positions of similar size. They are packed in order again."""
+    """`of_group` gives each front end's frames for some positions of similar size. They are packed in order again."""
     device = frontends[0].placement.device
     if not sizes:
         empty, no_lengths = frontends[0].placement, torch.zeros(0, dtype=torch.long)
@@ -138,7 +101,7 @@ def _in_groups(
 
     def rows_of(group: list[int]) -> Iterable[tuple[PaddedFrames, ...]]:
         """For each position, its row of each front end's batch."""
-        return zip(*(map(PaddedFrames, *batch) for batch in padded(group)), strict=True)
+        return zip(*(map(PaddedFrames, *batch) for batch in of_group(group)), strict=True)
 
     def packed(rows: Sequence[PaddedFrames], lengths: list[int]) -> Frames:
         real = [(row.values[:length], row.times[:length]) for row, length in zip(rows, lengths, strict=True)]
@@ -194,58 +157,52 @@ class Frontend(BaseFrontend):
 
     @property
     def framing(self) -> Hashable:
+        """Front ends that have it in common share their Fourier transform."""
         return self.sample_rate, self.options.frame_ms, self.options.hop_ms, self.options.preemphasis
 
     def padded(self, waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None = None) -> PaddedFrames:
-        return self.padded_with([], waveforms, speech)[0]
-
-    def padded_with(
-        self, others: Sequence[Self], waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None
-    ) -> list[PaddedFrames]:
-        frontends, analysis, sizes = [self, *others], self.analysis, [len(waveform) for waveform in waveforms]
-        layout = Layout.of(sizes, analysis)
-        rows = stacked(waveforms, self.placement, 1, (layout.frames + layout.overhang) * analysis.hop)
-        samples = rows.view(-1, analysis.hop)
-        samples = pad(samples, (0, 0, 0, layout.starts + layout.overhang - len(samples)))
-        all_bands, power = band_powers(samples, layout, [frontend.analysis for frontend in frontends])
-        lengths = send(torch.tensor([analysis.frames_in(size) for size in sizes]), power.device)
-
-        # Digital silence, and frames that reach into it, go first: they would move the noise floor and the deltas.
-        real = real_frames(lengths, power.shape[1])
-        audible = real & ~widen(real & (power <= _SILENCE_POWER), math.ceil(analysis.frame / analysis.hop))
-        order, lengths = kept_first(audible), audible.sum(1)
-        levels = power.gather(1, order).log() * (10 / math.log(10))
-        times = (order * analysis.hop + analysis.frame / 2) / self.sample_rate
-        spoken = None if speech is None else real_frames(lengths, power.shape[1]) & speech_at(times, speech)
-        return [
-            frontend._features(PaddedFrames(take_frames(bands, order), lengths, times), levels, spoken)
-            for frontend, bands in zip(frontends, all_bands, strict=True)
-        ]
+        return _cepstral_frames([self], waveforms, speech)[0]
 
     def _features(self, powers: PaddedFrames, levels: Tensor, spoken: Tensor | None) -> PaddedFrames:
         """From the audible frames' band powers, their levels [B, T] in decibels, and a detector's decisions."""
         options, (bands, lengths, times) = self.options, powers
-        if options.denoise:
-            bands = subtract_noise(bands, lengths, options.denoise)
-        cepstra = to_cepstra(bands, self.analysis)
-
         if spoken is not None:
             keep = spoken
         elif options.detect_speech:
-            keep = detect_speech(levels, lengths, options.speech_margin_db, options.hangover)
+            keep = detector.detect_speech(levels, lengths, options.speech_margin_db, options.hangover)
         else:
             keep = real_frames(lengths, levels.shape[1])
         if options.drop_quietest:
-            keep = drop_quietest(levels, keep, options.drop_quietest)
-        values = add_deltas(cepstra, lengths, options.deltas, options.delta_window)
-        order, lengths = kept_first(keep), keep.sum(1)
-        values, times = take_frames(values, order), times.gather(1, order)
+            keep = detector.drop_quietest(levels, keep, options.drop_quietest)
+        if options.denoise:
+            bands = detector.subtract_noise(bands, lengths, options.denoise)
+        values = padded.add_deltas(to_cepstra(bands, self.analysis), lengths, options.deltas, options.delta_window)
+        values, lengths, times = PaddedFrames.kept(values, times, keep)
 
         # c0 is relative to its mean whatever the normalisation: the recording level says nothing of the speaker.
-        values[..., :1] -= utterance_mean(values[..., :1], lengths)
+        values[..., :1] -= padded.utterance_mean(values[..., :1], lengths)
         for step in options.normalize:
-            values = normalized(values, lengths, step, options.window)
+            values = padded.normalized(values, lengths, step, options.window)
         return PaddedFrames(values, lengths, times)
+
+
+def _cepstral_frames(
+    frontends: Sequence[Frontend], waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None
+) -> list[PaddedFrames]:
+    """Of each of some front ends with the same framing."""
+    all_bands, power, lengths = band_powers(waveforms, [frontend.analysis for frontend in frontends])
+    frame, hop, *_ = frontends[0].analysis
+    # Digital silence, and frames that reach into it, go first: they would move the noise floor and the deltas.
+    real = real_frames(lengths, power.shape[1])
+    audible = real & ~padded.widen(real & (power <= _SILENCE_POWER), math.ceil(frame / hop))
+    order, lengths = padded.kept_first(audible), audible.sum(1)
+    levels = power.gather(1, order).log() * (10 / math.log(10))
+    times = (order * hop + frame / 2) / frontends[0].sample_rate
+    spoken = None if speech is None else real_frames(lengths, power.shape[1]) & speech_at(times, speech)
+    return [
+        frontend._features(PaddedFrames(padded.take_frames(bands, order), lengths, times), levels, spoken)
+        for frontend, bands in zip(frontends, all_bands, strict=True)
+    ]
 
 
 def call_module(module: nn.Module, waveform: Tensor, like: Tensor, dimensions: int) -> Tensor:
@@ -253,7 +210,7 @@ def call_module(module: nn.Module, waveform: Tensor, like: Tensor, dimensions: i
 
     Recordings go one at a time, since padding would change what most modules compute.
     """
-    samples = send(waveform, like.device).to(like.dtype) * full_scale(waveform)
+    samples = send(waveform, like.device).to(like.dtype) * padded.full_scale(waveform)
     with like.device if like.is_cuda else nullcontext():  # The module may rely on its host's default device.
         result = module(samples[None])
     if not (isinstance(result, Tensor) and result.dim() == dimensions + 1 and len(result) == 1):
@@ -288,7 +245,4 @@ class ModuleFrontend(BaseFrontend):
         hops = torch.tensor([len(waveform) / self.rate for waveform in waveforms]) / lengths.clamp_min(1)
         times = send((torch.arange(values.shape[1]) + 0.5) * hops[:, None], device)
         keep = real_frames(send(lengths, device), values.shape[1])
-        if speech is not None:
-            keep &= speech_at(times, speech)
-        order = kept_first(keep)
-        return PaddedFrames(take_frames(values, order), keep.sum(1), times.gather(1, order))
+        return PaddedFrames.kept(values, times, keep if speech is None else keep & speech_at(times, speech))

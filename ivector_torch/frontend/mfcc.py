@@ -9,11 +9,11 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ivector_torch.core.memory import block_size
+from ivector_torch.core.memory import block_size, send
 from ivector_torch.core.options import Count, Fraction, NonNegative, Positive, option_set
 from ivector_torch.core.spans import round_up
 from ivector_torch.frontend.filters import dct_matrix, filter_bank, frame_spectra
-from ivector_torch.frontend.padded import Normalization
+from ivector_torch.frontend.padded import Normalization, stacked
 from ivector_torch.kernels.products import matmul, reused_size
 from ivector_torch.kernels.signals import powers
 
@@ -61,9 +61,6 @@ class Analysis(NamedTuple):
     filters: list[tuple[slice, Tensor]]  # the bins that each group of bands covers, and its [bins, bands] weights
     dct: Tensor  # [bands, cepstra]
 
-    def frames_in(self, samples: int) -> int:
-        return max(0, (samples - self.frame) // self.hop + 1)
-
 
 def design_analysis(options: FrontendOptions, rate: int, like: Tensor) -> Analysis:
     frame, hop = round(rate * options.frame_ms / 1000), round(rate * options.hop_ms / 1000)
@@ -84,60 +81,41 @@ def _filter_groups(mel: Tensor, like: Tensor) -> list[tuple[slice, Tensor]]:
     return groups
 
 
-class Layout(NamedTuple):
-    """A batch of waveforms as one signal, so that it is analysed in blocks of the same few shapes whatever the lengths.
+def band_powers(waveforms: Sequence[Tensor], analyses: Sequence[Analysis]) -> tuple[list[Tensor], Tensor, Tensor]:
+    """For each analysis the power per band [B, T, bands]; then the power in all [B, T], and the real frames [B].
 
-    Each row starts with a zero and goes on to the end of its last FFT: the window does the zero-padding.
+    Each waveform is scaled to a peak of 1. The analyses differ only in their filters, so one transform serves them
+    all. The batch is read as one signal, in blocks of the same few shapes whatever the lengths.
     """
-
-    rows: int
-    frames: int  # per row
-    overhang: int  # the hops that an FFT reads after its first
-
-    @staticmethod
-    def of(lengths: Sequence[int], analysis: Analysis) -> "Layout":
-        frames = max(1, analysis.frames_in(max(lengths)))
-        return Layout(len(lengths), frames, math.ceil(len(analysis.window) / analysis.hop))
-
-    @property
-    def starts(self) -> int:
-        """The number of frames that are analysed, with those between the rows and after them."""
-        return round_up(self.rows * (self.frames + self.overhang), _FRAME_STEP)
-
-    def by_row(self, values: Tensor) -> Tensor:
-        """[hops, ...] to [rows, hops of a row, ...]."""
-        return values[: self.rows * (self.frames + self.overhang)].unflatten(0, (self.rows, -1))
-
-
-def band_powers(samples: Tensor, layout: Layout, analyses: Sequence[Analysis]) -> tuple[list[Tensor], Tensor]:
-    """For each analysis the power per band [B, T, bands], and the power in all [B, T], of samples [hops, hop].
-
-    Each row is scaled to a peak of 1. The analyses differ only in their filters, so one transform serves them all.
-    """
-    (frame, hop, preemphasis, window, *_), dtype = analyses[0], analyses[0].window.dtype
-    rows, size = layout.by_row(samples).flatten(1), len(window)
-    peaks = torch.maximum(rows.amax(1).to(dtype), -rows.amin(1).to(dtype)).clamp_min(1e-20)
-    scales = peaks.new_zeros(len(samples), 1)
-    layout.by_row(scales).copy_(peaks.reciprocal()[:, None, None])
-    step = round_up(block_size(10 * size, samples.device), _FRAME_STEP)
+    frame, hop, preemphasis, window, *_ = analyses[0]
+    lengths, size = [max(0, (len(waveform) - frame) // hop + 1) for waveform in waveforms], len(window)
+    # Each row starts with a zero and goes on to the end of its last FFT: the window does the zero-padding.
+    frames, overhang = max(1, *lengths), math.ceil(size / hop)
+    rows, used = stacked(waveforms, window, 1, (frames + overhang) * hop), len(waveforms) * (frames + overhang)
+    peaks = torch.maximum(rows.amax(1).to(window), -rows.amin(1).to(window)).clamp_min(1e-20)
+    total, step = round_up(used, _FRAME_STEP), round_up(block_size(10 * size, window.device), _FRAME_STEP)
+    by_hop = rows.view(used, hop), peaks.reciprocal().repeat_interleave(frames + overhang)[:, None]
+    samples, scales = (pad(hops, (0, 0, 0, total + overhang - used)) for hops in by_hop)
     blocks = []
-    for start in range(0, layout.starts, step):
-        count = min(step, layout.starts - start)
-        hops = slice(start, start + count + layout.overhang)
-        scaled = samples[hops].to(dtype, copy=True).mul_(scales[hops]).flatten()
+    for start in range(0, total, step):
+        count = min(step, total - start)
+        hops = slice(start, start + count + overhang)
+        scaled = samples[hops].to(window.dtype, copy=True).mul_(scales[hops]).flatten()
         raw = scaled.detach()[1:].unfold(0, frame, hop)[:count]
-        spread = torch.linalg.vector_norm(raw - raw.mean(1, keepdim=True), dim=1)
+        power = torch.linalg.vector_norm(raw - raw.mean(1, keepdim=True), dim=1).square() / frame
         emphasised = torch.sub(scaled[1:], scaled[:-1], alpha=preemphasis)
-        blocks.append([spread, *_filter(emphasised.unfold(0, size, hop)[:count], analyses)])
-    spread, *bands = (layout.by_row(torch.cat(column))[:, : layout.frames] for column in zip(*blocks, strict=True))
-    return [power + _MEL_FLOOR for power in bands], spread.square() / frame
+        blocks.append([*_filter(emphasised.unfold(0, size, hop)[:count], analyses), power])
+    columns = (torch.cat(column)[:used].unflatten(0, (len(rows), -1)) for column in zip(*blocks, strict=True))
+    *bands, power = (column[:, :frames] for column in columns)
+    return bands, power, send(torch.tensor(lengths), window.device)
 
 
 def _filter(frames: Tensor, analyses: Sequence[Analysis]) -> list[Tensor]:
     """One block's band powers. Its large temporaries end here, so the next block reuses memory that is in cache."""
     highest = max(analysis.filters[-1][0].stop for analysis in analyses)
     power = powers(frame_spectra(frames * analyses[0].window)[:, :highest])
-    return [torch.cat([matmul(power[:, used], filters) for used, filters in bank.filters], 1) for bank in analyses]
+    groups = ([matmul(power[:, used], filters) for used, filters in analysis.filters] for analysis in analyses)
+    return [torch.cat(bands, 1).add_(_MEL_FLOOR) for bands in groups]
 
 
 def to_cepstra(bands: Tensor, analysis: Analysis) -> Tensor:

@@ -5,7 +5,7 @@ Lengths stay on the device here, so nothing waits for it.
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,18 @@ Normalization = Literal["mean", "sliding_mean", "warp", "mva", "heq"]
 
 _ARMA_ORDER = 2  # of MVA's filter
 _ARMA_TAPS = 48  # the impulse response is below 1e-12 by then
+
+
+class PaddedFrames(NamedTuple):
+    values: Tensor  # [B, T, D]
+    lengths: Tensor  # [B]: how many frames of each row are real
+    times: Tensor  # [B, T], in seconds
+
+    @staticmethod
+    def kept(values: Tensor, times: Tensor, keep: Tensor) -> "PaddedFrames":
+        """Only the frames at which `keep` [B, T] holds. The times may be the same [T] for all rows."""
+        order = kept_first(keep)
+        return PaddedFrames(take_frames(values, order), keep.sum(1), times.expand_as(order).gather(1, order))
 
 
 def real_frames(lengths: Tensor, frames: int) -> Tensor:

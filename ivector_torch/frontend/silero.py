@@ -160,13 +160,13 @@ class SileroDetector(SpeechDetector):
     def decide(self, scores: Tensor) -> Tensor:
         """On a few hundred values NumPy is ten times as fast as torch."""
         values = scores.numpy()
-        sums = {size: _moving_sums(values, size) for size in _LEAST_EVIDENCE}
-        if not any((sums[size] >= size * least).any() for size, least in _LEAST_EVIDENCE.items()):
+        sums = {size: np.convolve(values, np.ones(size)) for size in _LEAST_EVIDENCE if len(values)}
+        if not any(sums[size].max() >= size * _LEAST_EVIDENCE[size] for size in sums):
             return torch.zeros(len(scores), dtype=torch.bool)
         possible = values > _RUN_PROBABILITY
         runs = np.cumsum(~possible)
         speech = possible & (np.bincount(runs, values > _PEAK_PROBABILITY) > 0)[runs]
-        return torch.from_numpy(_moving_sums(speech, 2 * _MARGIN + 1) > 0)
+        return torch.from_numpy(np.convolve(speech, np.ones(2 * _MARGIN + 1))[_MARGIN:-_MARGIN] > 0)
 
 
 @functools.cache
@@ -179,7 +179,8 @@ def _harmonics(windows: Tensor) -> Tensor:
     """The fine structure of the spectra of [N, samples], as unit vectors."""
     window = torch.hann_window(windows.shape[1], device=windows.device)
     roots = magnitudes(frame_spectra(windows * window)[:, _NOTE_BINS]).sqrt_()
-    return normalize(roots.sub_(_local_means(roots, _NOTE_SMOOTHING)))
+    is_near = roots.new_ones(roots.shape[1], roots.shape[1]).triu_(-_NOTE_SMOOTHING).tril_(_NOTE_SMOOTHING)
+    return normalize(roots.sub_(matmul(roots, is_near.div_(is_near.sum(0)))))
 
 
 def _held_notes(harmonics: Tensor, lengths: Tensor) -> Tensor:
@@ -190,18 +191,3 @@ def _held_notes(harmonics: Tensor, lengths: Tensor) -> Tensor:
     held = nearby > _NOTE_SIMILARITY
     notes = avg_pool1d(pad(held.float(), (_MELODY_CHUNKS // 2, _MELODY_CHUNKS // 2)), _MELODY_CHUNKS, 1)
     return held | (notes > _MELODY_SHARE)
-
-
-def _local_means(values: Tensor, reach: int) -> Tensor:
-    """Over the neighbours within `reach` along the last dimension, of which the ends have fewer."""
-    size = values.shape[-1]
-    sums, positions = pad(values, (reach + 1, reach)).cumsum_(-1), torch.arange(size, device=values.device)
-    neighbours = positions.clamp_max(reach) + positions.flip(0).clamp_max(reach) + 1
-    return (sums[..., -size:] - sums[..., :size]).div_(neighbours)
-
-
-def _moving_sums(values: np.ndarray, size: int) -> np.ndarray:
-    """The centred sums of [N], which count everything beyond the ends as 0."""
-    margin = np.zeros(size // 2)
-    sums = np.cumsum(np.concatenate([[0], margin, values, margin]))
-    return sums[size:] - sums[:-size]

@@ -18,17 +18,8 @@ from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector,
 from ivector_torch.frontend.band import measure_bands
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, decision_count, on_host
 from ivector_torch.frontend.frontend import frames_of
-from ivector_torch.model.recordings import (
-    PIECE_SECONDS,
-    Audio,
-    Loaded,
-    LongRecording,
-    Recording,
-    StaticFeatures,
-    all_at_rate,
-    load,
-    on_the_host,
-)
+from ivector_torch.model import recordings as reading
+from ivector_torch.model.recordings import PIECE_SECONDS, Audio, Loaded, LongRecording, Recording, StaticFeatures
 
 T = TypeVar("T")
 
@@ -107,7 +98,7 @@ class Analyzer:
             piece, speech = Piece({f.identity: f.from_statics(values, decisions) for f in self.frontends}, [], 0), None
         else:
             rate = self.sample_rate() if readable else 0
-            waveforms = all_at_rate([_whole(recording) for recording in readable.values()], rate, self.like)
+            waveforms = reading.all_at_rate([_whole(recording) for recording in readable.values()], rate, self.like)
             if not copier:  # one copy to the device serves every reader. A copier first crops the samples
                 waveforms = send_all(waveforms, self.like.device)
             speech = on_host(self.detector(waveforms, rate)) if self.detector else None
@@ -190,10 +181,10 @@ class Analyzer:
 
     def batches(self, recordings: Sequence[Audio], sample_rate: int | None, channel: int | None) -> Iterator[Batch]:
         """Files are decoded while the last batch is in use."""
-        recordings = on_the_host(recordings)
+        recordings = reading.on_the_host(recordings)
 
         def read(position: int) -> Recording | LongRecording | UnusableAudio:
-            return load(recordings[position], f"audio {position}", sample_rate, channel)
+            return reading.load(recordings[position], f"audio {position}", sample_rate, channel)
 
         # Tensors need this thread's gradient mode.
         in_thread = len(recordings) < 8 or any(isinstance(audio, Tensor) for audio in recordings)
