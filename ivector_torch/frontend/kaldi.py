@@ -20,7 +20,8 @@ from ivector_torch.core.spans import spans
 from ivector_torch.frontend import padded
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count
 from ivector_torch.frontend.filters import dct_matrix, filter_bank, frame_spectra
-from ivector_torch.frontend.frontend import BaseFrontend, PaddedFrames, speech_at
+from ivector_torch.frontend.frontend import BaseFrontend, speech_at
+from ivector_torch.frontend.padded import PaddedFrames
 from ivector_torch.kernels.products import matmul
 
 _EPSILON = torch.finfo(torch.float32).eps
@@ -134,8 +135,7 @@ class KaldiFrontend(BaseFrontend):
         values = padded.add_deltas(statics, lengths, options.delta_order, options.delta_window)
         if options.cmn_window:
             values = padded.subtract_sliding_mean(values, lengths, options.cmn_window)
-        order = padded.kept_first(keep)
-        return PaddedFrames(padded.take_frames(values, order), keep.sum(1), self._times(values.shape[1])[order])
+        return PaddedFrames.kept(values, self._times(values.shape[1]), keep)
 
     @kernel
     def mfcc(self, waveform: Tensor) -> Tensor:
