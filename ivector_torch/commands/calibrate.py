@@ -11,6 +11,7 @@ from ivector_torch.commands.outputs import RESULT_FILES, required
 from ivector_torch.commands.score import EvalData, fingerprint_of
 from ivector_torch.core.options import Probability, option_set
 from ivector_torch.store import models
+from ivector_torch.training.calibrate import calibrate
 from ivector_torch.training.scoring import TrialSet
 
 
@@ -26,6 +27,6 @@ def run(config: Config) -> None:
         tests = TrialSet.read(data, config.data, job.run, job.system.gender_dependent)
         inputs = fingerprint("calibrate", models.checksum(job.model), fingerprint_of(tests), config.prior)
         job.claim(Claim("calibrate", inputs, RESULT_FILES, [job.model, data], inputs, stores_model=True))
-        calibrated = job.system.calibrate(tests, prior=config.prior)
+        calibrated = calibrate(job.system, tests, config.prior)
         if job.leads:
             job.out.commit(calibrated)

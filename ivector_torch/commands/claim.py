@@ -12,23 +12,15 @@ import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import option_set
 from ivector_torch.core.trials import Trials
-from ivector_torch.io.atomic import (
-    followed,
-    locked,
-    new_run_folder,
-    remove_partial_files,
-    replacing,
-    require_outside_models,
-    require_writable,
-    require_writable_folder,
-)
+from ivector_torch.io import atomic
+from ivector_torch.io.atomic import followed
 from ivector_torch.runs.console import Console
 
 if TYPE_CHECKING:  # `evaluate` starts without torch
@@ -72,28 +64,25 @@ class OutputFolder(ExitStack):
         self.staged: dict[str, Path] = {}
         self._renames, self._is_locked = ExitStack(), False
         if self._given:
-            require_outside_models(self._given, f"out={out}")
-            try:
-                require_writable_folder(self._given)
-            except InputError as error:
-                raise InputError(f"out={out}: {error}") from None
+            atomic.require_outside_models(self._given, f"out={out}")
+            atomic.require_writable_folder(self._given)
 
     @functools.cached_property
     def path(self) -> Path:
         """A folder that the user named is made only when there is something to write."""
         if self._given:
             return self._given
-        is_first, folder = not Path("runs").exists(), new_run_folder()
+        is_first, folder = not Path("runs").exists(), atomic.new_run_folder()
         self.callback(_remove_if_empty, [folder, folder.parent] if is_first else [folder])
         return folder
 
-    def claim(self, claim: Claim, hold: bool = False) -> None:
-        """Refuse now what `commit` would. With `hold`, other runs are kept out from now on, and not only then."""
+    def claim(self, claim: Claim) -> None:
+        """Refuse now what `commit` would. Training keeps a cache here, so it also keeps other runs out from now on."""
         self._claim = claim
-        require_writable_folder(self.path)
-        if not (self.path / LOCK).exists():
-            self._check()
-        if hold or (self.path / LOCK).exists():
+        atomic.require_writable_folder(self.path)
+        if not (was_used := (self.path / LOCK).exists()):
+            self._check()  # before the lock, so that a refused run leaves nothing
+        if was_used or claim.command == "train":
             self._lock()
 
     def stage(self, name: str) -> Path:
@@ -101,7 +90,7 @@ class OutputFolder(ExitStack):
         self._lock()
         if self._is_input(name):
             raise InputError(f"out={self.path}: would overwrite the input {self.path / name}; choose another folder")
-        self.staged[name] = self._renames.enter_context(replacing(self.path / name))
+        self.staged[name] = self._renames.enter_context(atomic.replacing(self.path / name))
         return self.staged[name]
 
     def commit(self, system: "IVectorSystem | None" = None) -> None:
@@ -111,9 +100,11 @@ class OutputFolder(ExitStack):
         stale = [name for name in self._check() if name not in self.staged]  # the user may have added a file meanwhile
         checksums = {name: file_checksum(partial) for name, partial in self.staged.items()}
         if system is not None:
+            from ivector_torch.store import models
+
             system.info["fingerprint"] = claim.model
             system.save(self.path / MODEL, overwrite=True)
-            checksums[MODEL] = _store().checksum(self.path / MODEL)
+            checksums[MODEL] = models.checksum(self.path / MODEL)
         new = [Written(*entry, claim.command, claim.fingerprint, claim.model) for entry in checksums.items()]
         self._record([*old, *new])  # if the run is killed among the renames, it knows both as its own
         for name in stale:
@@ -125,12 +116,12 @@ class OutputFolder(ExitStack):
 
     def _lock(self) -> None:
         if not self._is_locked:
-            self.enter_context(locked(self.path / LOCK, f"out={self.path}: another run is writing into this folder"))
+            self.enter_context(atomic.locked(self.path / LOCK, f"out={self.path}: another run is writing there"))
             self.enter_context(self._renames)
             self._is_locked = True
             self._check()
             for name in (*self._claim.files, RECORD, *[MODEL] * self._claim.stores_model):
-                remove_partial_files(self.path, name=name)
+                atomic.remove_partial_files(self.path, name=name)
 
     def _check(self) -> list[str]:
         """The files that the run replaces or removes, if it may."""
@@ -143,7 +134,7 @@ class OutputFolder(ExitStack):
                 names.append(entry.name)
         outdated = [name for name in names if (self.path / name).exists() and not self._is_input(name)]
         for name in (*claim.files, RECORD, *outdated):
-            require_writable(self.path / name)
+            atomic.require_writable(self.path / name)
         if self._overwrite:
             return outdated
         if other_model:
@@ -165,7 +156,8 @@ class OutputFolder(ExitStack):
         if not claim.stores_model:
             is_of_that_model = followed(folder) in map(followed, inputs) if claim.model else reads_here
             return reads_here, holds_model and not is_of_that_model
-        models = _store()
+        from ivector_torch.store import models  # It needs torch, as only the runs that store a model do.
+
         models.require_replaceable(folder)
         if not holds_model:
             return reads_here, False
@@ -194,7 +186,7 @@ class OutputFolder(ExitStack):
             return []
 
     def _record(self, entries: Iterable[Written]) -> None:
-        with replacing(self.path / RECORD) as partial:
+        with atomic.replacing(self.path / RECORD) as partial:
             partial.write_text(json.dumps([entry._asdict() for entry in entries], indent=1))
 
 
@@ -219,13 +211,6 @@ def file_checksum(path: Path) -> str:
         while block := file.read(2**20):
             checksum = zlib.crc32(block, checksum)
         return f"{file.tell()} {checksum}"
-
-
-def _store() -> Any:
-    """It needs torch, which only the runs that store a model have imported."""
-    from ivector_torch.store import models
-
-    return models
 
 
 def _remove_if_empty(folders: list[Path]) -> None:

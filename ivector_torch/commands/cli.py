@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import difflib
 import inspect
+import json
 import os
 import re
 import shlex
@@ -114,7 +115,8 @@ def help_text(about: str, schema: Any) -> str:
             lines.append(f"  {folder.name}: {', '.join(sorted(path.stem for path in folder.glob('*.yaml')))}")
     lines += ["", "Keys (key=value), with their defaults:"]
     for key, default, meaning in explained_keys(schema()):
-        shown = f"  {key}={_as_typed(default)}  ".ljust(_KEY_WIDTH)
+        typed = json.dumps(default, separators=(",", ":")).replace('"', "")  # null, true and [a,b]
+        shown = f"  {key}={typed}  ".ljust(_KEY_WIDTH)
         lines.append(textwrap.fill(meaning, _PAGE_WIDTH, initial_indent=shown, subsequent_indent=" " * _KEY_WIDTH))
     return "\n".join([*lines, "", "--cfg job shows what a command line composes, and -m runs a sweep."])
 
@@ -130,12 +132,6 @@ def explained_keys(options: Any, prefix: str = "") -> Iterator[tuple[str, Any, s
         elif match := re.search(rf"^((?:    # .*\n)*)    {field.name}: .*?(?:  # (.*))?$", source, re.MULTILINE):
             meaning = " ".join([*match[1].replace("#", "").split(), match[2] or ""]).strip()
             yield prefix + field.name, value, re.sub(r"\bNone\b", "null", meaning)
-
-
-def _as_typed(value: Any) -> str:
-    if isinstance(value, tuple):
-        return f"[{','.join(map(str, value))}]"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _quoted_if_unambiguous(schema: Any, argument: str) -> str:

@@ -13,15 +13,15 @@ from typing import NamedTuple
 from ivector_torch.commands.claim import file_checksum
 from ivector_torch.commands.job import Job, JobOptions, open_job
 from ivector_torch.commands.outputs import required
-from ivector_torch.commands.verify import QuestionOptions, file_or_corpus, print_json, weak_evidence
+from ivector_torch.commands.verify import QuestionOptions, file_or_corpus, weak_evidence
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import Count, Fraction, option_set
 from ivector_torch.diarization.several import embed_and_check
 from ivector_torch.io.audio.encoded import is_audio
 from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
 from ivector_torch.io.lists.table import write_csv
-from ivector_torch.model.speakers import Identification, Speakers
-from ivector_torch.runs.console import Console, format_table
+from ivector_torch.model.speakers import Speakers
+from ivector_torch.runs.console import format_table
 from ivector_torch.runs.dataset import Dataset
 
 IDENTIFIED = "identified.csv"
@@ -68,27 +68,12 @@ def _identify_one(config: Config, known: Path, reading: ReadingOptions) -> None:
     answer = speakers.identify_embedded(tested, config.top, config.unknown_prior)
     cautions = [config.caution_of_several(system, test, test, reading)] if has_several else []
     cautions += filter(None, weak_evidence(system, tested, [answer.ranking[0].score]))
-    if config.format == "text":
-        Console().say(_as_text(answer), *cautions)
-        return
-    print_json(
-        {
-            "speaker": answer.speaker,
-            "probability": answer.probability,
-            "unknown_probability": answer.unknown_probability,
-            "ranking": [candidate._asdict() for candidate in answer.ranking],
-            "speech_seconds": round(float(tested.speech_seconds), 2),
-            "several_speakers": has_several,
-            "cautions": cautions,
-        }
-    )
-
-
-def _as_text(answer: Identification) -> str:
     rows = [[name, f"{score:.2f}", "" if chance is None else f"{chance:.3f}"] for name, score, chance in answer.ranking]
     table, unknown = format_table([["enrolled", "score", "probability"], *rows]), answer.unknown_probability
     verdict = _ONLY_RANKED if unknown is None else f"None of them, with probability {unknown:.3f}."
-    return f"speaker: {answer.speaker or 'unknown'}\n\n{table}\n\n{verdict}"
+    facts = answer._asdict() | {"probability": answer.probability, "ranking": [row._asdict() for row in answer.ranking]}
+    facts["speech_seconds"] = round(float(tested.speech_seconds), 2)
+    config.print_answer([f"speaker: {answer.speaker or 'unknown'}\n\n{table}\n", verdict], facts, has_several, cautions)
 
 
 def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None:

@@ -11,6 +11,7 @@ from ivector_torch.commands.inspect import describe_model
 from ivector_torch.commands.outputs import RESULT_FILES
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import as_tuple, option_set
+from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.console import Console
 from ivector_torch.store.kaldi import import_kaldi
 
@@ -23,9 +24,12 @@ class Config(OutputOptions):
 def run(config: Config) -> None:
     if not config.kaldi:
         raise InputError("kaldi is missing: it names the folder with final.ie, final.ubm and mfcc.conf")
+    system = import_kaldi(*(Path(folder).expanduser() for folder in as_tuple(config.kaldi)))
+    store_imported("import_kaldi", system, system.subsystems[0].identity, config)
+
+
+def store_imported(command: str, system: IVectorSystem, identity: str, config: OutputOptions) -> None:
     with OutputFolder(config.out, config.overwrite) as out:
-        system = import_kaldi(*(Path(folder).expanduser() for folder in as_tuple(config.kaldi)))
-        identity = system.subsystems[0].identity
-        out.claim(Claim("import_kaldi", identity, RESULT_FILES, model=identity, stores_model=True))
+        out.claim(Claim(command, identity, RESULT_FILES, model=identity, stores_model=True))
         Console().say(*describe_model(system))
         out.commit(system)

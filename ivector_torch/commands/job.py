@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ivector_torch.backend import Cosine
 from ivector_torch.commands.claim import MODEL, Claim, OutputFolder, OutputOptions, fingerprint
 from ivector_torch.commands.outputs import list_skipped
 from ivector_torch.core.errors import InputError
@@ -22,7 +21,6 @@ from ivector_torch.runs.run import Run, RunOptions, joined_world, start_run
 from ivector_torch.store import models
 
 _BUNDLED = "Using the bundled model; model=RUN/model chooses another."
-_UNLABELLED = "data.train has no speaker labels: the scores are centred cosines, and are not calibrated."
 _UNCALIBRATED = "The scores are not calibrated. `ivector-torch calibrate` does that from a few labelled trials."
 
 
@@ -64,12 +62,12 @@ class Job:
         self.claim(Claim(command, fingerprint(command, stored, *inputs), files, [self.model, *reads], stored))
 
     def claim(self, claim: Claim) -> None:
-        """Refuse, before the work, a folder in which something would be lost. Training holds it from then on."""
+        """Refuse, before the work, a folder in which something would be lost."""
         cache = self.run.cache.folder
         if self.leads:
             if cache and claim.stores_model and followed(cache).is_relative_to(followed(self.out.path / MODEL)):
                 raise InputError(f"cache={cache}: lies where the model will be stored")
-            self.out.claim(claim, hold=claim.command == "train")
+            self.out.claim(claim)
             if cache and not self.run.shares_cache:
                 remove_partial_files(cache, *cache.glob("*/"))
         self.run.world.gather(None)  # nobody writes until the leader has tidied up
@@ -107,8 +105,4 @@ def chosen_model(model: str | None, prints_json: bool = False) -> Path:
 
 def notes_on(system: IVectorSystem) -> list[str]:
     """What a user should know beside the system's scores."""
-    notes = [str(note) for note in system.info.get("notes", [])]
-    if system.calibrated:
-        return notes
-    is_unlabelled = system.info.get("data", {}).get("data.train", {}).get("speakers") == 0
-    return [*notes, _UNLABELLED if is_unlabelled and isinstance(system.scorer, Cosine) else _UNCALIBRATED]
+    return [*map(str, system.info.get("notes", [])), *([] if system.calibrated else [_UNCALIBRATED])]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ivector_torch.commands.claim import OutputFolder
 from ivector_torch.core.errors import InputError, first_few
@@ -63,17 +63,13 @@ def publish(
 
 def results_table(results: list[Result]) -> list[list[str]]:
     """One column per system."""
-
-    def interval(metrics: dict[str, Any]) -> str:
-        low, high = metrics["confidence"]["eer"]
-        return f"{100 * low:.2f} to {100 * high:.2f}"
-
     columns = [result.metrics for result in results]
     first = columns[0]
     rows = [[f"{first['targets']:,} targets, {first['nontargets']:,} non-targets", *(r.name for r in results)]]
     rows.append(["EER %", *(f"{100 * metrics['eer']:.2f}" for metrics in columns)])
     if first.get("confidence"):
-        rows.append(["  95% interval", *map(interval, columns)])
+        intervals = (metrics["confidence"]["eer"] for metrics in columns)
+        rows.append(["  95% interval", *(f"{100 * low:.2f} to {100 * high:.2f}" for low, high in intervals)])
     for preset in ("sre08", "sre12", "voxceleb"):
         rows.append([f"minDCF {preset}", *(f"{metrics['min_dcf'][preset]:.4f}" for metrics in columns)])
     if "spoofs" in first:

@@ -27,7 +27,7 @@ from ivector_torch.runs.run import Run
 from ivector_torch.simulation import synthetic
 from ivector_torch.training.adapt import adapt, changes_scoring, check_adaptable
 from ivector_torch.training.fit import fit, plan, refit
-from ivector_torch.training.recipe import Keys, Recipe, inherited_recipe, keys_of, recipe_of
+from ivector_torch.training.recipe import Recipe, inherited_recipe, keys_of, recipe_of
 from ivector_torch.training.scoring import TrialSet
 from ivector_torch.training.sizes import sample_rate_for
 
@@ -52,7 +52,9 @@ def run(config: Config, chosen: Collection[str] = ()) -> None:
     _check_keys(config)
     with open_job(config, needs_cache=True) as job:
         stored, keys = job.system if config.model else None, keys_of(config)
-        recipe = inherited_recipe(stored.info, _only(keys, {"adapt", *chosen})) if stored else recipe_of(keys)
+        # Choosing a group sets all the keys of its section, and choosing a recipe sets all.
+        changes = {key: keys[key] for key in keys if {key, key.partition(".")[0], "recipe"} & {"adapt", *chosen}}
+        recipe = inherited_recipe(stored.info, changes) if stored else recipe_of(keys)
         data = config.data if config.data.train or stored else _synthetic_data(job.run, recipe)
         tests = TrialSet.read(data.eval, data, job.run, recipe.gender_dependent) if data.eval else None
         source, new = _read(data, recipe, job.run)
@@ -91,11 +93,6 @@ def _systems(
     if not new:
         return {"result": system}
     return {"unadapted": system, " + ".join(recipe.adapt.stages): adapt(system, new, source, recipe)}
-
-
-def _only(keys: Keys, chosen: set[str]) -> Keys:
-    """Choosing a group sets all the keys of its section, and choosing a recipe sets all."""
-    return {key: value for key, value in keys.items() if {key, key.partition(".")[0], "recipe"} & chosen}
 
 
 def _check_keys(config: Config) -> None:

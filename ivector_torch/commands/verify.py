@@ -8,14 +8,15 @@ ivector-torch verify speakers=FILE enroll=NAME test=B.wav
 import json
 import math
 import shlex
+from collections.abc import Mapping
 from dataclasses import fields
 from itertools import compress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from ivector_torch.commands.job import chosen_model
 from ivector_torch.commands.outputs import required
-from ivector_torch.core.errors import InputError, printable
+from ivector_torch.core.errors import InputError
 from ivector_torch.core.memory import choose_device
 from ivector_torch.core.options import Natural, Probability, as_tuple, option_set
 from ivector_torch.diarization.several import embed_and_check
@@ -25,6 +26,7 @@ from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.scoring import has_unknown_band, score_one
 from ivector_torch.model.speakers import Speakers
 from ivector_torch.model.system import IVectorSystem
+from ivector_torch.runs.console import Console
 
 _WEAK_ODDS, _SHORT_SECONDS = 10, 3.0
 
@@ -50,24 +52,18 @@ class QuestionOptions:
     def caution_of_several(self, system: IVectorSystem, name: str | Path, data: Path, reading: ReadingOptions) -> str:
         return several_speakers_caution(name, data, reading, self.model, self.speakers if system.calibrated else None)
 
+    def print_answer(self, lines: list[str], facts: Mapping[str, Any], has_several: bool, cautions: list[str]) -> None:
+        """JSON is on one line, so that the answers of many commands make a JSON Lines file."""
+        if self.format == "json":
+            print(json.dumps({**facts, "several_speakers": has_several, "cautions": cautions}, allow_nan=False))
+        else:
+            Console().say(*lines, *cautions)
+
 
 @option_set
 class Config(QuestionOptions):
     enroll: tuple[str, ...] | str = ()  # one or more recordings of the speaker, or with `speakers` a name
     prior: Probability = 0.5  # the probability, before listening, that the speaker is the same
-
-
-class Answer(NamedTuple):
-    """Its fields are the keys of the JSON."""
-
-    score: float
-    same_speaker: bool | None  # None if the scores are not calibrated, as is `probability`
-    probability: float | None  # that the speaker is the same
-    prior: float
-    enrolled_speech_seconds: float | None  # None for enrolments that do not record it
-    speech_seconds: float
-    several_speakers: bool  # in one of the recordings
-    cautions: list[str]
 
 
 def run(config: Config) -> None:
@@ -82,33 +78,20 @@ def run(config: Config) -> None:
     score, reading = score_one(system, speaker, tested), ReadingOptions(channel=config.channel)
     cautions = [config.caution_of_several(system, path, path, reading) for path in compress(paths, flags)]
     cautions += filter(None, weak_evidence(system, Embeddings.concatenate([speaker, tested]), [score]))
-    log_odds = score - system.threshold(config.prior) if system.calibrated else None
-    seconds = [round(float(side.speech_seconds.sum()), 2) for side in (speaker, tested)]
-    answer = Answer(
-        score=score,
-        same_speaker=None if log_odds is None else log_odds >= 0,
-        probability=None if log_odds is None else (1 + math.tanh(log_odds / 2)) / 2,
-        prior=config.prior,
-        enrolled_speech_seconds=None if math.isnan(seconds[0]) else seconds[0],
-        speech_seconds=seconds[1],
-        several_speakers=any(flags),
-        cautions=cautions,
-    )
-    if config.format == "json":
-        print_json(answer._asdict())
-    else:
-        print(printable(_as_text(answer)))
-
-
-def _as_text(answer: Answer) -> str:
-    if answer.probability is None:
-        lines = [f"score: {answer.score:.4f}", "The scores are not calibrated, so there is no decision."]
-    else:
-        decision = "same speaker" if answer.same_speaker else "different speakers"
-        chance = f"the same with probability {answer.probability:.3f}, at a prior of {answer.prior:g}"
-        lines = [f"log-likelihood ratio: {answer.score:.4f}", f"decision: {decision} ({chance})"]
-    enrolled = "" if answer.enrolled_speech_seconds is None else f"{answer.enrolled_speech_seconds:.1f} s enrolled, "
-    return "\n".join([*lines, f"speech: {enrolled}{answer.speech_seconds:.1f} s tested", *answer.cautions])
+    enrolled_seconds, seconds = (round(float(side.speech_seconds.sum()), 2) for side in (speaker, tested))
+    is_same, probability = None, None
+    lines = [f"score: {score:.4f}", "The scores are not calibrated, so there is no decision."]
+    if system.calibrated:
+        log_odds = score - system.threshold(config.prior)
+        is_same, probability = log_odds >= 0, (1 + math.tanh(log_odds / 2)) / 2
+        decision = "same speaker" if is_same else "different speakers"
+        chance = f"the same with probability {probability:.3f}, at a prior of {config.prior:g}"
+        lines = [f"log-likelihood ratio: {score:.4f}", f"decision: {decision} ({chance})"]
+    is_timed = not math.isnan(enrolled_seconds)  # Enrolments from vectors, or from an old file, are not.
+    lines.append(f"speech: {f'{enrolled_seconds:.1f} s enrolled, ' * is_timed}{seconds:.1f} s tested")
+    facts = {"score": score, "same_speaker": is_same, "probability": probability, "prior": config.prior}
+    facts |= {"enrolled_speech_seconds": enrolled_seconds if is_timed else None, "speech_seconds": seconds}
+    config.print_answer(lines, facts, any(flags), cautions)
 
 
 def several_speakers_caution(
@@ -127,11 +110,6 @@ def several_speakers_caution(
 def file_or_corpus(utterance: Utterance, corpus: Path) -> Path:
     """What to diarize in order to hear an utterance. In a folder of audio, that is the one file."""
     return corpus / utterance.id if not utterance.origin and (corpus / utterance.id).is_file() else corpus
-
-
-def print_json(answer: dict[str, Any]) -> None:
-    """On one line, so that the answers of many commands make a JSON Lines file."""
-    print(json.dumps(answer, allow_nan=False))
 
 
 def weak_evidence(system: IVectorSystem, recordings: Embeddings, scores: list[float]) -> list[str | None]:

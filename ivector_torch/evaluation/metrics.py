@@ -145,8 +145,8 @@ class DetectionCurve:
     def cllr(self) -> float:
         """The logarithmic cost in bits, reading the scores as natural log-likelihood ratios."""
         unknown, targets, known = self.classes
-        of_impostors = (_softplus(unknown).sum() + _softplus(known).sum()) / self.nontargets
-        return float(_softplus(-targets).mean() + of_impostors) / (2 * math.log(2))
+        of_impostors = (np.logaddexp(0, unknown).sum() + np.logaddexp(0, known).sum()) / self.nontargets
+        return float(np.logaddexp(0, -targets).mean() + of_impostors) / (2 * math.log(2))
 
     def min_cllr(self) -> float:
         """Cllr after the best monotone map of the scores, found by pooling adjacent violators."""
@@ -171,10 +171,6 @@ def partition_weights(partitions: np.ndarray, labels: np.ndarray) -> np.ndarray 
 def edges_around(scores: np.ndarray) -> np.ndarray:
     """For ascending scores, the thresholds that just accept and just reject each."""
     return np.stack([scores, np.nextafter(scores, np.inf)], 1).ravel()
-
-
-def _softplus(values: np.ndarray) -> np.ndarray:
-    return np.maximum(values, 0) + np.log1p(np.exp(-np.abs(values)))
 
 
 def _array(values: Values) -> np.ndarray:

@@ -29,7 +29,6 @@ from ivector_torch.training.scoring import TrialOptions, TrialSet
 
 Data = Recordings | Dataset  # a path here is anything that data.train takes
 SpeakerLabels = Sequence[Hashable] | Tensor | np.ndarray | None
-Speakers = SpeakerLabels
 
 _TEMPORARY_PREFIX = "ivector_torch-"
 _LARGEST_EMBEDDING = 4096  # longer rows are waveforms whose sample rate was forgotten
@@ -77,8 +76,6 @@ class Call(NamedTuple):
 
     def trials(self, data: Any, speakers: SpeakerLabels, genders: bool) -> TrialSet:
         """Those of a corpus, or all pairs of a list of recordings."""
-        if isinstance(data, TrialSet):
-            return data
         if isinstance(data, str | os.PathLike) and speakers is None:
             return TrialSet.read(Path(data), self.reading, self.run, genders)
         corpus = self.corpus("data.eval", data, speakers)
@@ -105,18 +102,14 @@ class Call(NamedTuple):
 
 @contextmanager
 def open_call(
-    data: Data | TrialSet,
-    options: Mapping[str, Any] | None,
-    sample_rate: int | None,
-    verbose: bool,
-    device: torch.device | None,
+    data: Any, options: Mapping[str, Any] | None, sample_rate: int | None, verbose: bool, device: torch.device | None
 ) -> Iterator[Call]:
     """A dataset brings its run. Any other data gets one with a temporary cache."""
     keys, sections = expand_groups(options or {}), {section.name for section in fields(CallOptions)}
     of_call = {key: _plain(keys.pop(key)) for key in list(keys) if key.partition(".")[0] in sections}
     settings = validate(CallOptions, nested({"device": str(device or "auto")} | of_call))
-    if isinstance(data, Dataset | TrialSet):
-        yield Call(data.run if isinstance(data, Dataset) else data.dataset.run, settings.data, sample_rate, keys, [])
+    if isinstance(data, Dataset):
+        yield Call(data.run, settings.data, sample_rate, keys, [])
         return
     with _temporary_cache() as cache, start_run(settings, cache, verbose) as run:
         yield (call := Call(run, settings.data, sample_rate, keys, []))
