@@ -2,8 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -12,24 +11,8 @@ from torch.nn.functional import normalize
 
 from ivector_torch.backend.calibration import Fold
 from ivector_torch.backend.plda import PLDA, fit_factors, fit_two_covariance
-from ivector_torch.backend.projection import (
-    Cosine,
-    Projection,
-    lda_wccn,
-    radial_map,
-    standardize,
-    varying_columns,
-    whitening,
-)
-from ivector_torch.backend.scorer import (
-    Labels,
-    Scatter,
-    Scorer,
-    balanced_order,
-    group_means,
-    number_speakers,
-    require_trainable,
-)
+from ivector_torch.backend.projection import Cosine, Projection, lda_wccn, radial_map, standardize, whitening
+from ivector_torch.backend.scorer import Labels, Scatter, Scorer, balanced_order, number_speakers, require_trainable
 from ivector_torch.backend.svm import SVM
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import factorization_device, fitting, identity
@@ -95,7 +78,7 @@ def fit_backend(
     if options.reliance is not None and options.reliance < 1:
         if not options.is_plain_plda:
             raise InputError("backend.reliance needs backend=plda, with whiten, length, lda_dim and scoring left alone")
-        return NearCosine.of(vectors, speakers).plda(options.reliance)
+        return _NearCosine.of(vectors, speakers).plda(options.reliance)
     projection = _fit_projection(vectors, speakers, options)
     if options.kind == "cosine":
         return Cosine(projection)
@@ -135,8 +118,7 @@ def _fit_projection(vectors: Tensor, speakers: Tensor, options: BackendOptions) 
     return projection.replace(reduction=lda_wccn(projection(vectors), speakers, options.lda_dim, options.shrinkage))
 
 
-@dataclass(frozen=True)
-class NearCosine:
+class _NearCosine(NamedTuple):
     """What the training speakers show of centred embeddings of one length. Their axes keep their scales.
 
     A network was trained on thousands of voices. Whitening its output by the few of a small corpus magnifies the
@@ -148,15 +130,18 @@ class NearCosine:
     within: Tensor
 
     @staticmethod
-    def of(vectors: Tensor, speakers: Tensor) -> "NearCosine":
-        varying_columns(*torch.std_mean(vectors, 0))
-        mean = _shared_offset(group_means(vectors, speakers)[0])
+    def of(vectors: Tensor, speakers: Tensor) -> "_NearCosine":
+        standardize(vectors)  # which refuses constant ones
+        means = Scatter.of(vectors, speakers).means
+        # The speakers' mean, less the share that so few voices would show by chance (James-Stein)
+        mean, chance = means.mean(0), means.var(0).sum() / len(means)
+        mean = mean * (1 - chance / mean.square().sum().clamp_min(1e-30)).clamp_min(0)
         scale = (vectors - mean).square().mean().rsqrt()  # measuring a shift compares the variances without the length
         projection = Projection(mean, scale * identity(len(mean), mean), fixed_length=True)
         scatter = Scatter.of(projection(vectors), speakers)
         within, of_means = scatter.within / scatter.freedom, scatter.means.T @ scatter.means / len(scatter.means)
         noise = within.trace() * scatter.sizes.reciprocal().mean()  # that is left in a speaker's mean
-        return NearCosine(projection, of_means * (1 - noise / of_means.trace()).clamp_min(0), within)
+        return _NearCosine(projection, of_means * (1 - noise / of_means.trace()).clamp_min(0), within)
 
     def plda(self, reliance: float) -> PLDA:
         """With covariances that lie `reliance` of the way from spheres to those seen. Spheres rank as the cosine."""
@@ -169,16 +154,10 @@ class NearCosine:
 
 
 def is_near_cosine(plda: PLDA) -> bool:
-    """Whether it reads the embeddings along their own axes, as those from `NearCosine` do."""
+    """Whether it reads the embeddings along their own axes, as those from `_NearCosine` do."""
     projection, matrix = plda.projection, plda.projection.matrix
     is_scaled_identity = matrix.equal(matrix[0, 0] * identity(len(matrix), matrix))
     return is_scaled_identity and projection.fixed_length and not plda.renormalize
-
-
-def _shared_offset(means: Tensor) -> Tensor:
-    """The mean of the speakers' means [S, R], less the share that so few voices would show by chance (James-Stein)."""
-    mean, chance = means.mean(0), means.var(0).sum() / len(means)
-    return mean * (1 - chance / mean.square().sum().clamp_min(1e-30)).clamp_min(0)
 
 
 @fitting
@@ -197,7 +176,7 @@ def reliance_errors(
 def _held_out_scores(vectors: Tensor, speakers: Tensor, fold: Fold, options: BackendOptions) -> Tensor:
     """[reliances, trials]."""
     training, tested = (vectors[fold.training], number_speakers(speakers[fold.training])), vectors[fold.tested]
-    seen = NearCosine.of(*training)
+    seen = _NearCosine.of(*training)
     full = fit_backend(*training, dataclasses.replace(options, reliance=1.0))
     scorers = [*(seen.plda(reliance) for reliance in _RELIANCES[:-1]), full]
     return torch.stack([scorer(tested, tested)[fold.enroll, fold.test] for scorer in scorers])

@@ -8,7 +8,7 @@ simulated channel. The constants were chosen on the development trials of the ei
 """
 
 import math
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -50,14 +50,8 @@ _KIND_WEIGHTS = {
 }
 _ENOUGH_TRIALS = 200  # A kind with fewer targets or non-targets has less than its weight.
 _STEPS, _BATCH, _LEARNING_RATE = 600, 1024, 0.03
-_ADAM: dict[str, Any] = {
-    "beta1": 0.9,
-    "beta2": 0.99,
-    "eps": 1e-8,
-    "weight_decay": 0,
-    "amsgrad": False,
-    "maximize": False,
-}
+# The optimiser's class would import torch's compiler, which takes two seconds.
+_adam_step = partial(adam, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False)
 _WEIGHT_DECAY, _UNEQUAL_WEIGHTS_COST = 1e-4, 0.003
 _ENOUGH_SPEAKERS = 70  # With fewer speakers in the target trials, both penalties grow.
 _TRUSTED_SPEAKERS = 20  # With fewer, the ratios shrink. This was chosen on synthetic corpora of 8 and 30 speakers.
@@ -224,8 +218,8 @@ def fit_fusion(
             penalty = penalty + _UNEQUAL_WEIGHTS_COST * log_weights.var(1, correction=0).mean()
             loss = binary_cross_entropy_with_logits(ratios, trials.is_target[batch].float()) + caution * penalty
             gradients, rate = list(torch.autograd.grad(loss, weights)), _LEARNING_RATE * (1 - step / _STEPS)
-            with torch.no_grad():  # The optimiser's class would import torch's compiler, which takes two seconds.
-                adam(weights, gradients, averages, squares, [], counts, lr=rate, **_ADAM)
+            with torch.no_grad():
+                _adam_step(weights, gradients, averages, squares, [], counts, lr=rate)
         return fusion.replace(
             hidden=hidden.detach(), output=output.detach(), trust=min(1.0, speakers / _TRUSTED_SPEAKERS)
         )

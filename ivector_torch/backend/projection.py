@@ -62,18 +62,12 @@ def shrunk(covariance: Tensor, freedom: float, strength: float) -> Tensor:
     return torch.lerp(covariance, sphere, weight / (weight + freedom))
 
 
-def varying_columns(deviation: Tensor, mean: Tensor) -> Tensor:
-    """A mask, which must not be empty."""
-    if not (varies := deviation > 1e-9 * mean.abs()).any():
-        raise InputError("all the training embeddings are the same")
-    return varies
-
-
 def standardize(vectors: Tensor) -> Projection:
     """Zero mean and unit variance, without the constant columns."""
     mean = vectors.mean(0)  # `std_mean` takes several times as long down the columns
     deviation = ((vectors - mean).square_().sum(0) / (len(vectors) - 1)).sqrt()
-    varies = varying_columns(deviation, mean)
+    if not (varies := deviation > 1e-9 * mean.abs()).any():
+        raise InputError("all the training embeddings are the same")
     return Projection(mean, torch.diag(1 / deviation.where(varies, 1.0))[:, varies])
 
 

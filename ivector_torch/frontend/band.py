@@ -107,11 +107,6 @@ def least_known_band(bands: Tensor) -> float:
     return min(_TOLERANCE * seen, NARROW_HZ)
 
 
-def is_unknown_band(bands: Tensor, least_known: float) -> Tensor:
-    """Which recordings are too narrow for the model. A band that was not measured is NaN, and passes."""
-    return bands <= least_known
-
-
 def without_confidence(ratios: Tensor, unknown: Tensor) -> Tensor:
     """The log-likelihood ratios, with those where `unknown` holds squeezed to just below 0 and the others untouched.
 

@@ -116,8 +116,8 @@ def with_known_bands(system: "IVectorSystem", bands: Tensor) -> "IVectorSystem":
 
 
 def has_unknown_band(system: "IVectorSystem", embeddings: Embeddings) -> Tensor:
-    """Which recordings [N] are narrower than the audio that the system has seen."""
-    return band.is_unknown_band(embeddings.bands, 0 if embeddings.bands.isnan().all() else _band_limit(system))
+    """Which recordings [N] are narrower than the audio that the system has seen. An unmeasured band is NaN."""
+    return embeddings.bands <= (0 if embeddings.bands.isnan().all() else _band_limit(system))
 
 
 def _band_limit(system: "IVectorSystem") -> float:

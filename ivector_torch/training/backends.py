@@ -10,16 +10,7 @@ from torch import Tensor
 
 from ivector_torch.adaptation import coral
 from ivector_torch.adaptation.subspace import strongest_directions
-from ivector_torch.backend import Cosine, Projection, Scorer, fit_backend, fit_calibration, fit_norm
-from ivector_torch.backend.calibration import (
-    UNCHANGED,
-    Fold,
-    FusionTrials,
-    RecordingLabels,
-    folds,
-    held_out_trials,
-    sessions_of,
-)
+from ivector_torch.backend import Cosine, Projection, Scorer, calibration, fit_backend, fit_calibration, fit_norm
 from ivector_torch.backend.fit import reliance_errors
 from ivector_torch.backend.fusion import fit_fusion
 from ivector_torch.backend.scorer import balanced_order, number_speakers
@@ -146,9 +137,9 @@ def train_backends(
         return marked_calibrated(system.replace(pools_enrolments=fusion is not None), fusion is not None)
 
     scores, is_target = [], []
-    sessions = sessions_of([utterance.id for utterance in corpus.utterances])
+    sessions = calibration.sessions_of([utterance.id for utterance in corpus.utterances])
     with console.stage(f"calibration, {source.name}", recipe.calibration_folds):
-        for fold in islice(folds(corpus.speakers, sessions, recipe.seed), recipe.calibration_folds):
+        for fold in islice(calibration.folds(corpus.speakers, sessions, recipe.seed), recipe.calibration_folds):
             is_biased = trained_on_source and recolour_as is None
             embeddings = _as_if_unseen(corpus, fold, source, embedders, detector) if is_biased else corpus.embeddings
             training, tested = corpus._replace(embeddings=embeddings).at(fold.training), embeddings[fold.tested]
@@ -164,7 +155,11 @@ def _fit_subsystems(
     corpus: EmbeddedCorpus, embedders: Sequence[Embedder], roles: list[Role], recipe: Recipe, observe: Observer | None
 ) -> list[Subsystem]:
     """`observe` follows the first view's EM."""
-    speakers, is_clean, fit_scorer = corpus.speakers, corpus.channels == UNCHANGED, KINDS[recipe.system.kind].fit_scorer
+    speakers, is_clean, fit_scorer = (
+        corpus.speakers,
+        corpus.channels == calibration.UNCHANGED,
+        KINDS[recipe.system.kind].fit_scorer,
+    )
     smoothing = recipe.backend.smoothing * (1 if is_clean.all() else _SMOOTHING_WITH_COPIES)
     for_copies = dataclasses.replace(recipe, backend=dataclasses.replace(recipe.backend, smoothing=smoothing))
     is_plain = recipe.backend.kind == "plda" and recipe.norm.method == "none"
@@ -186,12 +181,17 @@ def _train_fusion(
     recordings, vectors = _labels(source, corpus), torch.cat(corpus.embeddings.items, 1)
     scores, folds, console = [], [], source.run.console
     with console.stage(f"calibration, {source.name}", recipe.calibration_folds):
-        for is_training, trials in islice(held_out_trials(recordings, vectors, recipe.seed), recipe.calibration_folds):
+        for is_training, trials in islice(
+            calibration.held_out_trials(recordings, vectors, recipe.seed), recipe.calibration_folds
+        ):
             parts = _fit_subsystems(corpus.at(is_training.nonzero()[:, 0]), embedders, roles, recipe, None)
             scores.append(_raw_scores(parts, corpus, trials))
             folds.append(trials)
             console.advance()
-        if not folds or not (trials := FusionTrials(*map(torch.cat, zip(*folds, strict=True)))).are_of_both_answers:
+        if (
+            not folds
+            or not (trials := calibration.FusionTrials(*map(torch.cat, zip(*folds, strict=True)))).are_of_both_answers
+        ):
             return None
         # A row for each score. A clean back end knows neither the telephone nor filters.
         uses = [
@@ -205,18 +205,18 @@ def _train_fusion(
     return FusedScores(fusion, len(roles))
 
 
-def _labels(source: Dataset, corpus: EmbeddedCorpus) -> RecordingLabels:
+def _labels(source: Dataset, corpus: EmbeddedCorpus) -> calibration.RecordingLabels:
     assert source.augmentation and corpus.speakers is not None
     ids = [utterance.id for utterance in corpus.utterances]
     numbers, channels = corpus.channels.unique(return_inverse=True)
     close = torch.tensor([is_close(n, source.augmentation.rate, source.augmentation.seed) for n in numbers.tolist()])
     seconds = corpus.embeddings.speech_seconds.cpu()
-    return RecordingLabels(
-        corpus.speakers, sessions_of(ids), number_speakers(ids), corpus.channels, close[channels], seconds
+    return calibration.RecordingLabels(
+        corpus.speakers, calibration.sessions_of(ids), number_speakers(ids), corpus.channels, close[channels], seconds
     )
 
 
-def _raw_scores(parts: list[Subsystem], corpus: EmbeddedCorpus, trials: FusionTrials) -> Tensor:
+def _raw_scores(parts: list[Subsystem], corpus: EmbeddedCorpus, trials: calibration.FusionTrials) -> Tensor:
     """[trials, scorers]."""
     rows, positions = torch.stack([trials.enroll, trials.test]).unique(return_inverse=True)
     tested = corpus.embeddings[rows]
@@ -238,7 +238,11 @@ def _least_known_band(source: Dataset, corpus: EmbeddedCorpus, embedder: Embedde
 
 
 def _as_if_unseen(
-    corpus: EmbeddedCorpus, fold: Fold, source: Dataset, embedders: Sequence[Embedder], detector: SpeechDetector | None
+    corpus: EmbeddedCorpus,
+    fold: calibration.Fold,
+    source: Dataset,
+    embedders: Sequence[Embedder],
+    detector: SpeechDetector | None,
 ) -> Embeddings:
     """The source's embeddings under subspaces that are estimated again without the held-out speakers.
 
@@ -276,9 +280,9 @@ def _with_reliance(recipe: Recipe, source: Dataset, embedders: Sequence[Embedder
     options, speakers, console = recipe.backend, corpus.speakers, source.run.console
     if speakers is None or options.reliance is not None or not (options.is_plain_plda and are_pretrained(embedders)):
         return recipe
-    sessions = sessions_of([utterance.id for utterance in corpus.utterances])
+    sessions = calibration.sessions_of([utterance.id for utterance in corpus.utterances])
     with console.stage(f"comparing back ends, {source.name}"):
-        held_out, world = list(folds(speakers, sessions, recipe.seed)), source.run.world
+        held_out, world = list(calibration.folds(speakers, sessions, recipe.seed)), source.run.world
         errors = reliance_errors(corpus.embeddings.items, speakers, held_out, options) if world.leads else {}
     errors = world.gather(errors)[0]  # one process decides for all
     chosen = min(reliance for reliance, error in errors.items() if error <= _SAME_ERROR * min(errors.values()))

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import signal
 
-from ivector_torch.frontend.band import NARROW_HZ, is_unknown_band, least_known_band, measure_band, without_confidence
+from ivector_torch.frontend.band import NARROW_HZ, least_known_band, measure_bands, without_confidence
 
 RATE = 16000
 
@@ -26,7 +26,7 @@ def mu_law(samples):
 
 
 def band(samples, rate=RATE, speech=None):
-    return measure_band(torch.tensor(samples), rate, speech)
+    return float(measure_bands([torch.tensor(samples)], rate, None if speech is None else [speech], torch.empty(0)))
 
 
 @pytest.mark.parametrize("rate", [4000, 8000, 12000, 16000])
@@ -60,8 +60,8 @@ def test_silence_counts_as_the_whole_band(length, rate):
 def test_a_model_knows_the_bands_that_it_saw():
     bands = torch.tensor([7000, 4000, 2000, torch.nan])
     wide, mixed = torch.tensor([7600.0]), torch.tensor([7750.0] * 30 + [4000.0] * 10)
-    assert is_unknown_band(bands, least_known_band(wide)).tolist() == [False, True, True, False]
-    assert is_unknown_band(bands, least_known_band(mixed)).tolist() == [False, False, True, False]
+    assert (bands <= least_known_band(wide)).tolist() == [False, True, True, False]
+    assert (bands <= least_known_band(mixed)).tolist() == [False, False, True, False]
 
 
 def test_only_unknown_trials_lose_their_confidence():
