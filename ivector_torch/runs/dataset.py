@@ -173,23 +173,19 @@ class Dataset:
             rate=channel.rate, blocks=lambda size: (simulated(Recording(name, b, rate)).samples for b in blocks(size))
         )
 
-    def map_recordings(
-        self, stage: str, function: Callable[[Any], T], device: torch.device | None = None
+    def map_utterances(
+        self, stage: str, function: Callable[[Utterance], T | UnusableAudio], device: torch.device | None = None
     ) -> Iterator[tuple[Utterance, T]]:
-        """This process's usable utterances as they are finished, each with what `function` makes of its recording.
+        """This process's usable utterances as they are finished, each with what `function` makes of it.
 
-        The others join the problems, in all processes, as do those for which `function` raises an `InputError`.
+        One for which it raises an `InputError`, or returns its problem, joins the problems in all processes.
         """
         utterances, world, problems = self.utterances, self.run.world, {}
         order = by_recording(utterances)
         share = [utterances[order[position]] for position in world.share(len(order))]
-
-        def process(utterance: Utterance) -> T | UnusableAudio:
-            loaded = self.decode(utterance)
-            return loaded if isinstance(loaded, UnusableAudio) else _or_problem(function, loaded)
-
+        results = map_blocks(lambda utterance: _or_problem(function, utterance), share, device or self.run.device)
         with self.run.console.stage(stage, len(share)):
-            for utterance, result in zip(share, map_blocks(process, share, device or self.run.device), strict=True):
+            for utterance, result in zip(share, results, strict=True):
                 self.run.console.advance()
                 if isinstance(result, UnusableAudio):
                     problems[utterance.id] = located(utterance, result)
@@ -197,6 +193,16 @@ class Dataset:
                     yield utterance, result
         for part in world.gather(problems):
             self.problems.update(part)
+
+    def map_recordings(
+        self, stage: str, function: Callable[[Any], T], device: torch.device | None = None
+    ) -> Iterator[tuple[Utterance, T]]:
+        """`map_utterances` for a function of the decoded recording."""
+
+        def process(utterance: Utterance) -> T | UnusableAudio:
+            return loaded if isinstance(loaded := self.decode(utterance), UnusableAudio) else function(loaded)
+
+        return self.map_utterances(stage, process, device)
 
     def vectors(self) -> Tensor:
         """Of a corpus that is made of embeddings."""
