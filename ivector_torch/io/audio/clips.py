@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 
 from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.io.audio.channels import require_valid_channel
-from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES, SPOOL, Encoded, Extent, Writer, write_unshared
+from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES, SPOOL, Encoded, Extent, write_unshared
 
 _CHUNK_BYTES = 2**20
 
@@ -56,7 +56,7 @@ def open_clip(clip: Clip) -> Iterator[Encoded]:
         )
     require_valid_channel(clip.channel, name)
     if clip.is_command:
-        yield SPOOL.get(("output", name, os.getcwd()), name, lambda write: _run(name, write), lambda: _inputs_of(name))
+        yield SPOOL.get(("output", name, os.getcwd()), lambda: _run(name), lambda: _inputs_of(name))
         return
     try:
         status = os.stat(clip.path)
@@ -82,7 +82,7 @@ def _wav_in_archive(archive: Extent, offset: int, name: str) -> Extent:
     return archive.part(offset, offset + 8 + int.from_bytes(head[4:8], "little"))
 
 
-def _run(command: str, write: Writer) -> Encoded:
+def _run(command: str) -> Encoded:
     checksum = 0
 
     def chunks(output: IO[bytes]) -> Iterator[bytes]:
@@ -94,7 +94,7 @@ def _run(command: str, write: Writer) -> Encoded:
     with tempfile.TemporaryFile() as errors:
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": errors}
         with subprocess.Popen(command, shell=True, **pipes) as process:  # type: ignore[call-overload]
-            extent = write(chunks(process.stdout))
+            extent = SPOOL.write(chunks(process.stdout))
         if process.returncode:
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 300))
             cause = errors.read().decode(errors="replace").strip()
@@ -120,7 +120,7 @@ def open_data(data: bytes | bytearray | memoryview | IO[bytes], name: str) -> It
     if not is_binary:
         raise InputError(f"{name}: a file object must be open for reading bytes, as with open(path, 'rb')")
     if not (hasattr(file, "seekable") and file.seekable()):
-        yield Encoded(name, write_unshared(iter(lambda: file.read(_CHUNK_BYTES), b""), name))
+        yield Encoded(name, write_unshared(iter(lambda: file.read(_CHUNK_BYTES), b"")))
         return
     position = file.tell()
     try:

@@ -4,15 +4,18 @@ Both pass over what they cannot read, and take a cut for the end. So what they g
 declares. PyAV is imported only when a recording needs it.
 """
 
+import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import soundfile
 
+from ivector_torch.core.spans import spans
 from ivector_torch.io.audio.encoded import Encoded, Extent, ExtentReader
 
 _MISSING_SECONDS = 0.1  # a recording may lack this much of what it declares
@@ -32,17 +35,13 @@ _STREAMED_BYTES = 0x7F000000  # a header that was written to a pipe claims this 
 _MAX_TAG_BYTES = 4096  # after the last frame of a FLAC or Ogg
 
 # Only formats that hold their own samples are opened, and no protocol is allowed, so nothing else is ever read.
-_TIMED_FORMATS = {"mov", "matroska", "ogg", "flac", "mpegts", "mpeg", "flv", "asf", "avi"}  # their packets carry times
-_OTHER_FORMATS = {"mp3", "aac", "loas", "ac3", "eac3", "amr", "wav", "caf", "wv", "ape", "voc", "ircam"}
-_OPTIONS = {"format_whitelist": ",".join(_TIMED_FORMATS | _OTHER_FORMATS), "protocol_whitelist": "none"}
-
+_FFMPEG_FORMATS = "mov,matroska,ogg,flac,mpegts,mpeg,flv,asf,avi,mp3,aac,loas,ac3,eac3,amr,wav,caf,wv,ape,voc,ircam"
 _BLOCK_SAMPLES = 2**16
 _MIN_PAUSE = 0.2  # seconds; less may be the encoder's delay
 _MAX_PAUSE = 600  # seconds; more is a jump of the recorder's clock
 _STREAMED_SECONDS = 24 * 3600  # a compressed WAV that was written to a pipe declares more than this
 _FRAMING_BYTES = 512  # a container puts fewer than this between two packets
 _INDEX_SHARE = 0.05  # of a container's bytes may follow its last packet
-_AMR_PAUSE_BYTES = 7  # frames this small stand for a pause in a call, and FFmpeg does not decode them
 
 
 class PcmFile:
@@ -145,7 +144,7 @@ def _goes_on(file: soundfile.SoundFile, encoded: Encoded) -> bool:
 
 def _require_plain_samples(file: soundfile.SoundFile, encoded: Encoded) -> None:
     """Some writers put 24 bits into the low end of 4 bytes, which libsndfile reads as noise."""
-    is_misplaced = file.subtype == "PCM_24" and "Ambiguous information" in file.extra_info
+    is_misplaced = "Ambiguous information" in file.extra_info
     if file.subtype == "PCM_32" and re.search(r"Valid Bits +: 24", file.extra_info):
         is_misplaced = (file.read(2**12, "int32") % 2**8).any()
     if is_misplaced:
@@ -157,24 +156,14 @@ def _byte(file: soundfile.SoundFile) -> int:
     return os.lseek(file.name, 0, os.SEEK_CUR) if isinstance(file.name, int) else file.name.tell()
 
 
-class _Packet(NamedTuple):
-    packet: Any
-    start: float  # seconds from the start of the recording
-    seconds: float
-    is_timed: bool  # whether the file states `start`, so that a pause before the packet is real
-
-
 def measure(encoded: Encoded, enough_seconds: float) -> tuple[int, int, float]:
     """The sample rate, the channels and about the seconds, without decoding. Counting stops at `enough_seconds`."""
-    rate, channels, end = 0, 0, 0.0
     with encoded.decoding():
-        for packet, start, seconds, _ in _packets(encoded):
-            if not rate:
-                rate, channels = packet.stream.codec_context.sample_rate, packet.stream.codec_context.channels
-            if (end := start + seconds) > enough_seconds:
+        packet, end = next(packets := _packets(encoded))
+        rate, channels = packet.stream.codec_context.sample_rate, packet.stream.codec_context.channels
+        for _, end in packets:
+            if end > enough_seconds:
                 break
-    if not rate:
-        raise encoded.unusable("holds no samples")
     return rate, channels, max(end, 0.0)
 
 
@@ -183,181 +172,117 @@ def decode(encoded: Encoded, rate: int) -> Iterator[np.ndarray]:
     import av
 
     with encoded.decoding():
-        resampler = None
-        for block in _gathered(_frames(encoded), encoded):
-            resampler = resampler or av.AudioResampler("s16" if "s16" in block.format.name else "flt", rate=rate)
-            yield from map(_as_array, resampler.resample(block))
-        yield from map(_as_array, resampler.resample(None) if resampler else ())
-
-
-def _as_array(frame: Any) -> np.ndarray:
-    return frame.to_ndarray().reshape(frame.samples, -1)
-
-
-def _gathered(frames: Iterator[Any], encoded: Encoded) -> Iterator[Any]:
-    """Few long frames, which convert much faster than many short ones."""
-    import av
-
-    queue = av.AudioFifo()
-    for frame in frames:
-        frame.pts = None
-        try:
-            queue.write(frame)
-        except ValueError:
-            raise encoded.unusable("its sample rate or channels change on the way; convert it to one format") from None
-        if queue.samples >= _BLOCK_SAMPLES:
-            yield queue.read()
-    if queue.samples:
-        yield queue.read()
+        queue, resampler = av.AudioFifo(), None  # Few long frames convert much faster than many short ones.
+        for frame in chain(_frames(encoded), [None]):
+            if frame is not None:
+                resampler = resampler or av.AudioResampler("s16" if "s16" in frame.format.name else "flt", rate=rate)
+                frame.pts = None
+                queue.write(frame)  # It refuses a change of rate or channels.
+            if resampler and queue.samples >= (_BLOCK_SAMPLES if frame else 1):
+                yield from (part.to_ndarray().reshape(part.samples, -1) for part in resampler.resample(queue.read()))
 
 
 def _frames(encoded: Encoded) -> Iterator[Any]:
-    """A pause or a little damage becomes silence, so that later times hold. More damage is refused."""
+    """A pause becomes silence, so that later times hold."""
     import av
 
-    clock, decoded_bytes, lost = 0.0, 0, 0.0
-    failed: list[float] = []  # the seconds of each packet since the last one that could be decoded
-    frame, is_in_tag = None, False
-    for packet, start, seconds, is_timed in _packets(encoded):
-        # Without times, whatever lies between two frames comes with a packet. Its size tells how long it would last.
-        content, seconds_per_byte = (b"", 0.0) if is_timed else (bytes(packet), clock / max(decoded_bytes, 1))
+    clock, decoded_bytes, lost_bytes, failed = 0.0, 0, 0, list[bytes]()  # `failed` came after the last good packet
+    for packet, start in _packets(encoded):
         try:
             frames = packet.decode()
         except av.FFmpegError:
-            is_in_tag = is_in_tag or content.lstrip(b"\0").startswith(_TAGS)
-            if frame and packet.size <= _AMR_PAUSE_BYTES and packet.stream.codec_context.name.startswith("amr"):
-                clock += seconds
-                yield from _silence(seconds, frame)
-            elif not is_in_tag:
-                failed.append(max(seconds, packet.size * seconds_per_byte))
+            failed.append(bytes(packet))
             continue
         if not frames:
             continue
-        if content.startswith(b"\0\0") and packet.stream.container.format.name == "mp3":  # Its decoder skips zeros.
-            failed.append((len(content) - len(content.lstrip(b"\0"))) * seconds_per_byte)
-        pause = start - clock if is_timed else 0.0
-        if failed or pause > _MIN_PAUSE:
-            lost += sum(failed)
-            _require_little_lost(encoded, lost, clock)
-            pause, failed = max(pause, sum(failed)), []
-            yield from _silence(pause if frame else 0, frames[0])
-            clock += pause
-        decoded_bytes, is_in_tag = decoded_bytes + packet.size, False
+        is_amr = bool(failed) and "amr" in packet.stream.codec_context.name  # FFmpeg decodes no pause in a call.
+        if start - clock > (0 if is_amr else _MIN_PAUSE):
+            yield from _silence(start - clock, frames[0])
+            clock = start
+        if decoded_bytes and failed and not is_amr and not failed[0].lstrip(b"\0").startswith(_TAGS):
+            lost_bytes += sum(map(len, failed))
+        if (content := bytes(packet)).startswith(b"\0\0") and "mp3" in packet.stream.codec_context.name:
+            lost_bytes += len(content) - len(content.lstrip(b"\0"))  # Its decoder skips zeros.
+        decoded_bytes, failed = decoded_bytes + len(content), []
         for frame in frames:
             clock += frame.samples / frame.sample_rate
             yield frame
-    if len(failed) > 1:  # One is the frame in which a stream was stopped, or padding.
-        _require_little_lost(encoded, lost + sum(failed), clock)
+    if failed and not failed[0].lstrip(b"\0").startswith(_TAGS):
+        lost_bytes += sum(len(content) for content in failed[1:] if len(content) > 1)  # A stream may stop in a frame.
+    if lost_bytes * clock > _MISSING_SECONDS * decoded_bytes:
+        raise encoded.unusable(f"damaged: {lost_bytes:,} of its bytes cannot be decoded")
 
 
 def _silence(seconds: float, like: Any) -> Iterator[Any]:
-    import av
-
-    count = round(seconds * like.sample_rate)
-    for start in range(0, count, _BLOCK_SAMPLES):
-        frame = av.AudioFrame(like.format, like.layout, min(_BLOCK_SAMPLES, count - start))
+    for span in spans(round(seconds * like.sample_rate), _BLOCK_SAMPLES):
+        frame = type(like)(like.format, like.layout, span.stop - span.start)
         frame.sample_rate, frame.time_base = like.sample_rate, like.time_base
         for plane in frame.planes:
             plane.update(bytes(plane.buffer_size))
         yield frame
 
 
-def _require_little_lost(encoded: Encoded, lost: float, position: float) -> None:
-    if lost > _MISSING_SECONDS:
-        raise encoded.unusable(f"damaged: {lost:.2f} s cannot be decoded, the last of it at {position:.2f} s")
-
-
-def _open(extent: Extent, can_seek: bool = True, ignores_length: bool = False) -> Any:
+def _open(extent: Extent, can_seek: bool = True, **options: str) -> Any:
     import av
 
     # Before version 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise.
     any_tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-    options = _OPTIONS | {"ignore_length": "1"} if ignores_length else _OPTIONS
+    options |= {"format_whitelist": _FFMPEG_FORMATS, "protocol_whitelist": "none"}
     return av.open(ExtentReader(extent, can_seek), "r", container_options=options, **any_tags)
 
 
-def _packets(encoded: Encoded) -> Iterator[_Packet]:
-    """Those of the only audio track. Other tracks are followed too, to tell a pause from bytes that were skipped."""
-    import av
-
-    # A WAV of plain samples comes here only if they go on past its declared length.
-    is_open_ended = _PLAIN_WAV.match(encoded.head) is not None
-    with _open(encoded.extent, ignores_length=is_open_ended) as container:
-        track, kind = _only_track(container, encoded), container.format.name.partition(",")[0]
-        index, tick, is_timed = track.index, float(track.time_base), kind in _TIMED_FORMATS
-        clock = -(track.start_time or 0) * tick if kind == "mp3" else 0.0  # seconds into the recording
-        expected: float | None = None  # when the last audio packet ended, by the file's own times
-        others_end, last_byte, has_skipped_bytes = 0.0, 0, False
+def _packets(encoded: Encoded) -> Iterator[tuple[Any, float]]:
+    """Those of the only audio track, each with the second at which it starts. An empty one marks the end."""
+    is_open_ended = _PLAIN_WAV.match(encoded.head)  # It comes here only if its samples go past the declared length.
+    with _open(encoded.extent, **{"ignore_length": "1"} if is_open_ended else {}) as container:
+        if len(tracks := [stream for stream in container.streams.audio if stream.codec_context]) != 1:
+            raise encoded.unusable(f"has {len(tracks)} audio tracks that can be decoded; save one on its own")
+        track, tick, kind = tracks[0], float(tracks[0].time_base), container.format.name.partition(",")[0]
+        origin = (container.start_time or 0) / 1e6  # the file's own time at which the recording starts
+        origin *= kind != "matroska" or origin > _MISSING_SECONDS  # Less is only the delay of its codec.
+        clock, end, last_byte, has_skipped = -math.inf, 0.0, 0, False  # `end` is the latest time of any track
         for packet in container.demux():
-            size, position, pts = packet.size, packet.pos, packet.pts
-            if not size:
-                continue
-            if position is not None:
-                has_skipped_bytes |= position - last_byte > _FRAMING_BYTES
-                last_byte = position + size
-            if packet.stream_index != index:
-                others_end = max(others_end, float(((pts or 0) + (packet.duration or 0)) * packet.time_base))
-                continue
-            if kind == "mov" and packet.is_corrupt:
-                raise encoded.truncated()
-            seconds = (packet.duration or 0) * tick
-            seconds = seconds if seconds < _MAX_PAUSE else 0.0
-            if is_timed and pts is not None:
-                # Packets before the track's start only prime the decoder, which drops their samples.
-                gap = min(pts - min(track.start_time or 0, 0), 0) * tick if expected is None else pts * tick - expected
-                if gap > _MISSING_SECONDS and seconds and (has_skipped_bytes or kind == "flac"):
-                    _require_little_lost(encoded, gap, clock)
-                if gap < _MAX_PAUSE and (gap > -_MIN_PAUSE or expected is None):  # or else the times start again
-                    clock += gap
-                expected = pts * tick
-            yield _Packet(packet, clock, seconds, is_timed)
-            clock, has_skipped_bytes = clock + seconds, False
-            expected = None if expected is None else expected + seconds
-
-        closing = av.Packet()  # An empty packet draws out what the decoder still holds.
+            if (position := packet.pos) is not None and packet.size:
+                has_skipped, last_byte = has_skipped or position - last_byte > _FRAMING_BYTES, position + packet.size
+            if packet.size and packet.stream_index != track.index:
+                end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * packet.time_base))
+            elif packet.size:
+                start = max(clock, 0) if packet.pts is None else packet.pts * tick - origin
+                if _MISSING_SECONDS < start - clock < math.inf and packet.duration and (has_skipped or kind == "flac"):
+                    raise encoded.unusable(f"damaged: {start - clock:.2f} s are missing at {clock:.2f} s")
+                if start - max(clock, 0) > _MAX_PAUSE or start - clock < -_MIN_PAUSE:  # The times start anew.
+                    origin, start = origin + start - max(clock, 0), max(clock, 0)
+                if kind == "mov" and packet.is_corrupt:
+                    raise encoded.truncated()
+                yield packet, start
+                seconds, has_skipped = (packet.duration or 0) * tick, False
+                clock = start + (seconds if seconds < _MAX_PAUSE else 0)
+        closing = type(packet)()  # An empty packet draws out what the decoder still holds.
         closing.stream = track
-        yield _Packet(closing, clock, 0.0, is_timed=False)
+        yield closing, clock
         if not is_open_ended:
-            _require_whole(encoded, track, kind, clock, max(others_end, expected or clock), last_byte)
+            _require_whole(encoded, track, kind, origin + clock, max(end, origin + clock), last_byte)
 
 
-def _only_track(container: Any, encoded: Encoded) -> Any:
-    tracks = [stream for stream in container.streams.audio if stream.codec_context is not None]
-    if not tracks:
-        raise encoded.unusable("has no audio track that can be decoded")
-    if len(tracks) > 1:
-        raise encoded.unusable(
-            f"has {len(tracks)} audio tracks, which may hold different speakers; save the one to use on its own"
-        )
-    return tracks[0]
-
-
-def _require_whole(encoded: Encoded, track: Any, kind: str, seconds: float, end: float, last_byte: int) -> None:
-    """The audio's packets lasted `seconds`. Those of all tracks reached the time `end`, and `last_byte`."""
+def _require_whole(encoded: Encoded, track: Any, kind: str, audio_end: float, end: float, last_byte: int) -> None:
+    """The packets reached these times, and `last_byte`. A length that FFmpeg guessed from the size does not count."""
     encoded.require_no_other_file(last_byte)
-    declared = 0.0  # FFmpeg guesses a missing length from the file's size, and such a guess does not count.
-    if kind in ("mov", "avi", "caf", "wv", "ape"):
-        declared, end = float(max(track.duration or 0, track.frames) * track.time_base), seconds
-    elif kind in ("matroska", "flv", "asf", "wav"):
-        with _open(encoded.extent, can_seek=False) as stream:  # It has no size to guess from.
-            declared = _stated_seconds(stream)
-    elif kind == "mp3" and _stated_seconds(track.container) > (end := seconds) + _MISSING_SECONDS:
-        with _open(encoded.extent.part(0, last_byte - 1)) as shorter:  # A guess would be another.
-            declared = _stated_seconds(shorter) if shorter.duration == track.container.duration else 0.0
+    declared = float(((track.start_time or 0) + max(track.duration or 0, track.frames)) * track.time_base)
+    if kind in ("matroska", "flv", "asf", "wav"):
+        with _open(encoded.extent, can_seek=False) as unsized:
+            ticks, audio_end = unsized.streams.audio[0].duration, end
+            declared = float(ticks * track.time_base) if ticks else (unsized.duration or 0) / 1e6
+    elif kind == "mp3" and declared > audio_end + _MIN_PAUSE:
+        with _open(encoded.extent.part(0, last_byte - 1)) as shorter:
+            declared *= shorter.duration == track.container.duration
+    elif kind not in ("mov", "avi", "caf", "wv", "ape"):
+        declared = 0
     # A program that writes to a pipe may guess the length, but never that of an MP3 or MP4.
     is_guessed = (encoded.is_piped and kind not in ("mp3", "mov")) or (kind == "wav" and declared > _STREAMED_SECONDS)
-    if declared > end + (_MISSING_SECONDS if kind == "mp3" else _MIN_PAUSE) and not is_guessed:
+    if declared > audio_end + _MIN_PAUSE and not is_guessed:
         raise encoded.truncated()
-
     # Where no length can show that a demuxer gave up early or skipped something, the bytes that it left do.
-    size = encoded.extent.size
-    has_no_length = (
-        kind in ("wav", "voc") or (kind == "matroska" and not declared) or (kind == "mov" and not track.frames)
-    )
-    if (kind == "aac" or has_no_length) and size - last_byte > _FRAMING_BYTES + has_no_length * _INDEX_SHARE * size:
-        raise encoded.unusable(f"damaged: {size - last_byte:,} of its bytes cannot be read as audio")
-
-
-def _stated_seconds(container: Any) -> float:
-    track = container.streams.audio[0]
-    return float(track.duration * track.time_base) if track.duration else (container.duration or 0) / 1e6
+    has_no_length = kind in ("wav", "voc") or not declared or (kind == "mov" and not track.frames)
+    unread = encoded.extent.size - last_byte - _FRAMING_BYTES - (kind != "aac") * _INDEX_SHARE * encoded.extent.size
+    if has_no_length and kind in ("aac", "matroska", "mov", "wav", "voc") and unread > 0:
+        raise encoded.unusable(f"damaged: {encoded.extent.size - last_byte:,} of its bytes cannot be read as audio")

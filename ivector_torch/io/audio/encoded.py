@@ -11,14 +11,16 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ivector_torch.core.errors import InputError, UnusableAudio
+from ivector_torch.core.spans import spans
 
 T = TypeVar("T")
-Writer = Callable[[Iterable[bytes]], "Extent"]  # stores the chunks, and says where they are
 
 AUDIO_SUFFIXES = (
     *(".wav", ".wave", ".bwf", ".rf64", ".w64", ".flac", ".sph", ".nist", ".aif", ".aiff", ".aifc", ".au", ".caf"),
@@ -42,18 +44,17 @@ _SIGNATURES = re.compile(
 )
 # How WAV, Wave64, AIFF, AU, SPHERE, CAF, MP4, Matroska, ASF and FLV begin, at a length that other bytes hardly match.
 _OPENINGS = re.compile(
-    rb"""(RIFF|RF64|FORM)....(WAVE|AVI|AIF) | riff\x2e\x91\xcf | \.snd\0\0\0 | NIST_1A | caff\0\1\0 | ftyp[\w\x20]{4}
-    | \x1a\x45\xdf\xa3.{1,8}\x42[\x82\x86] | \x30\x26\xb2\x75\x8e\x66 | FLV\1.\0\0\0
+    rb"""(RIFF|RF64|FORM)....(WAVE|AVI|AIF) | riff\x2e\x91\xcf | \.snd\0\0\0 | NIST_1A | caff\0\x01\0 | ftyp[\w\x20]{4}
+    | \x1a\x45\xdf\xa3.{1,8}\x42[\x82\x86] | \x30\x26\xb2\x75\x8e\x66 | FLV\x01.\0\0\0
     """,
     re.VERBOSE | re.DOTALL,
 )
 _HEAD_BYTES, _TAIL_BYTES, _OGG_PAGE_BYTES = 2**10, 2**22, 2**16
 
 MAX_BYTES = 16 * 2**30
-VOLUME_BYTES = 2**28  # short recordings share a file up to this size, so that few files are open
-_MIN_VOLUMES = 2  # kept whatever their size, for two recordings whose segments alternate
-_MAX_RESULTS = 2**17
-_MEMORY_BYTES = 2**26
+SHARED_BYTES = 2**28  # short recordings share a file up to this size, so that few files are open
+_MEMORY_BYTES = 2**26  # a recording up to this size is short
+_LEAST_BYTES = 2**14  # a result counts as so many at least, which bounds their number
 _READ_BYTES = 2**20  # at once, so that a long range is not held twice
 
 
@@ -68,6 +69,10 @@ def is_audio(path: str | os.PathLike[str]) -> bool:
             return _SIGNATURES.match(file.read(_HEAD_BYTES)) is not None
     except OSError:
         return False
+
+
+class NoRoom(OSError):
+    """The temporary folder is full, which is no fault of one recording."""
 
 
 class Extent(NamedTuple):
@@ -116,23 +121,19 @@ class ExtentReader(io.RawIOBase):
         return len(data)
 
 
+@dataclass
 class Encoded:
     """A file, a part of an archive, a command's output or bytes in memory."""
 
-    def __init__(
-        self,
-        name: str,
-        extent: Extent,
-        stamp: tuple[int, ...] = (),
-        key: Hashable = None,
-        is_whole_file: bool = False,
-        is_piped: bool = False,
-    ) -> None:
-        self.name, self.extent, self.head = name, extent, extent.read(0, _HEAD_BYTES)
-        self.stamp = stamp  # changes with the content
-        self.key = key  # the same whenever these bytes are opened again, if that can be known
-        self.is_whole_file = is_whole_file  # then libsndfile can read it without calling back into Python
-        self.is_piped = is_piped  # then its header may give any length
+    name: str  # for messages
+    extent: Extent
+    stamp: tuple[int, ...] = ()  # changes with the content
+    key: Hashable = None  # the same whenever these bytes are opened again, if that can be known
+    is_whole_file: bool = False  # then libsndfile can read it without calling back into Python
+    is_piped: bool = False  # then its header may give any length
+
+    def __post_init__(self) -> None:
+        self.head = self.extent.read(0, _HEAD_BYTES)
 
     def unusable(self, cause: str) -> UnusableAudio:
         return UnusableAudio(f"{self.name}: {cause}")
@@ -148,7 +149,7 @@ class Encoded:
         """However a decoder fails, that makes this one recording unusable."""
         try:
             yield
-        except InputError:
+        except (InputError, NoRoom):
             raise
         except Exception as error:
             if self.name.lower().endswith(_HEADERLESS_SUFFIXES):
@@ -172,146 +173,92 @@ class Encoded:
 
 
 class _Result(NamedTuple):
-    value: Any
-    problem: UnusableAudio | None
+    value: Any  # or why the recording is unusable
     version: Hashable
-
-
-class Memo:
-    """The most recently used results. Threads that ask for the same key wait for the first of them."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self.clear()
-        _after_fork(self.clear)
-
-    def clear(self) -> None:
-        self._lock = threading.Lock()
-        self._results: OrderedDict[Hashable, _Result] = OrderedDict()
-        self._key_locks: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-
-    def get(self, key: Hashable, compute: Callable[[], T], version: Callable[[], Hashable] = tuple) -> T:
-        """The result holds while `version` gives what it gave just after `compute`. So does an unusable recording."""
-        with self._lock:
-            key_lock = self._key_locks.setdefault(key, threading.Lock())
-        with key_lock:
-            result = self._results.get(key)
-            if result is None or result.version != version():
-                try:
-                    result = _Result(compute(), None, version())
-                except UnusableAudio as problem:
-                    result = _Result(None, copy.copy(problem), version())  # without the traceback and its samples
-            with self._lock:
-                self._results[key] = result
-                self._results.move_to_end(key)
-                if len(self._results) > self._size:
-                    self._results.popitem(last=False)
-        if result.problem is not None:
-            raise copy.copy(result.problem)
-        return result.value
-
-    def forget(self, keys: Iterable[Hashable]) -> None:
-        with self._lock:
-            for key in keys:
-                self._results.pop(key, None)
-
-
-class _Volume:
-    """A temporary file that one thread at a time appends to. It closes when no extent refers to it any more."""
-
-    def __init__(self, file: Any) -> None:
-        self.file, self.lock, self.size = file, threading.Lock(), 0
-        self.keys: list[Hashable] = []
-
-    def append(self, chunks: Iterable[bytes], name: str) -> Extent:
-        end = self.size
-        for chunk in chunks:
-            try:
-                with self.lock:
-                    self.file.seek(end)
-                    rest = memoryview(chunk)
-                    while rest:
-                        rest = rest[self.file.write(rest) :]
-            except OSError as error:
-                raise _no_room(name, error) from None
-            end += len(chunk)
-        start, self.size = self.size, end
-        return Extent(self.file, self.lock, start, end - start)
-
-
-class _Closing:
-    """Stands for a file, and closes it once nothing refers to it."""
-
-    def __init__(self, file: Any) -> None:
-        self.seek, self.read, self.write, self.tell = file.seek, file.read, file.write, file.tell
-        self.truncate = file.truncate
-        weakref.finalize(self, file.close)
+    size: int  # in bytes
 
 
 class Spool:
-    """Results that refer to bytes on disk. The files that were used longest ago give way to new ones."""
+    """Does costly work on a recording once. The results that were used longest ago give way to new ones."""
 
     def __init__(self) -> None:
-        self._results = Memo(_MAX_RESULTS)
         self.clear()
-        _after_fork(self.clear)  # A child would share the files' positions with its parent.
+        if hasattr(os, "register_at_fork"):  # A child would share the files' positions with its parent.
+            os.register_at_fork(after_in_child=self.clear)
 
     def clear(self) -> None:
-        self._results.clear()
-        self._lock = threading.Lock()
-        self._volumes: OrderedDict[_Volume, None] = OrderedDict()  # the last was used most recently
-        self._busy: set[_Volume] = set()
+        self._lock, self._size = threading.Lock(), 0
+        self._results: OrderedDict[Hashable, _Result] = OrderedDict()
+        self._key_locks: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._shared: Extent | None = None  # the end of the file that short recordings are added to
 
-    def get(self, key: Hashable, name: str, make: Callable[[Writer], T], version: Callable[[], Hashable] = tuple) -> T:
-        def compute() -> tuple[T, _Volume]:
-            volume = self._borrow(name)
-            try:
-                value = make(lambda chunks: volume.append(chunks, name))
-                volume.keys.append(key)
-                return value, volume
-            finally:
-                with volume.lock:
-                    volume.file.truncate(volume.size)  # frees what a failure left behind
-                with self._lock:
-                    self._busy.discard(volume)
-
-        value, volume = self._results.get(key, compute, version)
+    def get(self, key: Hashable, compute: Callable[[], T], version: Callable[[], Hashable] = tuple) -> T:
+        """The result holds while `version` gives what it gave just after `compute`. Threads wait for the first."""
         with self._lock:
-            if volume in self._volumes:
-                self._volumes.move_to_end(volume)
-            else:  # It gave way while this result was being recorded.
-                self._results.forget([key])
-        return value
+            key_lock = self._key_locks.setdefault(key, threading.Lock())
+        with key_lock:
+            if (result := self._results.get(key)) is None or result.version != version():
+                try:
+                    value: Any = compute()
+                except UnusableAudio as problem:
+                    value = copy.copy(problem)  # without the traceback and its samples
+                size = value.extent.size if isinstance(value, Encoded | Decoded) else 0
+                result = _Result(value, version(), max(size, _LEAST_BYTES))
+            with self._lock:
+                self._size += result.size - self._results.pop(key, _Result(None, None, 0)).size
+                self._results[key] = result
+        if isinstance(result.value, UnusableAudio):
+            raise copy.copy(result.value)
+        return result.value
 
-    def _borrow(self, name: str) -> _Volume:
+    def write(self, chunks: Iterable[bytes]) -> Extent:
+        """For the bytes of a result."""
         with self._lock:
-            try:
-                self._make_room()
-                idle = (volume for volume in self._volumes if volume not in self._busy and volume.size < VOLUME_BYTES)
-                volume = next(idle, None) or _Volume(_Closing(tempfile.TemporaryFile(buffering=0)))  # noqa: SIM115
-            except OSError as error:
-                raise _no_room(name, error) from None
-            self._volumes[volume] = None
-            self._busy.add(volume)
-            return volume
+            allowed = min(MAX_BYTES, (self._size + shutil.disk_usage(tempfile.gettempdir()).free) // 2)
+            while self._size > allowed and len(self._results) > 4:  # two recordings whose segments alternate stay
+                self._size -= self._results.popitem(last=False)[1].size
+        if (alone := write_unshared(chunks, _READ_BYTES)).size > _MEMORY_BYTES:
+            return alone
+        with self._lock:
+            if self._shared is None or self._shared.offset > SHARED_BYTES:
+                self._shared = _new_file(tempfile.TemporaryFile())  # noqa: SIM115
+            self._shared = _appended(self._shared, iter(partial(ExtentReader(alone).read, _READ_BYTES), b""))
+            return self._shared
 
-    def _make_room(self) -> None:
-        held = sum(volume.size for volume in self._volumes)
-        allowed = min(MAX_BYTES, (held + shutil.disk_usage(tempfile.gettempdir()).free) // 2)
-        for volume in list(self._volumes)[:-_MIN_VOLUMES]:
-            if held > allowed and volume not in self._busy:
-                held -= volume.size
-                del self._volumes[volume]
-                self._results.forget(volume.keys)
+
+def write_unshared(chunks: Iterable[bytes], in_memory: int = _MEMORY_BYTES) -> Extent:
+    """For bytes that are needed once. They stay in memory if they are few."""
+    return _appended(_new_file(tempfile.SpooledTemporaryFile(in_memory)), chunks)
+
+
+def _new_file(file: Any) -> Extent:
+    """The file closes once no extent refers to it, as they all share its lock."""
+    weakref.finalize(lock := threading.Lock(), file.close)
+    return Extent(file, lock, 0, 0)
+
+
+def _appended(last: Extent, chunks: Iterable[bytes]) -> Extent:
+    """The extent of the chunks, which are written after `last`."""
+    start = end = last.offset + last.size
+    for chunk in chunks:
+        try:
+            with last.lock:
+                last.file.seek(end)
+                end += last.file.write(chunk)
+                last.file.flush()
+        except OSError as error:
+            advice = "Set the environment variable TMPDIR to a folder with more room"
+            raise NoRoom(f"cannot keep decoded audio in {tempfile.gettempdir()}: {error.strerror}. {advice}") from None
+    return last._replace(offset=start, size=end - start)
 
 
 class Decoded:
     """A compressed recording after decoding, in which any range of samples can be read."""
 
-    def __init__(self, blocks: Iterable[np.ndarray], rate: int, write: Writer) -> None:
+    def __init__(self, blocks: Iterable[np.ndarray], rate: int, write: Callable[[Iterable[bytes]], Extent]) -> None:
         """The blocks are [samples, channels], all of one type."""
         self.rate, self.length, self.channels, self.dtype = rate, 0, 1, np.dtype(np.float32)
-        self._extent = write(self._chunks(blocks))
+        self.extent = write(self._chunks(blocks))
 
     def _chunks(self, blocks: Iterable[np.ndarray]) -> Iterator[bytes]:
         for block in blocks:
@@ -322,28 +269,9 @@ class Decoded:
         """[samples, channels]"""
         samples = np.empty((stop - start, self.channels), self.dtype)
         first_byte, target = start * self.channels * self.dtype.itemsize, samples.data.cast("B")
-        for done in range(0, len(target), _READ_BYTES):
-            target[done : done + _READ_BYTES] = self._extent.read(
-                first_byte + done, min(_READ_BYTES, len(target) - done)
-            )
+        for span in spans(len(target), _READ_BYTES):
+            target[span] = self.extent.read(first_byte + span.start, span.stop - span.start)
         return samples
-
-
-def write_unshared(chunks: Iterable[bytes], name: str) -> Extent:
-    """For bytes that are needed once. They stay in memory if they are few."""
-    return _Volume(_Closing(tempfile.SpooledTemporaryFile(_MEMORY_BYTES))).append(chunks, name)
-
-
-def _no_room(name: str, error: OSError) -> InputError:
-    return InputError(
-        f"{name}: cannot keep its decoded audio in the temporary folder {tempfile.tempdir}: {error.strerror}. "
-        "Set the environment variable TMPDIR to a folder with more room"
-    )
-
-
-def _after_fork(function: Callable[[], None]) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=function)
 
 
 SPOOL = Spool()

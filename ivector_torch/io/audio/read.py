@@ -14,7 +14,7 @@ from ivector_torch.io.audio import decoders
 from ivector_torch.io.audio.channels import BLOCK_SAMPLES, choose_channel, require_finite, to_mono
 from ivector_torch.io.audio.clips import Clip, open_clip, open_data
 from ivector_torch.io.audio.decoders import PcmFile, open_pcm
-from ivector_torch.io.audio.encoded import SPOOL, Decoded, Encoded, Memo, write_unshared
+from ivector_torch.io.audio.encoded import SPOOL, Decoded, Encoded, write_unshared
 
 T = TypeVar("T")
 
@@ -23,7 +23,6 @@ RATES = range(2000, 768_001)
 _END_TOLERANCE = 0.5  # seconds by which a segment may overshoot its recording, as in Kaldi
 _PADDING_SECONDS = 1  # more than an encoder adds to a recording
 _SHORT_SECONDS = 120  # a recording up to this long that is read whole is not kept
-_FACTS = Memo(4096)  # lengths and channels that took a pass over a recording to find
 
 
 class Header(NamedTuple):
@@ -170,9 +169,9 @@ def _measure(encoded: Encoded, clip: Clip) -> _Compressed:
 def _decode(encoded: Encoded, blocks: Iterator[np.ndarray], rate: int, is_kept: bool, part: Hashable = None) -> Decoded:
     """`blocks` is not started if the recording was decoded and kept before."""
     if is_kept and encoded.key is not None:
-        return SPOOL.get((encoded.key, part), encoded.name, lambda write: Decoded(blocks, rate, write))
-    return Decoded(blocks, rate, lambda chunks: write_unshared(chunks, encoded.name))
+        return SPOOL.get((encoded.key, part), lambda: Decoded(blocks, rate, SPOOL.write))
+    return Decoded(blocks, rate, write_unshared)
 
 
 def _remembered(encoded: Encoded, fact: Hashable, compute: Callable[[], T]) -> T:
-    return compute() if encoded.key is None else _FACTS.get((encoded.key, fact), compute)
+    return compute() if encoded.key is None else SPOOL.get((encoded.key, fact), compute)

@@ -13,6 +13,7 @@ import av
 import kaldiio
 import numpy as np
 import pytest
+import scipy.signal
 import soundfile
 import torch
 
@@ -210,7 +211,7 @@ def test_a_flac_with_more_than_it_declares_is_refused(saved):
 def test_a_change_of_rate_and_channels_is_refused(container, codec, saved):
     other = voice(rate=48000, pitch=240)
     second = encode(container, codec, np.stack([0 * other, other]), 48000)
-    with pytest.raises(UnusableAudio, match=r"take: (its sample rate or channels change|damaged)"):
+    with pytest.raises(UnusableAudio, match=r"take: (cannot be decoded|damaged)"):
         read_audio(Clip(saved(encode(container, codec) + second), channel=1))
 
 
@@ -256,6 +257,23 @@ def test_a_pause_in_a_browsers_recording_keeps_later_times(saved):
     whole, paused = (read_encoded(encode("webm", "libopus", skipped=gap))[0] for gap in ((0, 0), (1, 2)))
     assert len(paused) == pytest.approx(len(whole), abs=500) and not paused[50_000:94_000].any()
     assert likeness(paused[-48000:], 48000, VOICE[-RATE:]) > 0.95
+
+
+@pytest.mark.parametrize(("container", "codec"), [("matroska", "flac"), ("mp4", "aac"), ("mpegts", "aac")])
+def test_a_video_whose_sound_starts_late_keeps_its_times(container, codec, saved):
+    with av.open(target := io.BytesIO(), "w", container) as output:
+        picture, sound = output.add_stream("mpeg4", 5), output.add_stream(codec, RATE, layout="mono")
+        picture.codec_context.width = picture.codec_context.height = 16
+        frame = av.AudioFrame.from_ndarray(VOICE[None], "s16p", "mono")
+        frame.sample_rate, frame.pts = RATE, 2 * RATE
+        packets = [*sound.encode(frame), *sound.encode(None)]
+        for _ in range(30):
+            packets += picture.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8)))
+        output.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    clip = Clip(saved(target.getvalue()))
+    samples = read_audio(clip)[0].numpy().astype(float)
+    delay = scipy.signal.correlate(samples, VOICE.astype(float)).argmax() - len(VOICE) + 1
+    assert delay / RATE == pytest.approx(2, abs=0.01) and read_header(clip).seconds == pytest.approx(6, abs=0.1)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in FILES if kind not in WITHOUT_LENGTH])
@@ -480,7 +498,7 @@ def test_each_command_is_run_once(saved, tmp_path):
 
 def test_the_recordings_used_longest_ago_give_way(saved, decodings, monkeypatch):
     spool.SPOOL.clear()
-    monkeypatch.setattr(spool, "VOLUME_BYTES", 1)
+    monkeypatch.setattr(spool, "SHARED_BYTES", 1)
     monkeypatch.setattr(spool, "MAX_BYTES", 1)
     data = FILES["mp3"]()
     clips = {name: Clip(saved(data, name), 1, 2) for name in "abcd"}
@@ -510,8 +528,8 @@ def test_a_full_temporary_disk_is_named(saved, monkeypatch):
 
     clip = Clip(saved(FILES["mp3"]()), 1, 2)
     spool.SPOOL.clear()
-    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"take: .*No space left.*TMPDIR") as raised:
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space left.*TMPDIR"):
         patch.setattr(tempfile, "TemporaryFile", lambda **_: Full())
         read_audio(clip)
     spool.SPOOL.clear()
-    assert not isinstance(raised.value, UnusableAudio) and len(read_audio(clip)[0]) == RATE
+    assert len(read_audio(clip)[0]) == RATE
