@@ -11,10 +11,10 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from typing import IO, NamedTuple
 
 from ivector_torch.core.errors import InputError, UnusableAudio
-from ivector_torch.io.audio.channels import require_valid_channel
 from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES, SPOOL, Encoded, Extent, write_unshared
 
 _CHUNK_BYTES = 2**20
@@ -34,6 +34,11 @@ class Clip(NamedTuple):
     def name(self) -> str:
         """The recording, for messages."""
         return f"{os.fspath(self.path)}:{self.offset}" if self.offset else os.fspath(self.path)
+
+
+def require_valid_channel(channel: int | None, name: str) -> None:
+    if channel is not None and not (isinstance(channel, Integral) and channel >= 0):
+        raise InputError(f"{name}: channels are counted from 0, so there is no channel {channel!r}")
 
 
 def file_stamp(path: str | os.PathLike[str]) -> tuple[int, ...]:

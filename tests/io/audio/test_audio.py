@@ -21,10 +21,9 @@ from ivector_torch.core.errors import ChannelsDiffer, InputError, UnusableAudio
 from ivector_torch.io.audio import decoders
 from ivector_torch.io.audio import encoded as spool
 from ivector_torch.io.audio import read as audio
-from ivector_torch.io.audio.channels import to_mono
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.encoded import is_audio
-from ivector_torch.io.audio.read import read_audio, read_blocks, read_encoded, read_header
+from ivector_torch.io.audio.read import read_audio, read_blocks, read_encoded, read_header, to_mono
 
 RATE = 16000
 SECONDS = 4
