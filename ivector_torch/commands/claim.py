@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import re
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ivector_torch.core.errors import InputError
+from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import option_set
 from ivector_torch.core.trials import Trials
 from ivector_torch.io import atomic
@@ -27,6 +28,7 @@ if TYPE_CHECKING:  # `evaluate` starts without torch
     from ivector_torch.model.system import IVectorSystem
 
 MODEL, RECORD, LOCK = "model", ".results.json", ".lock"
+_NAME = re.compile(r"(\w+/)?(?!\.\.?$)[^/\\:]+")  # a file in the folder or in a subfolder, and never outside
 _REMEDY = "Choose another out=, or add overwrite=true"
 
 
@@ -110,7 +112,8 @@ class OutputFolder(ExitStack):
         for name in stale:
             (self.path / name).unlink()
         self._renames.close()
-        self._record([*(entry for entry in old if entry.name not in (*stale, *checksums)), *new])
+        gone = {*stale, *checksums}
+        self._record([*(entry for entry in old if entry.name not in gone), *new])
         if system is not None:
             Console().say(f"Stored the model in {self.path / MODEL}")
 
@@ -120,18 +123,19 @@ class OutputFolder(ExitStack):
             self.enter_context(self._renames)
             self._is_locked = True
             self._check()
-            for name in (*self._claim.files, RECORD, *[MODEL] * self._claim.stores_model):
-                atomic.remove_partial_files(self.path, name=name)
+            paths = map(Path, (*self._claim.files, RECORD, *[MODEL] * self._claim.stores_model))
+            for folder, name in {(path.parent, "*" if path.parent.name else path.name) for path in paths}:
+                atomic.remove_partial_files(self.path / folder, name=name)
 
     def _check(self) -> list[str]:
         """The files that the run replaces or removes, if it may."""
         claim, recorded = self._claim, self._recorded()
         belongs, other_model = self._relation_to_the_folder(recorded)
-        names = list(claim.files)
+        names = dict.fromkeys([*claim.files, *self.staged])
         for entry in recorded:
             is_foreign = not belongs and claim.model not in (None, entry.model)
-            if entry.name not in (*names, MODEL) and (entry.command == claim.command or is_foreign):
-                names.append(entry.name)
+            if entry.name != MODEL and (entry.command == claim.command or is_foreign):
+                names[entry.name] = None
         outdated = [name for name in names if (self.path / name).exists() and not self._is_input(name)]
         for name in (*claim.files, RECORD, *outdated):
             atomic.require_writable(self.path / name)
@@ -139,9 +143,11 @@ class OutputFolder(ExitStack):
             return outdated
         if other_model:
             raise InputError(f"{self.path / MODEL}: holds a model of other data or options. {_REMEDY}")
-        if others := [name for name in outdated if not self._is_own(name, recorded)]:
+        # A run also owns what it wrote before it was given data to evaluate on, when the model was its fingerprint.
+        its = {entry[:2] for entry in recorded if entry.fingerprint in (claim.fingerprint, claim.model)}
+        if others := [name for name in outdated if (name, file_checksum(self.path / name)) not in its]:
             raise InputError(
-                f"out={self.path}: would replace or remove {', '.join(others)}, which this command did not write from "
+                f"out={self.path}: would replace or remove {first_few(others)}, which this command did not write from "
                 f"these inputs. {_REMEDY}"
             )
         return outdated
@@ -168,12 +174,6 @@ class OutputFolder(ExitStack):
             is_same = is_unchanged and models.read_description(folder)["info"].get("fingerprint") == claim.model
         return is_same or reads_here, not is_same
 
-    def _is_own(self, name: str, recorded: list[Written]) -> bool:
-        """A run also owns what it wrote before it was given data to evaluate on, when the model was its fingerprint."""
-        fingerprints = {self._claim.fingerprint, self._claim.model}
-        checksums = {entry.checksum for entry in recorded if entry.name == name and entry.fingerprint in fingerprints}
-        return bool(checksums) and file_checksum(self.path / name) in checksums
-
     def _is_input(self, name: str) -> bool:
         return followed(self.path / name) in {followed(Path(path).expanduser()) for path in self._claim.reads if path}
 
@@ -181,7 +181,7 @@ class OutputFolder(ExitStack):
         """Without a readable record, every file counts as someone else's."""
         try:
             entries = [Written(**entry) for entry in json.loads((self.path / RECORD).read_bytes())]
-            return [entry for entry in entries if Path(entry.name).name == entry.name]  # never outside the folder
+            return [entry for entry in entries if _NAME.fullmatch(entry.name)]
         except (FileNotFoundError, ValueError, TypeError):
             return []
 

@@ -53,7 +53,7 @@ class Row(NamedTuple):
 def run(config: Config) -> None:
     known, test = required(config.speakers, "speakers", "the file of enrolled speakers"), config.test_path
     reading = config.data if config.channel is None else dataclasses.replace(config.data, channel=config.channel)
-    if not (config.out or test.is_dir() or (test.is_file() and not is_audio(test))):
+    if not (config.out or str(reading.channel) == "all" or test.is_dir() or (test.is_file() and not is_audio(test))):
         _identify_one(config, known, reading)
     elif config.format == "json":
         raise InputError(f"format=json is for one recording, without out=. The answers for many go to {IDENTIFIED}")

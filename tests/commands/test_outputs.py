@@ -20,10 +20,10 @@ import numpy as np
 import pytest
 from helpers import ROOT, close, metrics_of, scores_of
 
-from ivector_torch import IVectorSystem, Speakers
+from ivector_torch import InputError, IVectorSystem, Speakers
 from ivector_torch import commands as process
 from ivector_torch.commands import cli
-from ivector_torch.commands.claim import OutputFolder
+from ivector_torch.commands.claim import Claim, OutputFolder
 from ivector_torch.io.lists.corpus import read_corpus
 
 QUICK = "ubm.components=4", "tv.rank=5", "tv.iterations=1", "calibration_folds=0", "metrics.resamples=0"
@@ -156,6 +156,27 @@ def test_results_in_a_folder_belong_together(shell):
     shell("score model=second data.eval=eval out=run", refused="add overwrite=true")
     shell(f"train data.train=other {' '.join(QUICK)} out=run overwrite=true")
     assert visible("run") == {"model", "cache", "report.html"}
+
+
+def test_files_in_a_subfolder_are_claimed_and_a_record_reaches_no_further(tmp_path):
+    def write(*names, overwrite=False):
+        with OutputFolder(str(tmp_path / "out"), overwrite) as out:
+            out.claim(Claim("diarize", "same", ()))
+            for name in names:
+                out.stage(name).write_text("turns")
+            out.commit()
+
+    write("turns/a.srt", "turns/b.srt")
+    write("turns/a.srt")
+    assert visible(tmp_path / "out/turns") == {"a.srt"}
+    (tmp_path / "out/turns/b.srt").write_text("the user's")
+    with pytest.raises(InputError, match=r"turns/b.srt.*overwrite=true"):
+        write("turns/b.srt")
+    (tmp_path / "a.srt").write_text("turns")
+    record = tmp_path / "out/.results.json"
+    record.write_text(record.read_text().replace("turns/", "../"))
+    write(overwrite=True)
+    assert (tmp_path / "a.srt").exists() and (tmp_path / "out/turns/b.srt").read_text() == "the user's"
 
 
 def test_an_input_is_never_replaced(shell):
