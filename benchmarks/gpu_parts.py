@@ -28,6 +28,7 @@ from benchmarks.workload import RATE, SIZES, STAGES, Workload
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.backend import fit_backend
 from ivector_torch.core.memory import GB, choose_device
+from ivector_torch.core.precision import precision
 from ivector_torch.evaluation import eer
 from ivector_torch.gmm import DiagonalGMM, Statistics
 from ivector_torch.io.atomic import appearing
@@ -37,10 +38,12 @@ from ivector_torch.simulation import synthetic
 from ivector_torch.tv import SubspaceOptions, refine_subspace
 
 _PACKAGES = "ivector-torch", "torch", "torchaudio", "numpy", "safetensors"
-_EM_TARGET_SECONDS, _EXTRACTION_TARGET = 1.0, 100_000  # on one H100
+_EM_TARGET_SECONDS, _EXTRACTION_TARGET = 0.5, 100_000  # on one H100
 # Relative to the largest value. Rounding stays far below these, but may tip a frame that the speech detector doubts.
 _TYPICAL_DIFFERENCE, _LARGEST_DIFFERENCE = 1e-3, 0.05
 _LEAST_CORRELATION = 0.9  # of two trainings' scores, since EM amplifies rounding
+_PRECISIONS = "exact", "tf32", "bfloat16"
+_MOST_SHIFT = 0.01  # of the scores by rounding, as a share of their spread
 
 
 class Sizes(NamedTuple):
@@ -140,17 +143,18 @@ def machine(bench: Bench) -> None:
         bench.row("float32 products", lambda: [f"{ours.multiply_rate(str(bench.device)) / 1e9:,.0f} GFLOP/s"])
 
 
+@precision("exact")
 def agreement(bench: Bench) -> None:
     """A model that the CPU trained is used on both, and then the device trains its own."""
     sizes, corpus = bench.sizes, bench.corpus()
     source = sorted(corpus.glob("source/*/*.wav"))[: sizes.compared_speakers * sizes.each]
     tests = sorted(corpus.glob("eval/*/*.wav"))[: sizes.compared_speakers * sizes.each]
     pairs = tuple(torch.triu_indices(len(tests), len(tests), 1))
-    is_target = torch.tensor([[one.parent == other.parent for other in tests] for one in tests])[pairs]
+    is_target = torch.tensor([[path.parent == other.parent for other in tests] for path in tests])[pairs]
 
     def train(device: object) -> IVectorSystem:
         return IVectorSystem.fit(
-            source, [one.parent.name for one in source], options=sizes.options | {"device": device}
+            source, [path.parent.name for path in source], options=sizes.options | {"device": device}
         )
 
     def scores(system: IVectorSystem) -> Tensor:
@@ -160,20 +164,20 @@ def agreement(bench: Bench) -> None:
     system = train("cpu")
     vectors, expected = system.embed(tests), scores(system)
 
-    def compare(found: Tensor, reference: Tensor, more: str = "") -> list[str]:
-        differences = (found.cpu() - reference).abs() / reference.abs().max()
+    def compare(on_device: Tensor, reference: Tensor, more: str = "") -> list[str]:
+        differences = (on_device.cpu() - reference).abs() / reference.abs().max()
         typical, largest = float(differences.median()), float(differences.max())
         agrees = bench.verdict(typical < _TYPICAL_DIFFERENCE and largest < _LARGEST_DIFFERENCE)
         return [f"differ by {typical:.0e} typically and {largest:.0e} at most, of the largest{more}", agrees]
 
     def compare_scores() -> list[str]:
-        found = scores(system.to(bench.device))
-        return compare(found, expected, f"; {int(((found > 0) != (expected > 0)).sum())} decisions change")
+        on_device = scores(system.to(bench.device))
+        return compare(on_device, expected, f"; {int(((on_device > 0) != (expected > 0)).sum())} decisions change")
 
     def compare_trainings() -> list[str]:
-        found = scores(train(bench.device))
-        correlation = float(torch.stack([found, expected]).corrcoef()[0, 1])
-        rates = " against ".join(f"{100 * eer(one, is_target):.2f}%" for one in (found, expected))
+        on_device = scores(train(bench.device))
+        correlation = float(torch.stack([on_device, expected]).corrcoef()[0, 1])
+        rates = " against ".join(f"{100 * eer(side, is_target):.2f}%" for side in (on_device, expected))
         return [f"correlation {correlation:.4f}; EER {rates}", bench.verdict(correlation > _LEAST_CORRELATION)]
 
     text = f"The default recipe, trained on {len(source)} utterances, and {len(is_target):,} trials."
@@ -184,20 +188,20 @@ def agreement(bench: Bench) -> None:
 
 
 def targets(bench: Bench) -> None:
-    """The models are random, which changes no GPU's time."""
+    """In each precision. The models are random, which changes no GPU's time."""
     sizes, work, device = bench.sizes, bench.workload(), bench.device
+    exact_scores: dict[object, Tensor] = {}
 
-    def em_iteration() -> list[str]:
+    def em_iteration() -> tuple[str, Tensor]:
         subspace, shard = small_subspace(sizes.model).to(device), Statistics(**random_shard(sizes.model)).to(device)
         statistics = [shard] * (sizes.em_utterances // len(shard))
-        found = timed(
+        timing = timed(
             lambda: refine_subspace(subspace, statistics, SubspaceOptions(iterations=1)), 1, sizes.timing_seconds
         )
-        if not found.output.matrix.isfinite().all():
-            raise RuntimeError("the update is not finite")
-        return [duration(found.seconds), duration(_EM_TARGET_SECONDS)]
+        with precision("exact"):
+            return duration(timing.seconds), timing.output(shard)
 
-    def extraction() -> list[str]:
+    def extraction() -> tuple[str, Tensor]:
         subspace = small_subspace(sizes.model)
         weights = torch.full((work.components,), 1 / work.components)
         ubm = DiagonalGMM(weights, torch.randn_like(subspace.variances), subspace.variances)
@@ -207,13 +211,27 @@ def targets(bench: Bench) -> None:
         system = IVectorSystem([part]).to(device)
         pieces = itertools.islice(inputs.pieces(bench.corpus() / "source", sizes.seconds), sizes.embedded_utterances)
         audio = [torch.from_numpy(piece) for piece in pieces]
-        found = timed(lambda: system.embed(audio, RATE), len(audio) * sizes.seconds, sizes.timing_seconds)
-        return [f"{1 / found.seconds:,.0f} times real time", f"{_EXTRACTION_TARGET:,}"]
+        timing = timed(lambda: system.embed(audio, RATE), len(audio) * sizes.seconds, sizes.timing_seconds)
+        return f"{1 / timing.seconds:,.0f} times real time", timing.output
+
+    def compare(name: Any, measure: Callable[[], tuple[str, Tensor]], target: str) -> list[str]:
+        torch.manual_seed(0)
+        with precision(name):
+            speed, vectors = measure()
+        directions = torch.nn.functional.normalize((vectors - vectors.mean(0)).cpu().double())
+        scores = (directions @ directions.T)[tuple(torch.triu_indices(len(vectors), len(vectors), 1))]
+        expected = exact_scores.setdefault(measure, scores)
+        shift = float((scores - expected).std() / expected.std())
+        return [speed, target, f"{shift:.4f}", bench.verdict(shift < _MOST_SHIFT)]
 
     text = f"One view of C={work.components}, D={work.dimension} and R={work.rank}. The targets come from arithmetic."
-    _print_header(text, "work", "measured", "target for one H100")
-    bench.row(f"an EM iteration over {sizes.em_utterances:,} utterances on the device", em_iteration)
-    bench.row(f"{sizes.embedded_utterances:,} decoded utterances of {sizes.seconds} s to i-vectors", extraction)
+    _print_header(text, "work", "measured", "target for one H100", "scores move by, of their spread", "agrees")
+    for name in _PRECISIONS:
+        title = f"{name}: an EM iteration over {sizes.em_utterances:,} utterances on the device"
+        bench.row(title, functools.partial(compare, name, em_iteration, duration(_EM_TARGET_SECONDS)))
+    for name in _PRECISIONS[:2]:  # nothing is scored in bfloat16
+        title = f"{name}: {sizes.embedded_utterances:,} decoded utterances of {sizes.seconds} s to i-vectors"
+        bench.row(title, functools.partial(compare, name, extraction, f"{_EXTRACTION_TARGET:,}"))
 
 
 def stages(bench: Bench) -> None:
@@ -240,12 +258,12 @@ def job(bench: Bench) -> None:
     keys = [f"device={bench.device}", *(f"{key}={value}" for key, value in sizes.options.items())]
 
     def measure(recipe: Sequence[str], out: Path) -> list[str]:
-        found = run_command("train", *recipe, *keys, data_train=corpus / "source", data_eval=corpus / "eval", out=out)
+        timing = run_command("train", *recipe, *keys, data_train=corpus / "source", data_eval=corpus / "eval", out=out)
         seconds: dict[str, float] = {}
-        for time, stage in re.findall(r"^ *([\d.]+) s  ([^,\n]+)", found.output, re.MULTILINE):
+        for time, stage in re.findall(r"^ *([\d.]+) s  ([^,\n]+)", timing.output, re.MULTILINE):
             seconds[stage] = seconds.get(stage, 0) + float(time)
         rate = json.loads((out / "metrics.json").read_text())["eer"]
-        return [duration(found.seconds), f"{100 * rate:.2f}", "; ".join(f"{k} {v:.1f}" for k, v in seconds.items())]
+        return [duration(timing.seconds), f"{100 * rate:.2f}", "; ".join(f"{k} {v:.1f}" for k, v in seconds.items())]
 
     text = (
         f"`train` from {sizes.speakers * sizes.each} files of about {sizes.seconds / 2:g} s to scores, with start-up."

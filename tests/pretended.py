@@ -12,6 +12,7 @@ import io
 import pickle
 import sys
 import threading
+import traceback
 from collections import Counter
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -57,7 +58,10 @@ class Counts:
 
     operations: Counter = field(default_factory=Counter)  # calls that compute on a device; views do not count
     waits: Counter = field(default_factory=Counter)
-    rounded: Counter = field(default_factory=Counter)  # products that TF32 would have rounded
+    rounded: Counter = field(
+        default_factory=Counter
+    )  # products that TF32 would have rounded, though they must be exact
+    on_tensor_cores: Counter = field(default_factory=Counter)  # those that asked for it
 
     def __str__(self):
         return "\n".join(
@@ -109,6 +113,10 @@ def _tensors_in(values):
         elif isinstance(value, list | tuple) and value:
             found += _tensors_in(value)
     return found
+
+
+def _is_called_from(*functions):
+    return any(frame.f_code.co_name in functions for frame, _ in traceback.walk_stack(None))
 
 
 def _calling_line():
@@ -318,7 +326,8 @@ class PretendedGPUs(TorchFunctionMode):
         if self.counts and (name in _PRODUCTS or name in _CUDNN) and inputs[0].dtype == torch.float32:
             library = getattr(torch.backends.cudnn, _CUDNN[name]) if name in _CUDNN else torch.backends.cuda.matmul
             if library.fp32_precision == "tf32":
-                self._count(self.counts.rounded)
+                is_meant = _is_called_from("_rounded_product", "add_product")
+                self._count(self.counts.on_tensor_cores if is_meant else self.counts.rounded)
 
 
 def _is_in_place(name):

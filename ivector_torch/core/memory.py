@@ -78,8 +78,8 @@ def budget_bytes(device: torch.device) -> int:
 
 
 def batch_size(item_bytes: int, device: torch.device) -> int:
-    """Utterances per large matrix product. On a CPU more than 256 gain nothing."""
-    size = min(256 if device.type == "cpu" else 4096, budget_bytes(device) // 8 // item_bytes)
+    """Utterances per large matrix product. On a CPU more than 256 gain nothing, but a shard may hold a few more."""
+    size = min(384 if device.type == "cpu" else 4096, budget_bytes(device) // 8 // item_bytes)
     return max(1, size >> _halvings)
 
 

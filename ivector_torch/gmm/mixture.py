@@ -1,9 +1,7 @@
 """A Gaussian mixture with diagonal covariances, and one in which each frame sees only a shortlist of them."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +12,7 @@ from ivector_torch.core.linalg import kernel, sum_by
 from ivector_torch.core.memory import allocate, block_size, send, shrinking
 from ivector_torch.core.model import require, tensor
 from ivector_torch.core.parallel import MAX_TASKS, add_blocks
+from ivector_torch.core.precision import Rounding, rounding_for
 from ivector_torch.core.spans import spans
 from ivector_torch.gmm.statistics import Aligner, Statistics
 from ivector_torch.kernels import is_tuned_for
@@ -22,17 +21,8 @@ from ivector_torch.kernels.products import matmul, reused_size
 
 _BLOCKS_AT_ONCE = 16  # a block of frames is divided among the lists, and each part should still be large
 _LEAST_FRAMES = 512  # an utterance's sums take as much memory as so many frames do
-
-
-class Moments(NamedTuple):
-    """Sums of γ times the expanded frames."""
-
-    linear: Tensor  # of [1, x], per utterance: [B, C, 1 + D]
-    squares: Tensor | None  # of x², over all of them: [C, D]
-
-    def plus(self, other: "Moments") -> "Moments":
-        squares = None if self.squares is None or other.squares is None else self.squares + other.squares
-        return Moments(self.linear + other.linear, squares)
+_LEAST_ROUNDED = 64  # Gaussians. With fewer, the products are a small part of the time
+_FURTHEST_ROUNDED = 100  # |(m − centre)² / Σ| of a Gaussian. TF32 moves its log-densities by about 1/2000 of that
 
 
 class DiagonalGMM(Aligner):
@@ -51,6 +41,17 @@ class DiagonalGMM(Aligner):
         frames = block_size(4 * max(len(self.means), 2 * self.means.shape[1]), self.means.device)
         return reused_size(frames - frames // 16)
 
+    @property
+    def rounding(self) -> Rounding:
+        """Of the statistics and of EM. A log-density is a small difference of large terms: too fine for bfloat16."""
+        rounding = rounding_for(self.means)
+        if rounding == "float32" or (rounding == "bfloat16" and self.means.is_cpu) or len(self.means) < _LEAST_ROUNDED:
+            return "float32"
+        furthest = self._derived(
+            "furthest", lambda: float(((self.means - self.centre).square() / self.variances).norm(dim=1).max())
+        )
+        return "tf32" if furthest < _FURTHEST_ROUNDED else "float32"
+
     def expand(self, frames: Tensor) -> Tensor:
         """[1, x, x²] about the centre: [..., D] to [..., 2D + 1]. Log-likelihoods and statistics are linear in it."""
         if frames.shape[-1] != self.means.shape[1]:
@@ -58,12 +59,20 @@ class DiagonalGMM(Aligner):
         centred = send(frames, self.means.device).to(self.means.dtype) - self.centre
         return torch.cat([torch.ones_like(centred[..., :1]), centred, centred * centred], -1)
 
-    def log2_joint(self, expanded: Tensor) -> Tensor:
+    def log2_joint(self, expanded: Tensor, rounding: Rounding = "float32") -> Tensor:
         """log₂ π_c N(x; m_c, Σ_c) of expanded frames: [..., N, 2D + 1] to [..., C, N].
 
         Base 2 because exp2 is the cheapest exponential; Gaussians first because the statistics then need no transpose.
+        With `rounding`, the `common_constant` is left out, so that the features' scale costs no precision.
         """
-        return matmul(self._derived("coefficients", lambda: self.coefficients_about(self.centre)), expanded.mT)
+        coefficients = self._derived("coefficients", lambda: self.coefficients_about(self.centre))
+        if rounding != "float32":
+            coefficients = torch.cat([coefficients[:, :1] - self.common_constant, coefficients[:, 1:]], 1)
+        return matmul(coefficients, expanded.mT, rounding)
+
+    @property
+    def common_constant(self) -> Tensor:
+        return self._derived("constant", lambda: self.weights @ self.coefficients_about(self.centre)[:, 0])
 
     def coefficients_about(self, centre: Tensor) -> Tensor:
         """[C, 2D + 1], for frames that were expanded about `centre`."""
@@ -72,8 +81,8 @@ class DiagonalGMM(Aligner):
         constant = self.weights.double().clamp_min(1e-30).log() - normalizer
         return (torch.cat([constant[:, None], means / variances, -0.5 / variances], 1) / LN2).to(self.means.dtype)
 
-    def densities(self, expanded: Tensor) -> Densities:
-        return Densities.of(self.log2_joint(expanded))
+    def densities(self, expanded: Tensor, rounding: Rounding = "float32") -> Densities:
+        return Densities.of(self.log2_joint(expanded, rounding))
 
     @shrinking
     @kernel
@@ -92,11 +101,13 @@ class DiagonalGMM(Aligner):
             for group in groups:
                 pieces = spans(max(1, *(len(utterances[i]) for i in group)), capacity)  # of long utterances
                 parts = (self.moments([utterances[i][piece] for i in group], second_order) for piece in pieces)
-                linear, squares = functools.reduce(Moments.plus, parts)
+                linear, squares = next(parts)
+                for more_linear, more_squares in parts:
+                    linear, squares = linear + more_linear, squares + more_squares
                 rows = send(torch.tensor(group), device)
                 for whole, part in zip((counts, first), _about_the_means(linear, offsets), strict=True):
                     whole.index_copy_(0, rows, part)
-                if squares is not None:
+                if second_order:
                     total += torch.cat([linear.detach().sum(0), squares], 1)
             return total
 
@@ -137,8 +148,8 @@ class DiagonalGMM(Aligner):
         """The most frames for one call of `moments`, and the least that an utterance counts as."""
         return self.block_frames, 0
 
-    def moments(self, utterances: Sequence[Tensor], second_order: bool) -> Moments:
-        """Of utterances of similar length."""
+    def moments(self, utterances: Sequence[Tensor], second_order: bool) -> tuple[Tensor, Tensor]:
+        """Σ γ [1, x] of each utterance [B, C, 1 + D], and Σ γ x² of all [C, D] or [C, 0]. Their lengths are similar."""
         first = 1 + self.means.shape[1]
         lengths = torch.tensor([len(frames) for frames in utterances])
         filler = utterances[0].new_zeros(reused_size(max(1, *lengths.tolist())), utterances[0].shape[1])
@@ -146,8 +157,9 @@ class DiagonalGMM(Aligner):
         padded = torch.cat([part for frames in utterances for part in (frames, filler[len(frames) :])])
         expanded = self.expand(padded.unflatten(0, (len(utterances), -1)))
         is_real = send(torch.arange(len(filler)) < lengths[:, None], expanded.device)
-        sums = self.densities(expanded).weigh(expanded if second_order else expanded[..., :first], is_real)
-        return Moments(sums[..., :first], sums.detach()[..., first:].sum(0) if second_order else None)
+        values, rounding = expanded if second_order else expanded[..., :first], self.rounding
+        sums = self.densities(expanded, rounding).weigh(values, is_real, rounding)
+        return sums[..., :first], sums.detach()[..., first:].sum(0)
 
     @kernel
     def log_likelihood(self, frames: Tensor) -> Tensor:
@@ -189,25 +201,27 @@ class ShortlistGMM(DiagonalGMM):
         coefficients = self._derived("selection", lambda: self.selector.coefficients_about(self.centre).T.contiguous())
         return matmul(expanded.detach(), coefficients).argmax(-1)
 
-    def densities(self, expanded: Tensor) -> Densities:
+    def densities(self, expanded: Tensor, rounding: Rounding = "float32") -> Densities:
         """Of all Gaussians, masked afterwards. On a GPU that is fast, and it never waits for the device."""
 
         def masks() -> Tensor:
             return self.means.new_full((len(self.lists), len(self.means)), -math.inf).scatter_(1, self.lists, 0)
 
-        return Densities.of(self.log2_joint(expanded) + self._derived("masks", masks)[self.choose(expanded)].mT)
+        return Densities.of(
+            self.log2_joint(expanded, rounding) + self._derived("masks", masks)[self.choose(expanded)].mT
+        )
 
     @property
     def batch_limits(self) -> tuple[int, int]:
         sorts_frames = is_tuned_for(self.means)
         return (_BLOCKS_AT_ONCE * self.block_frames, _LEAST_FRAMES) if sorts_frames else super().batch_limits
 
-    def moments(self, utterances: Sequence[Tensor], second_order: bool) -> Moments:
+    def moments(self, utterances: Sequence[Tensor], second_order: bool) -> tuple[Tensor, Tensor]:
         if not is_tuned_for(self.means):
             return super().moments(utterances, second_order)
         tuned = self._derived("kernel", lambda: ShortlistKernel(self.lists, self.coefficients_about(self.centre)))
         expanded, lengths = self.expand(torch.cat(list(utterances))), torch.tensor(list(map(len, utterances)))
-        return Moments(*tuned.moments(expanded, self.choose(expanded), lengths, second_order))
+        return tuned.moments(expanded, self.choose(expanded), lengths, second_order)
 
     def _check_stored(self) -> None:
         super()._check_stored()

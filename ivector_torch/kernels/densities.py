@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from ivector_torch.core.linalg import sum_by
+from ivector_torch.core.precision import Rounding
 from ivector_torch.core.spans import round_up
 from ivector_torch.kernels.products import matmul, operand, products
 
@@ -36,9 +37,9 @@ class Densities(NamedTuple):
     def log_likelihood(self) -> Tensor:
         return self.total.log() + LN2 * self.log2_largest
 
-    def weigh(self, values: Tensor, weights: Tensor | float = 1.0) -> Tensor:
+    def weigh(self, values: Tensor, weights: Tensor | float = 1.0, rounding: Rounding = "float32") -> Tensor:
         """Σ_t γ_tc weights_t values_t: [..., N, K] to [..., C, K]. Scaling the values is cheaper than forming γ."""
-        return matmul(self.relative, values * (weights / self.total)[..., None])
+        return matmul(self.relative, values * (weights / self.total)[..., None], rounding)
 
 
 class ShortlistKernel:
@@ -49,9 +50,7 @@ class ShortlistKernel:
         gaussians, self.places = lists.flatten().sort(stable=True)
         self.starts = torch.searchsorted(gaussians, torch.arange(self.components))  # of each Gaussian's places
 
-    def moments(
-        self, expanded: Tensor, choices: Tensor, lengths: Tensor, second_order: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    def moments(self, expanded: Tensor, choices: Tensor, lengths: Tensor, second_order: bool) -> tuple[Tensor, Tensor]:
         """Σ γ [1, x] of each utterance, and Σ γ x² of all, for packed frames [N, 2D + 1] that chose lists [N].
 
         The frames go into tiles, each of one list and one utterance, whose statistics are then one batched product.
@@ -61,7 +60,7 @@ class ShortlistKernel:
         slots, tiles = _tiled(choices, lengths, count, tile)
         columns = min(round_up(1 + dimension, 16), expanded.shape[1])  # whole SIMD vectors are faster
         sums = expanded.new_zeros(count, len(lengths), size, columns)
-        squares = expanded.new_zeros(self.components, dimension)
+        squares = expanded.new_zeros(self.components, dimension if second_order else 0)
         for index, list_slots in enumerate(slots.split(tiles.sum(1).tolist())):
             if not len(list_slots):
                 continue
@@ -74,7 +73,7 @@ class ShortlistKernel:
             sums[index].index_add_(0, torch.repeat_interleave(tiles[index]), by_tile)
             if second_order:
                 squares.index_add_(0, self.lists[index], matmul(relative, frames[:, 1 + dimension :]))
-        return self._by_gaussian(sums)[..., : 1 + dimension], squares if second_order else None
+        return self._by_gaussian(sums)[..., : 1 + dimension], squares
 
     def _by_gaussian(self, sums: Tensor) -> Tensor:
         """Add up each Gaussian's places in the lists: [K, B, S, columns] to [B, C, columns]."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ivector_torch.core.memory import block_size
 from ivector_torch.core.parallel import MAX_TASKS, for_blocks, map_blocks
+from ivector_torch.core.precision import Rounding, cpu_has_bfloat16, tensor_cores
 from ivector_torch.core.spans import round_up, spans
 from ivector_torch.kernels import is_tuned_for
 
@@ -24,8 +26,13 @@ _MAX_PRODUCTS = 100**3  # up to here OpenBLAS copies no operand, and stays on th
 Operand = Any  # a tensor or an array. Use only what they share: slices, `swapaxes`, `shape` and arithmetic
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """[M, K] @ [K, N], where the right side or both may be a batch, by the fastest library for the device."""
+def matmul(left: Tensor, right: Tensor, rounding: Rounding = "float32") -> Tensor:
+    """[M, K] @ [K, N], where the right side or both may be a batch, by the fastest library for the device.
+
+    `rounding` applies to the factors and not to the sums, but bfloat16 is also the type of the result.
+    """
+    if rounding != "float32":
+        return _rounded_product(as_factor(left, rounding), as_factor(right, rounding), rounding)
     if (
         not left.is_cpu
         or torch.compiler.is_compiling()
@@ -40,6 +47,41 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         with np.errstate(all="ignore"):
             return torch.from_numpy(np.matmul(left.detach().numpy(), right.detach().numpy()))
     return left @ right
+
+
+def as_factor(values: Tensor, rounding: Rounding) -> Tensor:
+    """In the type that `matmul` would convert them to: for a factor that is used again."""
+    return values if rounding == "float32" else values.to(torch.bfloat16 if rounding == "bfloat16" else torch.float32)
+
+
+def _rounded_product(left: Tensor, right: Tensor, rounding: Rounding) -> Tensor:
+    """A CPU that lacks the format rounds as one that has it would: slowly, but a run can resume on it."""
+    if not left.is_cpu:
+        with tensor_cores():
+            return left @ right
+    if rounding == "tf32":
+        return matmul(_to_tf32(left), _to_tf32(right))
+    if cpu_has_bfloat16():
+        return _onednn_product(left, right)
+    return matmul(left.float(), right.float()).bfloat16()
+
+
+def _to_tf32(values: Tensor) -> Tensor:
+    """Round away the last 13 of float32's 23 bits of mantissa."""
+    return (values.view(torch.int32) + 2**12 & -(2**13)).view(torch.float32)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, rounding: Rounding = "float32") -> None:
+    """total += left @ right. A GPU needs no second array of that size."""
+    if rounding == "bfloat16":  # adding converts it first, which must not leave the cache
+        product = matmul(left, right, rounding)
+        for rows in spans(len(total), block_size(4 * total.shape[1], total.device)):
+            total[rows].add_(product[rows])
+    elif total.is_cpu:
+        total.add_(matmul(left, right.to(total), rounding))
+    else:
+        with tensor_cores() if rounding == "tf32" else nullcontext():
+            total.addmm_(left, right.to(total))
 
 
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
@@ -120,10 +162,6 @@ def _array_products(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> Non
         np.matmul(left[:, rows], right[..., start : start + across], out=out[:, rows, start : start + across])
 
 
-def transposed(matrices: Operand) -> Operand:
-    return matrices.swapaxes(1, 2)
-
-
 def _gaussian_blocks(matrix: Tensor) -> list[slice]:
     if not is_tuned_for(matrix):
         return [slice(None)]
@@ -131,21 +169,22 @@ def _gaussian_blocks(matrix: Tensor) -> list[slice]:
     return spans(len(matrix), max(size, len(matrix) // MAX_TASKS))
 
 
-def project(first: Tensor, scale: Tensor, matrix: Tensor) -> Tensor:
-    """Σ_c (first_bc ∘ scale_bc) matrix_c: [B, C, D] and [C, D, R] to [B, R]. `scale` is [C, D] or [B, C, 1]."""
+def project(first: Tensor, scale: Tensor | None, matrix: Tensor, rounding: Rounding = "float32") -> Tensor:
+    """Σ_c (first_bc ∘ scale_c) matrix_c: [B, C, D], [C, D] and [C, D, R] to [B, R]."""
 
     def part(block: slice) -> Tensor:
-        return matmul((first[:, block] * scale[..., block, :]).flatten(1), matrix[block].flatten(0, 1))
+        scaled = first[:, block] if scale is None else first[:, block] * scale[block]
+        product = matmul(scaled.flatten(1), matrix[block].flatten(0, 1), rounding)
+        return product if rounding == "float32" else product.float()
 
     return functools.reduce(torch.add, list(map_blocks(part, _gaussian_blocks(matrix), first.device)))
 
 
-def add_outer(total: Tensor, first: Tensor, latent: Tensor, scale: Tensor | None = None) -> None:
-    """total += Σ_b latent_b ⊗ (first_b ∘ scale_b), into [R, C, D]: in that order no large array is transposed."""
-    transposed = latent.T.contiguous()
+def add_outer(total: Tensor, first: Tensor, latent: Tensor, rounding: Rounding = "float32") -> None:
+    """total += Σ_b latent_b ⊗ first_b, into [R, C, D]: in that order no large array is transposed."""
+    transposed = as_factor(latent.T, rounding).contiguous()
 
     def add(block: slice) -> None:
-        scaled = first[:, block] if scale is None else first[:, block] * scale[:, block]
-        total[:, block].flatten(1).add_(matmul(transposed, scaled.flatten(1)))
+        add_product(total[:, block].flatten(1), transposed, first[:, block].flatten(1), rounding)
 
     for_blocks(add, _gaussian_blocks(total.permute(1, 2, 0)), first.device)

@@ -16,13 +16,16 @@ from torch import Tensor
 from ivector_torch.core.linalg import identity
 from ivector_torch.core.memory import allocate, batch_size, block_size
 from ivector_torch.core.parallel import for_blocks, map_blocks, worker_count
+from ivector_torch.core.precision import Rounding
 from ivector_torch.core.spans import round_up, spans
-from ivector_torch.kernels.products import Operand, as_tensor, matmul, operand, products, transposed
+from ivector_torch.kernels.products import Operand, add_product, as_factor, as_tensor, matmul, operand, products
 
 _STRIP_ROWS = 16
 _VECTOR = 16  # products are much faster on rows of whole SIMD vectors, so the right-hand sides are padded with zeros
-_PANEL_COLUMNS = 64
 _FEW_UNKNOWNS = 1600  # in a batch. Up to here LAPACK beats the strips' many calls: measured at ranks 50 to 600, on AVX2
+# Of a squared Cholesky pivot over its diagonal entry. On the principal axes, speech gives 0.05 to 0.6. It is less, and
+# rounding errors grow, for a long recording that meets only a few Gaussians.
+_LEAST_PIVOT = 0.02
 
 
 class Solution(NamedTuple):
@@ -30,8 +33,12 @@ class Solution(NamedTuple):
 
     values: Tensor  # x = A⁻¹b
     quadratic_forms: Tensor  # bᵀA⁻¹b
-    half_log_determinants: Tensor  # ½ log|A| [n]
+    pivots: Tensor  # the diagonal of A's Cholesky factor [n, R]
     definite: Tensor  # [n]
+
+    def tolerates_rounding(self, diagonal: Tensor) -> bool:
+        """Whether all the matrices, whose diagonals [n, R] these are, are far enough from singular."""
+        return bool(((self.pivots.square() >= _LEAST_PIVOT * diagonal).all(1) & self.definite).all())
 
 
 class SymmetricBatch:
@@ -45,9 +52,9 @@ class SymmetricBatch:
         return cls(like.new_zeros(count, rank, rank))
 
     @classmethod
-    def gram(cls, matrix: Tensor, variances: Tensor, transient: bool = False) -> Self:
+    def gram(cls, matrix: Tensor, variances: Tensor, transient: bool = False, rounding: Rounding = "float32") -> Self:
         """T_iᵀ Σ_i⁻¹ T_i, for T [n, D, R] and diagonal Σ [n, D]. If `transient`, memory matters more than time."""
-        return cls((matrix / variances[..., None]).mT @ matrix)
+        return cls(as_factor((matrix / variances[..., None]).mT @ matrix, rounding))
 
     def __getitem__(self, which: slice) -> Self:
         return type(self)(self.storage[which])
@@ -55,13 +62,18 @@ class SymmetricBatch:
     def dense(self) -> Tensor:
         return self.storage
 
-    def weighted_sums(self, weights: Tensor) -> Self:
+    def weighted_sums(self, weights: Tensor, rounding: Rounding = "float32") -> Self:
         """Σ_i weights[b, i] A_i, for each row b."""
-        return type(self)((weights @ self.storage.flatten(1)).unflatten(1, self.storage.shape[1:]))
+        sums = matmul(weights, self.storage.flatten(1), rounding).to(weights.dtype)
+        return type(self)(sums.unflatten(1, self.storage.shape[1:]))
 
-    def add_weighted_sums(self, weights: Tensor, terms: Self) -> None:
+    def add_weighted_sums(self, weights: Tensor, terms: Self, rounding: Rounding = "float32") -> None:
         """A_i += Σ_b weights[b, i] terms_b."""
-        self.storage.flatten(1).addmm_(weights.T, terms.storage.flatten(1))
+        add_product(self.storage.flatten(1), weights.T, terms.storage.flatten(1), rounding)
+
+    def diagonal(self) -> Tensor:
+        """A copy, [n, R]."""
+        return self.storage.diagonal(dim1=1, dim2=2).clone()
 
     def add_identity(self, scales: Tensor | float) -> None:
         """A_i += scales[i] I, for scales [n, 1] or one number."""
@@ -75,12 +87,12 @@ class SymmetricBatch:
             self.storage = (inverse_factor.mT @ inverse_factor).addcmul_(values, values.mT)
         return Solution(values[..., 0], quadratic_forms[:, 0], *rest)
 
-    def solve_rows(self, rows: Tensor, lower: Tensor | None, out: Tensor) -> Solution:
-        """out = rows A⁻¹ lower, for rows [n, K, R] and a lower triangular matrix. None stands for the identity."""
+    def solve_rows(self, rows: Tensor, out: Tensor) -> Solution:
+        """out = rows A⁻¹, for rows [n, K, R]."""
 
         def solve_block(block: slice) -> tuple[Tensor, ...]:
             _, (values, *rest) = self[block]._solve(rows[block].mT)
-            out[block] = values.mT if lower is None else values.mT @ lower
+            out[block] = values.mT
             return tuple(rest)
 
         count, sides, rank = rows.shape
@@ -91,9 +103,8 @@ class SymmetricBatch:
         factor, failures = torch.linalg.cholesky_ex(self.storage)
         halfway = torch.linalg.solve_triangular(factor, right, upper=False)
         values = torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
-        half_log_determinants = factor.diagonal(dim1=1, dim2=2).log().sum(1)
-        definite = (failures == 0) & half_log_determinants.isfinite()
-        return factor, Solution(values, halfway.square().sum(1), half_log_determinants, definite)
+        pivots = factor.diagonal(dim1=1, dim2=2).clone()
+        return factor, Solution(values, halfway.square().sum(1), pivots, (failures == 0) & pivots.isfinite().all(1))
 
 
 def _strip_rows(rank: int) -> list[slice]:
@@ -119,18 +130,18 @@ class _Cholesky:
         for rows, strip in zip(_strip_rows(rank), strips, strict=True):
             top, height = rows.start, rows.stop - rows.start
             excess = scratch[:, :height]  # what the rows above explain, less [A B]
-            products(transposed(work[:, :top, rows]), work[:, :top, top:], excess[..., top:])
-            excess[..., top:rank] -= operand(strip)
+            products(work[:, :top, rows].swapaxes(1, 2), work[:, :top, top:], excess[..., top:])
+            excess[..., top:rank] -= operand(strip.to(right.dtype))
             excess[..., rank:end] -= targets[:, rows]
-            block, failure = torch.linalg.cholesky_ex(as_tensor(transposed(-excess[..., rows])))
+            block, failure = torch.linalg.cholesky_ex(as_tensor(-excess[..., rows]).mT)
             if height < _STRIP_ROWS:
                 negative_identity = negative_identity[:height, :height]
             inverse = operand(torch.linalg.solve_triangular(block, negative_identity, upper=False))
             products(inverse, excess[..., top:], work[:, rows, top:])
             self._steps.append((rows, inverse))
             failures.append(failure)
-        self.half_log_determinants = self._work.diagonal(dim1=1, dim2=2)[:, :rank].log().sum(1)  # ½ log|A| [n]
-        self.definite = ~torch.stack(failures).any(0) & self.half_log_determinants.isfinite()  # [n]
+        self.pivots = self._work.diagonal(dim1=1, dim2=2)[:, :rank].clone()
+        self.definite = ~torch.stack(failures).any(0) & self.pivots.log().sum(1).isfinite()  # [n]
         self.quadratic_forms = self._work[:, :rank, rank:end].square().sum(1)  # the diagonal of BᵀA⁻¹B [n, K]
 
     @np.errstate(all="ignore")
@@ -144,7 +155,7 @@ class _Cholesky:
         for rows, inverse in reversed(self._steps):
             known = scratch[:, : rows.stop - rows.start]
             products(work[:, rows, rows.stop : end], unknowns[:, rows.stop :], known)
-            products(transposed(inverse), known, unknowns[:, rows])
+            products(inverse.swapaxes(1, 2), known, unknowns[:, rows])
         return solution[:, : self.rank, : self.sides]
 
     @np.errstate(all="ignore")
@@ -160,11 +171,11 @@ class _Cholesky:
             products(work[:, rows, rest], work[:, rest, rest], known[..., rest])
             corner = known[..., rows]
             corner[:] = inverse  # in row order, which the next product needs to be fast
-            products(transposed(known[..., rest]), corner, work[:, rest, rows])  # cheaper than transposing the rows
+            products(known[..., rest].swapaxes(1, 2), corner, work[:, rest, rows])  # cheaper than transposing the rows
             products(work[:, rows, rest], work[:, rest, rows], corner)
             corner += inverse
-            products(transposed(inverse), known[..., rows.start :], work[:, rows, rows.start :])
-            operand(strip)[:] = work[:, rows, rows.start : rank]
+            products(inverse.swapaxes(1, 2), known[..., rows.start :], work[:, rows, rows.start :])
+            strip.copy_(self._work[:, rows, rows.start : rank])
         return -self._work[:, :rank, rank : rank + self.sides]
 
 
@@ -188,7 +199,7 @@ class StripBatch(SymmetricBatch):
         return batch
 
     @classmethod
-    def gram(cls, matrix: Tensor, variances: Tensor, transient: bool = False) -> Self:
+    def gram(cls, matrix: Tensor, variances: Tensor, transient: bool = False, rounding: Rounding = "float32") -> Self:
         """A transient one computes each strip anew whenever it is read."""
         rank, all_rows = matrix.shape[2], _strip_rows(matrix.shape[2])
 
@@ -197,7 +208,7 @@ class StripBatch(SymmetricBatch):
             scaled = matrix[..., rows] / variances[..., None]
             result = allocate(scaled, len(scaled), scaled.shape[2], rank - rows.start)
             products(operand(scaled.mT), operand(matrix[..., rows.start :]), operand(result))
-            return result
+            return as_factor(result, rounding)
 
         return cls(strip, rank) if transient else cls.of(list(map_blocks(strip, range(len(all_rows)), matrix.device)))
 
@@ -212,20 +223,25 @@ class StripBatch(SymmetricBatch):
         upper = torch.cat([torch.nn.functional.pad(strip, (self.rank - strip.shape[2], 0)) for strip in strips], 1)
         return upper.triu() + upper.triu(1).mT
 
-    def weighted_sums(self, weights: Tensor) -> Self:
+    def weighted_sums(self, weights: Tensor, rounding: Rounding = "float32") -> Self:
+        factor = as_factor(weights, rounding)
+
         def combine(index: int) -> Tensor:
             terms = self.strip(index)
-            return matmul(weights, terms.flatten(1)).unflatten(1, terms.shape[1:])
+            return matmul(factor, terms.flatten(1), rounding).unflatten(1, terms.shape[1:])
 
         return self.of(list(map_blocks(combine, self.indices, weights.device)))
 
-    def add_weighted_sums(self, weights: Tensor, terms: Self) -> None:
-        transposed = weights.T.contiguous()
+    def add_weighted_sums(self, weights: Tensor, terms: Self, rounding: Rounding = "float32") -> None:
+        factor = as_factor(weights.T, rounding).contiguous()
 
         def add(index: int) -> None:
-            self.strip(index).flatten(1).add_(matmul(transposed, terms.strip(index).flatten(1)))
+            add_product(self.strip(index).flatten(1), factor, terms.strip(index).flatten(1), rounding)
 
         for_blocks(add, self.indices, weights.device)
+
+    def diagonal(self) -> Tensor:
+        return torch.cat([self.strip(index).diagonal(dim1=1, dim2=2) for index in self.indices], 1)
 
     def add_identity(self, scales: Tensor | float) -> None:
         for index in self.indices:
@@ -233,43 +249,19 @@ class StripBatch(SymmetricBatch):
 
     def solve(self, right: Tensor, into_second_moments: bool = False) -> Solution:
         if right.numel() <= _FEW_UNKNOWNS and not into_second_moments:
-            return SymmetricBatch(self.dense()).solve(right)
-        values = torch.empty_like(right)
+            return SymmetricBatch(self.dense().to(right.dtype)).solve(right)
+        rows = right[:, None]
+        values, quadratic_forms, *rest = self.solve_rows(rows, torch.empty_like(rows), into_second_moments)
+        return Solution(values[:, 0], quadratic_forms[:, 0], *rest)
 
-        def finish(factors: _Cholesky, block: slice) -> None:
-            solved = factors.second_moments(self._strips(block)) if into_second_moments else factors.solve()
-            values[block] = solved[..., 0]
+    def solve_rows(self, rows: Tensor, out: Tensor, into_second_moments: bool = False) -> Solution:
+        def solve_block(block: slice) -> tuple[Tensor, Tensor, Tensor]:
+            factors = _Cholesky(strips := self._strips(block), rows[block].mT)
+            out[block] = (factors.second_moments(strips) if into_second_moments else factors.solve()).mT
+            return factors.quadratic_forms, factors.pivots, factors.definite
 
-        quadratic_forms, *rest = self._factor_in_blocks(right[..., None], finish)
-        return Solution(values, quadratic_forms[:, 0], *rest)
-
-    def solve_rows(self, rows: Tensor, lower: Tensor | None, out: Tensor) -> Solution:
-        # The triangular matrix as groups of columns, each without the zeros above it, by their first column.
-        lefts = range(0, self.rank, _PANEL_COLUMNS)
-        panels = {} if lower is None else {n: lower[n:, n : n + _PANEL_COLUMNS].contiguous() for n in lefts}
-
-        @np.errstate(all="ignore")  # the rows of a matrix that is not definite may be NaN
-        def finish(factors: _Cholesky, block: slice) -> None:
-            solved = factors.solve().mT
-            if lower is None:
-                out[block] = solved
-            for left, panel in panels.items():
-                products(
-                    operand(solved[..., left:]), operand(panel), operand(out[block, :, left:][..., :_PANEL_COLUMNS])
-                )
-
-        return Solution(out, *self._factor_in_blocks(rows.mT, finish))
-
-    def _factor_in_blocks(self, right: Tensor, finish: Callable[[_Cholesky, slice], None]) -> list[Tensor]:
-        """`finish` uses each block's factors while they are in the cache. Returns the last three of a `Solution`."""
-
-        def factor(block: slice) -> tuple[Tensor, Tensor, Tensor]:
-            factors = _Cholesky(self._strips(block), right[block])
-            finish(factors, block)
-            return factors.quadratic_forms, factors.half_log_determinants, factors.definite
-
-        results = map_blocks(factor, system_blocks(len(right), self.rank, right.device), right.device)
-        return [torch.cat(column) for column in zip(*results, strict=True)]
+        results = map_blocks(solve_block, system_blocks(len(rows), self.rank, rows.device), rows.device)
+        return Solution(out, *map(torch.cat, zip(*results, strict=True)))
 
 
 def system_blocks(count: int, rank: int, device: torch.device) -> list[slice]:

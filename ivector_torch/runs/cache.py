@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import os
+import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -14,11 +15,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ivector_torch.core.errors import warn
+from ivector_torch.core.errors import InputError, warn
+from ivector_torch.core.memory import GB
 from ivector_torch.core.model import identity_of
 from ivector_torch.io.atomic import appearing
 
-CACHE_VERSION = 4  # raise it whenever the same inputs and options would give other values
+CACHE_VERSION = 5  # raise it whenever the same inputs and options would give other values
 _MISSING_OR_DAMAGED = FileNotFoundError, KeyError, TypeError, ValueError, safetensors.SafetensorError
 _WRITERS = 4
 _UNWRITTEN_BYTES = 2**30  # of host memory, at which the computation waits for the disk
@@ -70,6 +72,20 @@ class Cache:
             except safetensors.SafetensorError as error:
                 raise OSError(f"{self.folder}: cannot write to the cache: {error}") from None
             partial.chmod(mode)
+
+    def size_of(self, kind: str) -> int:
+        """The bytes of the entries in one subfolder."""
+        return sum(path.stat().st_size for path in self.folder.glob(f"{kind}/*.safetensors")) if self.folder else 0
+
+    def require_room(self, needed: int, purpose: str) -> None:
+        if self.folder is None:
+            return
+        free = shutil.disk_usage(next(filter(Path.exists, (self.folder, *self.folder.absolute().parents)))).free
+        if needed > free:
+            raise InputError(
+                f"{self.folder}: {purpose} need {needed / GB:.3g} GB of disk, and {free / GB:.3g} GB are free. Name "
+                "a folder on another disk with cache=, or lower tv.utterances_per_dimension or ubm.components"
+            )
 
     def hold(self, name: str, entry: Entry) -> None:
         """Offer an entry that is on a GPU to be kept there."""

@@ -5,6 +5,7 @@ Shards are divided among the processes, and decoded only when something needs th
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -15,33 +16,35 @@ from torch import Tensor
 from ivector_torch.backend.calibration import UNCHANGED
 from ivector_torch.backend.scorer import Items, concatenate, number_speakers
 from ivector_torch.core.errors import InputError, UnusableAudio
-from ivector_torch.core.linalg import seeded_sample
+from ivector_torch.core.linalg import seeded_permutation, seeded_sample
 from ivector_torch.core.memory import budget_bytes, send
 from ivector_torch.core.parallel import map_blocks, read_ahead, worker_count
+from ivector_torch.core.precision import precision, scoring_precision
 from ivector_torch.frontend import SileroDetector, SpeechDetector
 from ivector_torch.frontend.silero import RATE as SILERO_RATE
 from ivector_torch.gmm import Statistics
+from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.lists.listings import Embedding, Utterance
+from ivector_torch.model import extraction
 from ivector_torch.model.analyzer import BATCH_SECONDS, Analyzer, Batch, Rereadable, Spoken, in_batches, no_speech
 from ivector_torch.model.combiners import with_genders
 from ivector_torch.model.embedders import Embedder, Embeddings, as_tensors, embedder_analyzer, from_tensors, summaries
-from ivector_torch.model.extraction import (
-    embedder_fingerprint,
-    measures_of,
-    reads_embeddings,
-    routed,
-    vector_embedders,
-)
 from ivector_torch.model.recordings import PIECE_SECONDS, Loaded, LongRecording, Recording
 from ivector_torch.model.stream import Stream
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.cache import Entry as CacheEntry
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset, Entry, by_recording, located, require_mostly_usable
+from ivector_torch.runs.run import Run
+from ivector_torch.tv import SubspaceOptions
 
 _DECODED_AHEAD_SECONDS = 600
 _BYTES_PER_SECOND = 500_000  # of audio in a shard, with its features and statistics
+_ROUND_ROWS = 2500  # utterances and copies: the sample that trains a T of rank 10
 _CAUSES = {kind.__name__: kind for kind in UnusableAudio.__subclasses__()}  # by the names that the cache holds
+_MOST_SHARED_ROWS = 100_000  # of a dataset that is only embedded, whose statistics a shared cache keeps for other runs
+_HOP_MS, _FRAME_MS = 10, 25  # of the features that Kaldi's acoustic models read, whatever the system's own are
+_BLOCK_SECONDS = 60
 
 
 class Shard:
@@ -75,37 +78,41 @@ class Shard:
             problems = {row: _CAUSES.get(kind, UnusableAudio)(text) for row, kind, text in notes.notes}
         else:
             conditions, problems = self.batch.conditions, self.batch.problems
-        return conditions, {
-            self.utterances[row].id: located(self.utterances[row], cause) for row, cause in problems.items()
-        }
+        unusable = [(self.utterances[row], cause) for row, cause in problems.items()]
+        return conditions, {utterance.id: located(utterance, cause) for utterance, cause in unusable}
 
 
 class Shards:
-    """They depend on the corpus alone, not on the number of processes."""
+    """They depend on the corpus alone, not on the number of processes.
 
-    def __init__(self, dataset: Dataset, analyzer: Analyzer) -> None:
+    With `rows`, they are only the first that hold so many utterances and copies: a random sample of a training corpus.
+    """
+
+    def __init__(self, dataset: Dataset, analyzer: Analyzer, rows: float = math.inf) -> None:
         analyzer = dataclasses.replace(analyzer, measures_band=analyzer.measures_band and dataset.measures_bands)
         self.dataset, self.analyzer, self.run = dataset, analyzer, dataset.run
-        self._order = by_recording(dataset.utterances)
-        groups = in_batches((dataset.entries[row] for row in self._order), lambda entry: entry.seconds)
-        how = analyzer.identity, dataset.channel_key
-        plan = [(digest(how, [entry.key for entry in group]), group) for group in groups]
+        self._order = _in_rounds(dataset) if dataset.for_training else by_recording(dataset.utterances)
+        how, plan = (analyzer.identity, dataset.channel_key), []
+        for group in in_batches((dataset.entries[row] for row in self._order), lambda entry: entry.seconds):
+            plan.append((digest(how, [entry.key for entry in group]), group))
+            if (rows := rows - row_count(group)) <= 0:
+                break
+        self.utterance_count = sum(len(group) for _, group in plan)
         self.key = digest([key for key, _ in plan])
-        self._plan = [plan[index] for index in self.run.world.share(len(plan))]
+        self.plan = [plan[index] for index in self.run.world.share(len(plan))]
         self._longest = min(PIECE_SECONDS, max((entry.header.seconds for entry in dataset.entries), default=0))
 
-    def own(self, is_cached: Callable[[str], bool]) -> Iterator[Shard]:
+    def in_turn(self, is_cached: Callable[[str], bool]) -> Iterator[Shard]:
         """This process's shards. Their audio is decoded ahead on other threads, unless `is_cached` spares it."""
         needed = {
-            key: group for key, group in self._plan if not (self.run.cache.has(f"shards/{key}") and is_cached(key))
+            key: group for key, group in self.plan if not (self.run.cache.has(f"shards/{key}") and is_cached(key))
         }
         # A GPU finishes a shard at once, so the decoders must be whole shards ahead to stay busy.
         depth = 1 if self.run.device.type == "cpu" else 4
         ahead = max(1, min(128 * depth, int(_DECODED_AHEAD_SECONDS * depth / max(self._longest, 1))))
-        decoded = read_ahead(
-            self.dataset.decode, (entry.utterance for group in needed.values() for entry in group), ahead
-        )
-        for key, group in self._plan:
+        utterances = (entry.utterance for group in needed.values() for entry in group)
+        decoded = read_ahead(self.dataset.decode, utterances, ahead)
+        for key, group in self.plan:
             yield Shard(self, key, group, list(islice(decoded, len(group))) if key in needed else None)
 
     def collect(
@@ -125,11 +132,11 @@ class Shards:
         # Given enough shards and memory, each core takes whole shards, from decoding to writing.
         workers = worker_count(device)
         fits = workers * _BYTES_PER_SECOND * (BATCH_SECONDS + self._longest) < budget_bytes(device) / 2
-        with console.stage(f"{stage}, {self.dataset.name}", sum(len(group) for _, group in self._plan)):
-            if workers > 1 and fits and len(self._plan) >= 2 * workers:
-                done = map_blocks(lambda planned: process(Shard(self, *planned)), self._plan, device)
+        with console.stage(f"{stage}, {self.dataset.name}", sum(len(group) for _, group in self.plan)):
+            if workers > 1 and fits and len(self.plan) >= 2 * workers:
+                done = map_blocks(lambda planned: process(Shard(self, *planned)), self.plan, device)
             else:
-                done = map(process, self.own(is_cached))
+                done = map(process, self.in_turn(is_cached))
             for result, causes, count in done:
                 results.append(result)
                 problems |= causes
@@ -147,17 +154,32 @@ class Shards:
         usable = [position for position in self._order if entries[position].utterance.id not in problems]
         ordered = sorted(usable)
         owners = torch.tensor([position for position in usable for _ in range(1 + len(entries[position].copies))])
-        return [entries[position] for position in ordered], slice(None) if ordered == usable else owners.argsort(
-            stable=True
-        )
+        rows = slice(None) if ordered == usable else owners.argsort(stable=True)
+        return [entries[position] for position in ordered], rows
+
+
+def row_count(entries: Sequence[Entry]) -> int:
+    """Of utterances and their copies."""
+    return sum(1 + len(entry.copies) for entry in entries)
+
+
+def _in_rounds(dataset: Dataset) -> list[int]:
+    """Positions, in rounds that are each a random sample of the recordings. A recording's segments stay together."""
+    sources, rounds = [utterance.source for utterance in dataset.utterances], row_count(dataset.entries) // _ROUND_ROWS
+    draws = iter((seeded_permutation(0, len(sources)) % max(1, rounds)).tolist())
+    round_of = defaultdict[object, int](draws.__next__)
+    return sorted(
+        by_recording(dataset.utterances),
+        key=lambda position: round_of[source.path if isinstance(source := sources[position], Clip) else position],
+    )
 
 
 def require_one_extractor(system: IVectorSystem | None, utterances: Iterable[Utterance]) -> str | None:
     """Of the model and of all vectors that `extract` wrote. Its digest is returned, where any of them names it."""
     examples = {u.source.extractor: u for u in utterances if isinstance(u.source, Embedding) and u.source.extractor}
     expected, owner = system and system.info.get("embeddings_extractor"), "the model's"
-    if examples and system and not reads_embeddings(system):
-        expected = embedder_fingerprint(system)
+    if examples and system and not extraction.reads_embeddings(system):
+        expected = extraction.embedder_fingerprint(system)
     for extractor, utterance in examples.items():
         if not expected:
             expected, owner = extractor, f"that of {utterance.origin}"
@@ -202,39 +224,102 @@ def sample_frames(dataset: Dataset, analyzer: Analyzer, count: int, seed: int) -
         ]
         return [torch.cat(column) for column in zip(*drawn, strict=True)]
 
-    samples, problems = Shards(dataset, dataclasses.replace(analyzer, measures_band=False)).collect(
-        "features for the UBM", draw
-    )
+    shards = Shards(dataset, dataclasses.replace(analyzer, measures_band=False))
+    samples, problems = shards.collect("features for the UBM", draw)
     require_mostly_usable(dataset.name, len(dataset.entries) - len(problems), problems)
     return {f.identity: seeded_sample(seed, rows, count) for f, rows in zip(analyzer.frontends, samples, strict=True)}
 
 
-class CachedStatistics:
-    """Of a dataset, under each extractor's UBM. They are computed once, and then stream from the cache."""
+class _Summaries:
+    """What embedders make of each shard, from the cache or else from the audio.
 
-    def __init__(self, dataset: Dataset, extractors: Sequence[Embedder], detector: SpeechDetector | None) -> None:
-        self.shards, self._extractors = Shards(dataset, embedder_analyzer(extractors, detector)), extractors
+    For training, first-order statistics are rounded to 16 bits. So are fresh ones, since a resumed run reads those.
+    """
+
+    def __init__(self, run: Run, for_training: bool) -> None:
+        self.run, self.is_compact = run, for_training and run.precision != "exact"
+        self.precision = run.precision if for_training else scoring_precision(run.device)
+
+    def name(self, kind: str, shard_key: str, identity: str) -> str:
+        return f"{kind}/{digest(shard_key, identity, self.precision, self.is_compact)}"
+
+    def has(self, shard_key: str, embedder: Embedder) -> bool:
+        return self.run.cache.has(self.name("statistics", shard_key, embedder.summary_identity))
+
+    def row_bytes(self, shapes: Iterable[Sequence[int]]) -> int:
+        """Of one utterance's statistics under UBMs of these shapes [C, D]."""
+        return sum(components * (4 + dimension * (2 if self.is_compact else 4)) for components, dimension in shapes)
+
+    def of(self, shard: Shard, embedders: Sequence[Embedder], keep: bool) -> list[Any]:
+        """With `keep`, new statistics are fit for training and are cached."""
+        cache, sums = self.run.cache, {}
+        names = [self.name("statistics", shard.key, embedder.summary_identity) for embedder in embedders]
+        for name in set(names):
+            if entry := cache.get(name):
+                tensors = {key: send(tensor, self.run.device) for key, tensor in entry.tensors.items()}
+                cache.hold(name, CacheEntry(tensors))
+                sums[name] = from_tensors(tensors)
+        if missing := {name: embedder for name, embedder in zip(names, embedders, strict=True) if name not in sums}:
+            with precision(self.precision):
+                sums |= zip(missing, summaries(shard.batch, list(missing.values()), keep), strict=True)
+        for name in (name for name in missing if isinstance(sums[name], Statistics)):
+            if self.is_compact:
+                sums[name] = dataclasses.replace(sums[name], first=sums[name].first.bfloat16())
+            if keep:
+                cache.put(name, CacheEntry(as_tensors(sums[name])))
+        return [sums[name] for name in names]
+
+
+def require_cache_room(dataset: Dataset, shapes: Sequence[tuple[int, int]], options: SubspaceOptions) -> None:
+    """Refuse, before the UBMs [C, D] are trained, a cache that cannot fit. What is in it may be this run's own."""
+    cache, rows, rank = dataset.run.cache, row_count(dataset.entries), options.rank or 1
+    sampled = min(rows, options.utterances_per_dimension * rank)
+    needed = sampled * _Summaries(dataset.run, True).row_bytes(shapes) + 4 * rows * rank * len(shapes)
+    needed -= cache.size_of("statistics") + cache.size_of("vectors")
+    cache.require_room(needed, f"the statistics and vectors of {dataset.name}")
+
+
+class CachedStatistics:
+    """What T is trained on: of a sample of a dataset, under each extractor's UBM. They stream from the cache."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        extractors: Sequence[Embedder],
+        detector: SpeechDetector | None,
+        options: SubspaceOptions | None = None,
+    ) -> None:
+        """The sample's size follows the rank of the extractors, or that of the `options` if they have none yet."""
+        options = options or SubspaceOptions()
+        rank = max(extractor.dimension for extractor in extractors) or options.rank or math.inf
+        self.shards = Shards(dataset, embedder_analyzer(extractors, detector), options.utterances_per_dimension * rank)
+        self._extractors, self._summaries = extractors, _Summaries(dataset.run, for_training=True)
 
     def compute(self) -> "CachedStatistics":
-        dataset, cache = self.shards.dataset, self.shards.run.cache
+        dataset, run = self.shards.dataset, self.shards.run
 
-        def missing(key: str) -> list[Embedder]:
-            return [extractor for extractor in self._extractors if not cache.has(_statistics_name(key, extractor))]
+        def missing(key: str) -> list[Any]:
+            return [extractor for extractor in self._extractors if not self._summaries.has(key, extractor)]
 
         def keep(shard: Shard) -> list[Items]:
-            _summaries(self.shards, shard, missing(shard.key), keep=True)
+            self._summaries.of(shard, missing(shard.key), keep=True)
             return []
 
+        needed = sum(
+            row_count(entries) * self._summaries.row_bytes(view.ubm.means.shape for view in missing(key))
+            for key, entries in self.shards.plan
+        )
+        run.cache.require_room(sum(run.world.gather(needed)), f"the statistics of {dataset.name}")
         _, problems = self.shards.collect("statistics", keep, lambda key: not missing(key))
-        require_mostly_usable(dataset.name, len(dataset.entries) - len(problems), problems)
+        require_mostly_usable(dataset.name, self.shards.utterance_count - len(problems), problems)
         return self
 
     def of(self, extractor: Embedder, without: Collection[str] = ()) -> Rereadable[Statistics]:
         """This process's part, without the utterances of some ids."""
 
         def batches() -> Iterator[Statistics]:
-            for shard in self.shards.own(lambda key: self.shards.run.cache.has(_statistics_name(key, extractor))):
-                (statistics,) = _summaries(self.shards, shard, [extractor], keep=True)
+            for shard in self.shards.in_turn(lambda key: self._summaries.has(key, extractor)):
+                (statistics,) = self._summaries.of(shard, [extractor], keep=True)
                 unusable = shard.outcome()[1] if without else {}
                 usable = [entry for entry in shard.entries if entry.utterance.id not in unusable]
                 kept = [entry.utterance.id not in without for entry in usable for _ in range(1 + len(entry.copies))]
@@ -255,21 +340,24 @@ def embed_dataset(
         return _embedded(dataset.entries, Embeddings.of_vectors(dataset.vectors(), embedders))
     analyzer = dataclasses.replace(embedder_analyzer(embedders, detector), speech_check=speech_check)
     shards, run, identities = Shards(dataset, analyzer), dataset.run, [embedder.identity for embedder in embedders]
+    # The compared systems store the statistics of their training audio, so those are not rounded.
+    summarizer = _Summaries(run, dataset.for_training and all(embedder.dimension for embedder in embedders))
+    keep = run.shares_cache and row_count(dataset.entries) <= _MOST_SHARED_ROWS
 
     def vectors_name(key: str, index: int) -> str:
-        return f"vectors/{digest(key, identities[index])}"
+        return summarizer.name("vectors", key, identities[index])
 
     def is_cached(key: str) -> bool:
-        names = ((vectors_name(key, index), _statistics_name(key, view)) for index, view in enumerate(embedders))
-        return all(any(map(run.cache.has, either)) for either in names)
+        return all(run.cache.has(vectors_name(key, i)) or summarizer.has(key, view) for i, view in enumerate(embedders))
 
     def embed(shard: Shard) -> list[Items]:
         entries = [run.cache.get(vectors_name(shard.key, index)) for index in range(len(embedders))]
         items: list[Any] = [entry and send(entry.tensors["vectors"].clone(), run.device) for entry in entries]
         missing = [index for index, entry in enumerate(entries) if entry is None]
-        sums = _summaries(shards, shard, [embedders[index] for index in missing], keep=run.shares_cache)
+        sums = summarizer.of(shard, [embedders[index] for index in missing], keep)
         for index, summary in zip(missing, sums, strict=True):
-            items[index] = embedders[index].finish(summary)
+            with precision(summarizer.precision):
+                items[index] = embedders[index].finish(summary)
             if isinstance(items[index], Tensor):
                 run.cache.put(vectors_name(shard.key, index), CacheEntry({"vectors": items[index]}))
         return [shard.outcome()[0], *items]
@@ -299,14 +387,14 @@ def embed_for(
         require_one_extractor(systems[-1], dataset.utterances)
         corpora = [embed_dataset(dataset, system.embedders, None) for system in systems]
     else:
-        wanted = [[*measures_of(system), *checks] for system in systems]
+        wanted = [[*extraction.measures_of(system), *checks] for system in systems]
         distinct = {measure.identity: measure for measures in wanted for measure in measures}
         dataset.warn_if_narrow(systems[-1])
         joint = embed_dataset(dataset, list(distinct.values()), systems[0].detector, speech_check=speech_check)
         items, corpora = dict(zip(distinct, joint.embeddings.items, strict=True)), []
         for system, measures in zip(systems, wanted, strict=True):
             measured = dataclasses.replace(joint.embeddings, items=[items[measure.identity] for measure in measures])
-            corpora.append(joint._replace(embeddings=routed(system, measured)))
+            corpora.append(joint._replace(embeddings=extraction.routed(system, measured)))
     if not systems[0].gender_dependent:
         return corpora
     genders = [utterance.gender for utterance in corpora[0].utterances]
@@ -316,7 +404,7 @@ def embed_for(
 def vectors_of(system: IVectorSystem, dataset: Dataset) -> tuple[list[Utterance], Tensor]:
     """The usable utterances, and what `system.embed` gives for them."""
     dataset.warn_if_narrow(system)
-    corpus = embed_dataset(dataset, vector_embedders(system), system.detector)
+    corpus = embed_dataset(dataset, extraction.vector_embedders(system), system.detector)
     return corpus.utterances, torch.cat(corpus.embeddings.items, 1)
 
 
@@ -327,31 +415,6 @@ def check_audio(dataset: Dataset, thorough: bool = False) -> None:
         Shards(dataset, listener).collect("listening", lambda shard: [])
     elif dataset.kind != "embeddings":
         list(dataset.map_recordings(f"checking {dataset.name}", lambda recording: None, torch.device("cpu")))
-
-
-def _summaries(shards: Shards, shard: Shard, embedders: Sequence[Embedder], keep: bool) -> list[Any]:
-    """From the cache, or else from the audio. With `keep`, new statistics are fit for training and are cached."""
-    cache, sums = shards.run.cache, {}
-    names = [_statistics_name(shard.key, embedder) for embedder in embedders]
-    for name in set(names):
-        if entry := cache.get(name):
-            tensors = {key: send(tensor, shards.run.device) for key, tensor in entry.tensors.items()}
-            cache.hold(name, CacheEntry(tensors))
-            sums[name] = from_tensors(tensors)
-    if missing := {name: embedder for name, embedder in zip(names, embedders, strict=True) if name not in sums}:
-        for name, summary in zip(missing, summaries(shard.batch, list(missing.values()), keep), strict=True):
-            sums[name] = summary
-            if keep and isinstance(summary, Statistics):
-                cache.put(name, CacheEntry(as_tensors(summary)))
-    return [sums[name] for name in names]
-
-
-def _statistics_name(shard_key: str, embedder: Embedder) -> str:
-    return f"statistics/{digest(shard_key, embedder.summary_identity)}"
-
-
-_HOP_MS, _FRAME_MS = 10, 25  # of the features that Kaldi's acoustic models read, whatever the system's own are
-_BLOCK_SECONDS = 60
 
 
 def online_vectors(

@@ -15,7 +15,7 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.memory import budget_bytes, choose_device, giving_way, is_out_of_memory, memory_budget
 from ivector_torch.core.model import Model
 from ivector_torch.core.options import Positive, option_set
-from ivector_torch.core.precision import full_precision
+from ivector_torch.core.precision import Precision, fastest_rounding, full_precision, precision, precision_in_force
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.io.atomic import require_outside_models
 from ivector_torch.runs.cache import Cache, DeviceCache, Entry, digest
@@ -32,6 +32,8 @@ class RunOptions:
     cache: str | None = None  # a folder in which runs share statistics, vectors and checkpoints
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     memory: Positive | None = None  # GB of working memory per process. None: most of the device's
+    # of the largest products. auto: TF32 on CUDA, and bfloat16 in training on a processor that has it. exact: float32
+    precision: Precision = "auto"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Run:
     cache: Cache
     shares_cache: bool  # with other runs, so that even what this one reads once is kept
     console: Console
+    precision: Precision  # of training; never "auto"
 
     def iterate(
         self,
@@ -55,7 +58,7 @@ class Run:
 
         `before` runs first, outside the stage, unless everything is cached.
         """
-        name, console = f"checkpoints/{digest(key, iterations)}", self.console
+        name, console = f"checkpoints/{digest(key, iterations, self.precision)}", self.console
         if entry := self.cache.get(name):  # copied, since Windows cannot replace a file that is mapped
             entry = Entry({key: tensor.clone() for key, tensor in entry.tensors.items()}, entry.notes)
         # Only if every process sees the same checkpoint may they skip the same steps.
@@ -69,7 +72,7 @@ class Run:
                 console.say(f"  cached    {stage}")
                 return model
         before()
-        with console.stage(stage, iterations - len(objectives)):
+        with console.stage(stage, iterations - len(objectives)), precision(self.precision):
             while model is None or len(objectives) < iterations:
                 model = start() if model is None else step(model, observe)
                 if self.world.leads:
@@ -121,6 +124,7 @@ def start_run(options: RunOptions, own_cache: Path | None, verbose: bool, world:
         if options.memory:
             stack.enter_context(memory_budget(options.memory))
         stack.enter_context(full_precision())
+        stack.enter_context(precision("auto" if options.precision == "bfloat16" else options.precision))  # of scoring
         console, cache = Console(quiet=not (verbose and world.leads)), Cache(shared or own_cache)
         if device.type == "cuda":
             cache = DeviceCache(cache.folder, device, budget_bytes(device) // 2)
@@ -129,10 +133,27 @@ def start_run(options: RunOptions, own_cache: Path | None, verbose: bool, world:
             stack.callback(cache.give_way)
             console.wait = cache.flush
         try:
-            yield Run(device, world, cache, shared is not None, console)
+            yield Run(
+                device,
+                world,
+                cache,
+                shared is not None,
+                console,
+                _training_precision(options, device, own_cache, world),
+            )
             console.wait()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             keys = "memory=, ubm.components or tv.rank" if own_cache else "memory="
             raise InputError(f"{device} ran out of memory; lower {keys}. {error}") from None
+
+
+def _training_precision(options: RunOptions, device: torch.device, own_cache: Path | None, world: World) -> Precision:
+    """Unless one was chosen, that of the first run in this folder: so it resumes to the same model on any node."""
+    if (chosen := precision_in_force("auto") if options.precision == "auto" else options.precision) != "auto":
+        return chosen
+    record = Cache(own_cache if world.leads else None)
+    if not (entry := record.get("precision")):
+        record.put("precision", entry := Entry({}, fastest_rounding(device)))
+    return world.gather(entry.notes)[0]

@@ -1,5 +1,6 @@
 """Training T: starting points, and the E and M steps. Numbers in brackets are equations of docs/method.md."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
@@ -11,11 +12,12 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import fitting, identity, seeded_normal, whitener
 from ivector_torch.core.memory import allocate, shrinking
 from ivector_torch.core.options import Count, Natural, NonNegative, Positive, option_set
+from ivector_torch.core.precision import Rounding
 from ivector_torch.core.spans import spans
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.gmm import Aligner
 from ivector_torch.gmm.statistics import Statistics, merged
-from ivector_torch.kernels.products import add_outer, matmul, project
+from ivector_torch.kernels.products import add_outer, as_factor, matmul, project
 from ivector_torch.tv.subspace import Subspace
 
 Batches = Statistics | Iterable[Statistics]  # read once per iteration, so not a generator
@@ -36,6 +38,8 @@ class SubspaceOptions:
     min_count: Positive = 10.0  # a Gaussian with fewer frames keeps its T and Σ
     # iterative, concat and combined: the source's T weighs as so many frames per Gaussian and rank. 0: as published
     damping: NonNegative = 100.0
+    # T is trained on a sample of at most so many utterances and copies for each of its dimensions
+    utterances_per_dimension: Count = 250
 
     @property
     def iteration_count(self) -> int:
@@ -50,12 +54,17 @@ class SubspaceOptions:
 
 
 class SubspaceAccumulator:
-    """The sums of an E-step under one subspace. They add over batches and processes."""
+    """The sums of an E-step under one subspace. They add over batches and processes.
+
+    With the subspace's principal `axes`, the products are rounded, and the sums are those of w @ axes.
+    """
 
     @fitting
-    def __init__(self, subspace: Subspace) -> None:
+    def __init__(self, subspace: Subspace, axes: Tensor | None = None) -> None:
         components, dimension, rank = subspace.matrix.shape
-        self.subspace = subspace
+        self.subspace, self.axes = subspace, axes
+        self._rounding: Rounding = "float32" if axes is None else subspace.rounding
+        self._rotated = subspace if axes is None else subspace.rotated(axes)
         # Σ_u N_uc E[w wᵀ], and as one more row Σ_u E[w wᵀ]
         self.moments = subspace.matrix_form.zeros(components + 1, rank, subspace.matrix)
         self.cross = allocate(subspace.matrix, rank, components, dimension).zero_()  # Σ_u E[w] F_ucᵀ
@@ -72,10 +81,10 @@ class SubspaceAccumulator:
         statistics = statistics.to(self.cross.device)
         for span in spans(len(statistics), self.subspace.batch_size):
             batch = statistics[span]
-            means, evidence, second_moments = self.subspace.posterior(batch, second_moments=True)
+            means, evidence, second_moments = self._rotated.posterior(batch, True, self._rounding)
             assert second_moments is not None
-            self.moments.add_weighted_sums(pad(batch.counts.to(means), (0, 1), value=1), second_moments)
-            add_outer(self.cross, batch.first.to(means), means)
+            self.moments.add_weighted_sums(pad(batch.counts.to(means), (0, 1), value=1), second_moments, self._rounding)
+            add_outer(self.cross, batch.first, means, self._rounding)
             self.evidence += evidence.sum(dtype=torch.float64)
             del second_moments  # or two batches of them would be alive at once
         self.counts += statistics.counts.sum(0, dtype=torch.float64)
@@ -88,6 +97,7 @@ class SubspaceAccumulator:
     @fitting
     def add_prior(self, prior: Subspace, counts: Tensor) -> None:
         """Add, after `reduce`, what counts [C] of frames from `prior` would give on average: there E[w wᵀ] = I."""
+        prior = prior if self.axes is None else shrinking(prior.rotated)(self.axes)
         self.second += counts[:, None] * shrinking(lambda: prior.variances + prior.matrix.square().sum(2))()
         self.moments.add_identity(pad(counts, (0, 1))[:, None])
         self.cross.addcmul_(counts[:, None], prior.matrix.permute(2, 0, 1))
@@ -95,6 +105,7 @@ class SubspaceAccumulator:
 
     @fitting
     def reduce(self, world: World) -> None:
+        self._rotated.forget_derived()
         world.add(self.moments.storage, self.cross, self.totals)
 
     @property
@@ -121,12 +132,11 @@ class SubspaceAccumulator:
     def _solve(self, options: SubspaceOptions, share: range) -> tuple[Tensor, Tensor]:
         """The new T and Σ of a share of the Gaussians, and zeros for the others."""
         old, part = self.subspace, slice(share.start, share.stop)
-        rescaling = self.minimum_divergence() if options.minimum_divergence else None
         matrix, variances = allocate(old.matrix, *old.matrix.shape), torch.zeros_like(old.variances)
         matrix[: part.start], matrix[part.stop :] = 0, 0
         if share:
             # T_c = (Σ_u F_uc E[w]ᵀ) (Σ_u N_uc E[w wᵀ])⁻¹ (7)
-            solution = self.moments[part].solve_rows(self.cross[:, part].permute(1, 2, 0), rescaling, out=matrix[part])
+            solution = self.moments[part].solve_rows(self.cross[:, part].permute(1, 2, 0), out=matrix[part])
             # Σ_c = (Σ_u S_uc − diag((Σ_u F_uc E[w]ᵀ) T_cᵀ)) / Σ_u N_uc (8)
             residual = (self.second[part] - solution.quadratic_forms) / self.counts[part, None]
             floored = residual.to(matrix.dtype).maximum(options.variance_floor * old.ubm_variances[part])
@@ -134,8 +144,10 @@ class SubspaceAccumulator:
             updated = solution.definite & (self.counts[part] >= options.min_count)
             variances[part] = floored.where(updated[:, None] & options.update_variances, old.variances[part])
             starved = part.start + (~updated).nonzero()[:, 0]
-            matrix[starved] = old.matrix[starved] if rescaling is None else old.matrix[starved] @ rescaling
-        return matrix, variances
+            matrix[starved] = self._rotated.matrix[starved]
+        squares = [] if self.axes is None else [self.axes.T]  # back to the subspace's own axes
+        squares += [self.minimum_divergence()] if options.minimum_divergence else []
+        return _times(matrix, functools.reduce(torch.mm, squares)) if squares else matrix, variances
 
     def minimum_divergence(self, prior_utterances: float = 0) -> Tensor:
         """chol(mean_u E[w wᵀ]): multiplying T by it returns the prior of w to N(0, I) (10).
@@ -143,6 +155,7 @@ class SubspaceAccumulator:
         The mean also counts `prior_utterances` with E[w wᵀ] = I.
         """
         total = self.moments[-1:].dense()[0].double()
+        total = total if self.axes is None else self.axes.double() @ total @ self.axes.double().T
         mean = (total + prior_utterances * identity(len(total), total)) / (self.utterances + prior_utterances)
         return torch.linalg.cholesky_ex(mean).L.to(self.cross.dtype)
 
@@ -163,9 +176,7 @@ def refine_subspace(
     options = options or SubspaceOptions()
     _require_rereadable(statistics)
     for _ in range(options.iteration_count):
-        accumulator = _e_step(subspace, statistics)
-        subspace.forget_derived()
-        accumulator.reduce(world)
+        accumulator = _e_step(subspace, statistics, world)
         objective = accumulator.objective
         if prior:
             accumulator.add_prior(*prior)
@@ -180,16 +191,27 @@ def refine_subspace(
 def rescale_subspace(
     subspace: Subspace, statistics: Batches, prior_utterances: float, world: World = ALONE
 ) -> Subspace:
-    """The minimum-divergence step alone: the same directions, with the spread that `statistics` show along them."""
-    accumulator = _e_step(subspace, statistics)
-    accumulator.reduce(world)
-    rescaled = shrinking(lambda: subspace.matrix @ accumulator.minimum_divergence(prior_utterances))
-    return subspace.replace(matrix=rescaled())
+    """The minimum-divergence step alone. The i-vectors keep their axes, and get the prior that `statistics` show."""
+    root = _e_step(subspace, statistics, world).minimum_divergence(prior_utterances)
+    return subspace.replace(matrix=shrinking(_times)(subspace.matrix, root), readout=subspace.read_out(root.T))
+
+
+def _e_step(subspace: Subspace, statistics: Batches, world: World) -> SubspaceAccumulator:
+    """The sums of all processes."""
+    if subspace.rounding != "float32":
+        world.add(axes := shrinking(subspace.principal_axes)() * world.leads)  # other hardware finds other eigenvectors
+        (accumulator := _accumulate(subspace, statistics, axes)).reduce(world)
+        total = accumulator.moments[-1:]  # nearly singular if there are a few long recordings and a high rank
+        if total.solve(axes[:1]).tolerates_rounding(total.diagonal()):
+            return accumulator
+        del accumulator, total
+    (accumulator := _accumulate(subspace, statistics, None)).reduce(world)
+    return accumulator
 
 
 @shrinking
-def _e_step(subspace: Subspace, statistics: Batches) -> SubspaceAccumulator:
-    accumulator = SubspaceAccumulator(subspace)
+def _accumulate(subspace: Subspace, statistics: Batches, axes: Tensor | None) -> SubspaceAccumulator:
+    accumulator = SubspaceAccumulator(subspace, axes)
     for batch in merged(statistics, subspace.batch_size):
         accumulator.add(batch)
     return accumulator
@@ -228,14 +250,16 @@ def spectral_subspace(start: Subspace, statistics: Batches, world: World = ALONE
 def _power_step(start: Subspace, directions: Tensor, statistics: Batches) -> tuple[Tensor, Tensor, Tensor]:
     """One process's sums: the image [R, C, D] of the directions [C, D, R], their energy [R, R], and the shares [C]."""
     scale, like = start.variances.rsqrt()[..., None], start.matrix
-    basis = _orthonormal(directions.contiguous() * scale).mul_(scale)
+    basis = as_factor(_orthonormal(directions.contiguous() * scale).mul_(scale), rounding := start.rounding)
     image, energy = like.new_zeros(start.rank, *start.variances.shape), like.new_zeros(start.rank, start.rank)
     shares = like.new_zeros(len(like))  # Σ_u N_uc² / (N_uc + r)
+    first = basis.new_empty(0)  # one buffer for all batches
     for batch in merged(statistics, start.batch_size):
-        counts, first = batch.counts.to(like), batch.first.to(like)
-        weights = (counts + _RELEVANCE).rsqrt()[..., None]
-        latent = project(first, weights, basis)
-        add_outer(image, first, latent, weights)
+        counts = batch.counts.to(like)
+        weights = (counts + _RELEVANCE).rsqrt().to(basis)[..., None]
+        first = first.resize_(batch.first.shape).copy_(weights).mul_(batch.first.to(basis))  # faster than broadcasting
+        latent = project(first, None, basis, rounding)
+        add_outer(image, first, latent, rounding)
         energy += latent.T @ latent
         shares += (counts.square() / (counts + _RELEVANCE)).sum(0)
     return image, energy, shares

@@ -12,6 +12,7 @@ import torch
 from helpers import ROOT
 
 from ivector_torch.core.linalg import kernel
+from ivector_torch.core.precision import tensor_cores
 
 BACKENDS = torch.backends
 FLAGS = BACKENDS.cuda.matmul, BACKENDS.mkldnn.matmul, BACKENDS.cudnn.conv, BACKENDS.cudnn.rnn
@@ -109,3 +110,17 @@ def test_a_command_turns_off_a_containers_tf32_before_torch_reads_it():
     environment = os.environ | dict.fromkeys(names, "1")
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment, text=True)
     assert printed.split() == ["False", "0", "0"]
+
+
+def test_tensor_cores_never_round_another_threads_products(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+
+    @kernel
+    def allowed():
+        with tensor_cores():
+            return BACKENDS.cuda.matmul.allow_tf32
+
+    before = all_flags()
+    with ThreadPoolExecutor(1) as other:
+        assert allowed() and not kernel(lambda: other.submit(allowed).result())()
+    assert all_flags() == before

@@ -37,8 +37,8 @@ def test_batches_shrink_when_memory_runs_out_and_nothing_is_counted_twice(monkey
     )
     room = 40
 
-    def cramped(self, weights, matrices):
-        accumulate(self, weights, matrices)
+    def cramped(self, weights, *arguments):
+        accumulate(self, weights, *arguments)
         if len(weights) > room:
             raise torch.OutOfMemoryError
 

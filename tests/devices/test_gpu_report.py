@@ -32,7 +32,7 @@ def command_in_this_process(name, *keys, **paths):
     [
         ("machine", "| GPU | a pretended GPU, 16 GB; 2 in the node |"),
         ("agreement", "; 0 decisions change | yes |"),
-        ("targets", "times real time | 100,000 |"),
+        ("targets", "times real time | 100,000 | 0.0000 | yes |"),
         ("stages", "| m_step, per iteration |"),
         ("job", "; statistics "),
     ],

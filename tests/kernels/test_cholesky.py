@@ -33,8 +33,8 @@ def packed(request):
     return pack
 
 
-def solved(batch, right, lower=None):
-    return batch.solve_rows(right.mT, lower, torch.empty_like(right.mT, memory_format=torch.contiguous_format))
+def solved(batch, right):
+    return batch.solve_rows(right.mT, torch.empty_like(right.mT, memory_format=torch.contiguous_format))
 
 
 # The last rank is large enough for products to be cut into pieces.
@@ -42,14 +42,13 @@ def solved(batch, right, lower=None):
 @pytest.mark.parametrize("sides", [1, 5, 16, 39])
 def test_every_result_matches_float64(rank, sides, packed, device):
     matrices, right = systems(device, rank, sides)
-    inverse, lower = np.linalg.inv(array(matrices)), torch.randn(rank, rank, device=device).tril()
+    inverse = np.linalg.inv(array(matrices))
     solution = inverse @ array(right)
     found, batch = solved(packed(matrices), right), packed(matrices)
     assert found.definite.all()
     close(found.values.mT, solution)
     close(found.quadratic_forms, (solution * array(right)).sum(1))
-    assert np.allclose(array(found.half_log_determinants), np.linalg.slogdet(array(matrices))[1] / 2, atol=1e-3)
-    close(solved(batch, right, lower).values, solution.swapaxes(1, 2) @ array(lower))
+    assert np.allclose(array(found.pivots.log().sum(1)), np.linalg.slogdet(array(matrices))[1] / 2, atol=1e-3)
     close(batch.solve(right[..., 0], into_second_moments=True).values, solution[..., 0])
     close(batch.dense(), inverse + solution[..., :1] @ solution[..., :1].swapaxes(1, 2))
 
