@@ -15,12 +15,13 @@ from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import block_size, send, send_all
 from ivector_torch.core.model import require
-from ivector_torch.core.options import Count, NonNegative, option_set
+from ivector_torch.core.options import Count, NonNegative, option_set, validate
 from ivector_torch.core.spans import spans
 from ivector_torch.frontend import padded
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count
 from ivector_torch.frontend.filters import dct_matrix, filter_bank, frame_spectra
 from ivector_torch.frontend.frontend import BaseFrontend, speech_at
+from ivector_torch.frontend.mfcc import FrontendOptions
 from ivector_torch.frontend.padded import PaddedFrames
 from ivector_torch.kernels.products import matmul
 
@@ -68,6 +69,38 @@ class KaldiFrontendOptions:
     delta_order: Annotated[int, Field(ge=0, le=3)] = 2
     delta_window: Annotated[int, Field(ge=1, le=100)] = 2
     cmn_window: Annotated[int, Field(ge=0, le=10**9)] = 300  # 0: none
+
+    @staticmethod
+    def of(options: FrontendOptions) -> "KaldiFrontendOptions":
+        """For `frontend.kind=kaldi`. What those keys do not set is as in Kaldi's VoxCeleb recipe."""
+        usual, rate = FrontendOptions(), options.sample_rate or 16000
+        for key in ("scale", "denoise", "drop_quietest", "speech_margin_db", "hangover"):
+            if getattr(options, key) != getattr(usual, key):
+                raise InputError(f"frontend.{key}: Kaldi's front end has no such option")
+        if options.normalize not in ((), ("sliding_mean",)):
+            raise InputError("frontend.normalize: Kaldi's front end takes [sliding_mean] or []")
+        if not options.low_hz < (high_hz := options.high_hz or 0.95 * rate / 2) <= rate / 2:
+            raise InputError(f"frontend.low_hz and frontend.high_hz must give a band below {rate / 2:g} Hz")
+        mfcc = {
+            "sample_frequency": rate,
+            "frame_length": options.frame_ms,
+            "frame_shift": options.hop_ms,
+            "preemphasis_coefficient": options.preemphasis,
+            "snip_edges": False,
+            "num_mel_bins": options.mel_bands,
+            "low_freq": options.low_hz,
+            "high_freq": high_hz,
+            "num_ceps": options.cepstra,
+            "energy_floor": 1.0,  # stands in for the dither, which keeps digital silence from lowering the threshold
+        }
+        return KaldiFrontendOptions(
+            statics=options.cepstra,
+            mfcc=validate(KaldiMfccOptions, mfcc),
+            vad=KaldiVadOptions(vad_energy_threshold=5.5) if options.detect_speech else None,
+            delta_order=options.deltas,
+            delta_window=options.delta_window,
+            cmn_window=options.window if options.normalize else 0,
+        )
 
     @property
     def dimension(self) -> int:
