@@ -10,5 +10,8 @@ hydra:
     dir: .
   sweep:
     dir: ${sweep_folder:${oc.select:out,null}}
+  callbacks:
+    sweep:
+      _target_: ivector_torch.commands.sweep.Sweep
   job:
     chdir: false

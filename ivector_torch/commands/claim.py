@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import hashlib
 import json
-import re
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -28,8 +27,7 @@ if TYPE_CHECKING:  # `evaluate` starts without torch
     from ivector_torch.model.system import IVectorSystem
 
 MODEL, RECORD, LOCK = "model", ".results.json", ".lock"
-_NAME = re.compile(r"(\w+/)?(?!\.\.?$)[^/\\:]+")  # a file in the folder or in a subfolder, and never outside
-_REMEDY = "Choose another out=, or add overwrite=true"
+REMEDY = "Choose another out=, or add overwrite=true"
 
 
 @option_set
@@ -142,13 +140,13 @@ class OutputFolder(ExitStack):
         if self._overwrite:
             return outdated
         if other_model:
-            raise InputError(f"{self.path / MODEL}: holds a model of other data or options. {_REMEDY}")
+            raise InputError(f"{self.path / MODEL}: holds a model of other data or options. {REMEDY}")
         # A run also owns what it wrote before it was given data to evaluate on, when the model was its fingerprint.
         its = {entry[:2] for entry in recorded if entry.fingerprint in (claim.fingerprint, claim.model)}
         if others := [name for name in outdated if (name, file_checksum(self.path / name)) not in its]:
             raise InputError(
                 f"out={self.path}: would replace or remove {first_few(others)}, which this command did not write from "
-                f"these inputs. {_REMEDY}"
+                f"these inputs. {REMEDY}"
             )
         return outdated
 
@@ -178,10 +176,10 @@ class OutputFolder(ExitStack):
         return followed(self.path / name) in {followed(Path(path).expanduser()) for path in self._claim.reads if path}
 
     def _recorded(self) -> list[Written]:
-        """Without a readable record, every file counts as someone else's."""
+        """Without a readable record, every file counts as someone else's. No entry leads out of the folder."""
         try:
             entries = [Written(**entry) for entry in json.loads((self.path / RECORD).read_bytes())]
-            return [entry for entry in entries if _NAME.fullmatch(entry.name)]
+            return [entry for entry in entries if not (Path(entry.name).anchor or ".." in Path(entry.name).parts)]
         except (FileNotFoundError, ValueError, TypeError):
             return []
 

@@ -1,6 +1,5 @@
 """The command line: Hydra composes the keys, the options validate them, and mistakes end in a short message."""
 
-import contextlib
 import dataclasses
 import difflib
 import inspect
@@ -12,7 +11,7 @@ import sys
 import textwrap
 import typing
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +23,16 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from ivector_torch.core.errors import InputError, printable
+from ivector_torch.commands.outputs import short_errors
+from ivector_torch.commands.sweep import run_sweep_job
+from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import CONF, validate
-from ivector_torch.io.atomic import new_run_folder, require_outside_models, require_writable
+from ivector_torch.io.atomic import new_run_folder
 
 _KEY_WIDTH, _PAGE_WIDTH = 36, 120
 _CONFIG_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"}
 _READ_AS_TYPED = re.compile(r"[A-Za-z./][\w./-]*", re.ASCII)
-_SETTING_KEYS = ("out", "cache", "device", "memory", "overwrite")  # they do not decide a result
 
 
 def run_command(name: str, command: Any) -> None:
@@ -44,27 +43,24 @@ def run_command(name: str, command: Any) -> None:
         return
     register_defaults(name, schema)
     sys.argv[1:] = [_quoted_if_unambiguous(schema, argument) for argument in sys.argv[1:]]
-    with _short_errors():
+    with short_errors():
         _check_arguments(schema, sys.argv[1:])
+
+    def run_on(values: dict[str, Any]) -> Any:
+        config = validate(schema, values)
+        return run(config, _chosen_keys(name, schema)) if name == "train" and config.model else run(config)
 
     def run_job(keys: DictConfig) -> None:
         """A launcher pickles this, and calls it in another process."""
         warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
-        with _short_errors():
-            config = validate(schema, _for_this_job(keys))
-            run(config, *([_chosen_keys(name, schema)] if name == "train" and config.model else []))
+        with short_errors():
+            values: Any = OmegaConf.to_container(keys, resolve=True)
+            if HydraConfig.get().mode == RunMode.MULTIRUN:
+                run_sweep_job(values, run_on)
+            else:
+                run_on(values)
 
     hydra.main(str(CONF), name, version_base="1.3")(run_job)()
-
-
-@contextlib.contextmanager
-def _short_errors() -> Iterator[None]:
-    try:
-        yield
-    except (InputError, OSError, OmegaConfBaseException, KeyboardInterrupt) as error:
-        is_interrupted = isinstance(error, KeyboardInterrupt)
-        print(f"error: {'interrupted' if is_interrupted else printable(str(error))}", file=sys.stderr)
-        raise SystemExit(130 if is_interrupted else 1) from None
 
 
 def register_defaults(name: str, schema: Any, as_missing: bool = False) -> None:
@@ -93,18 +89,6 @@ def _chosen_keys(name: str, schema: Any) -> set[str]:
     register_defaults(name, schema)
     groups = {group.partition("@")[0] for group, choice in settings.runtime.choices.items() if choice}
     return groups | {key for key, value in flattened(OmegaConf.to_container(keys)).items() if value != MISSING}
-
-
-def _for_this_job(keys: DictConfig) -> Any:
-    """In a sweep, each job gets a numbered folder under `out`, and all share one cache."""
-    values: Any = OmegaConf.to_container(keys, resolve=True)
-    settings = HydraConfig.get()
-    if settings.mode == RunMode.MULTIRUN and "out" in values:
-        print(f"\nJob {settings.job.num}: {' '.join(settings.overrides.task)}")
-        values["out"] = settings.runtime.output_dir
-        if "cache" in values:
-            values["cache"] = values["cache"] or str(Path(settings.sweep.dir, "cache"))
-    return values
 
 
 def help_text(about: str, schema: Any) -> str:
@@ -149,7 +133,7 @@ def _quoted(text: str) -> str:
 
 def _check_arguments(schema: Any, arguments: list[str]) -> None:
     """Refuse, in a few words, what Hydra would misread or answer with a page."""
-    parser, overrides = OverridesParser.create(), []
+    parser = OverridesParser.create()
     sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
     has_own_configs = bool(_CONFIG_FLAGS & {argument.partition("=")[0] for argument in arguments})
     for argument in arguments:
@@ -167,9 +151,6 @@ def _check_arguments(schema: Any, arguments: list[str]) -> None:
             raise _unreadable(schema, key, value)
         if _is_group(key) and not has_own_configs:
             _check_choices(override)
-        overrides.append(override)
-    if sweeping:
-        _check_sweep_folder(overrides)
 
 
 def _annotations(schema: Any) -> dict[str, Any]:
@@ -235,26 +216,3 @@ def _check_choices(override: Override) -> None:
     for chosen in override.sweep_iterator() if override.is_discrete_sweep() else [override.value()]:
         names = [getattr(name, "text", name) for name in (chosen if isinstance(chosen, list) else [chosen])]
         merged_choices(override.key_or_group, [str(name).removesuffix(".yaml") for name in names if name is not None])
-
-
-def _check_sweep_folder(overrides: list[Override]) -> None:
-    """Hydra writes multirun.yaml, which says what each numbered folder holds, before any job can refuse the folder."""
-    values = {override.key_or_group: override.value() for override in overrides}
-    out = getattr(values.get("out"), "text", values.get("out"))
-    if not isinstance(out, str | int):
-        return
-    record = Path(str(out), "multirun.yaml").expanduser()
-    require_outside_models(record, f"out={out}")
-    require_writable(record)
-    if not record.exists() or values.get("overwrite") is True:
-        return
-
-    def deciding(lines: Iterable[str | None]) -> set[str | None]:
-        return {line for line in lines if str(line).partition("=")[0] not in _SETTING_KEYS}
-
-    with contextlib.suppress(Exception):  # whatever cannot be read as this sweep's is someone else's
-        earlier = OmegaConf.to_container(OmegaConf.select(OmegaConf.load(record), "hydra.overrides.task"))
-        asked = (override.input_line for override in overrides if not override.is_hydra_override())
-        if deciding(typing.cast(list[str], earlier)) == deciding(asked):
-            return
-    raise InputError(f"out={out}: holds another sweep's multirun.yaml. Choose another out=, or add overwrite=true")

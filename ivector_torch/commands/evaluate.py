@@ -9,7 +9,7 @@ from pathlib import Path
 from ivector_torch.commands.claim import Claim, OutputFolder, OutputOptions, fingerprint
 from ivector_torch.commands.outputs import METRIC_FILES, RESULT_FILES, publish, required
 from ivector_torch.core.options import option_set
-from ivector_torch.evaluation.report import Result
+from ivector_torch.evaluation.report import Outcome, Result
 from ivector_torch.evaluation.summary import MetricOptions, summarize
 from ivector_torch.io.atomic import followed
 from ivector_torch.io.lists.trials import read_key_and_scores
@@ -32,7 +32,7 @@ class Config(OutputOptions):
     metrics: MetricOptions = field(default_factory=MetricOptions)
 
 
-def run(config: Config) -> None:
+def run(config: Config) -> Outcome | None:
     scores_path = required(config.scores, "scores", "a file of lines 'enroll test score'")
     console = Console()
     with OutputFolder(config.out, config.overwrite) as out:
@@ -43,4 +43,4 @@ def run(config: Config) -> None:
         out.claim(Claim("evaluate", fingerprint(scores, trials, config.metrics), files, [scores_path]))
         with console.stage("metrics"):
             result = Result("result", scores, summarize(scores, trials, config.metrics))
-        publish(out, console, trials, [result], [], with_scores=False)
+        return publish(out, console, trials, [result], [], with_scores=False)

@@ -16,7 +16,7 @@ from ivector_torch.commands.outputs import RESULT_FILES, publish
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import Probability, as_tuple, option_set
 from ivector_torch.core.trials import Label, Trials
-from ivector_torch.evaluation.report import Result
+from ivector_torch.evaluation.report import Outcome, Result
 from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds, summarize
 from ivector_torch.io.lists.trials import read_key_and_scores, read_scored_trials, read_scores
 from ivector_torch.runs.console import Console
@@ -31,7 +31,7 @@ class Config(OutputOptions):
     metrics: MetricOptions = field(default_factory=MetricOptions)
 
 
-def run(config: Config) -> None:
+def run(config: Config) -> Outcome | None:
     paths, others = ([Path(path).expanduser() for path in as_tuple(key)] for key in (config.scores, config.apply))
     if not paths or len(others) not in (0, len(paths)):
         raise InputError("scores must name one file per system, and apply, if it is given, as many")
@@ -58,4 +58,4 @@ def run(config: Config) -> None:
         out.claim(Claim("fuse", inputs, RESULT_FILES, [*paths, *others]))
         console.say(*notes)
         metrics = {} if others else summarize(fused, trials, config.metrics)
-        publish(out, console, trials, [Result("fused", fused, metrics)], notes)
+        return publish(out, console, trials, [Result("fused", fused, metrics)], notes)

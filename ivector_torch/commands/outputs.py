@@ -1,14 +1,19 @@
-"""What a scoring run prints, and leaves in its folder."""
+"""What the commands print, and what a scoring run leaves in its folder."""
 
 import json
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from omegaconf.errors import OmegaConfBaseException
+
 from ivector_torch.commands.claim import OutputFolder
-from ivector_torch.core.errors import InputError, first_few
+from ivector_torch.core.errors import InputError, first_few, printable
 from ivector_torch.core.trials import Trials
-from ivector_torch.evaluation.report import Result, render_report
+from ivector_torch.evaluation.report import Outcome, Result, render_report
+from ivector_torch.io.lists.table import write_csv
 from ivector_torch.io.lists.trials import write_scores
 from ivector_torch.runs.console import Console, format_table
 
@@ -18,7 +23,20 @@ if TYPE_CHECKING:  # `evaluate` starts without torch
 SCORE_FILES, METRIC_FILES = ("scores.txt", "scores.unadapted.txt"), ("metrics.json", "report.html")
 RESULT_FILES, SKIPPED = (*SCORE_FILES, *METRIC_FILES), "skipped.txt"
 COSINE = "cosine"  # names a baseline among the results, which gets no file of scores
+OBJECTIVES = "objectives.csv"
+MISTAKES = (InputError, OSError, OmegaConfBaseException)
 _CONDITIONS_PRINTED = 12
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """A user's mistake ends the command with its message alone."""
+    try:
+        yield
+    except (*MISTAKES, KeyboardInterrupt) as error:
+        is_interrupted = isinstance(error, KeyboardInterrupt)
+        print(f"error: {'interrupted' if is_interrupted else printable(str(error))}", file=sys.stderr)
+        raise SystemExit(130 if is_interrupted else 1) from None
 
 
 def required(value: str | None, key: str, meaning: str) -> Path:
@@ -42,11 +60,11 @@ def publish(
     notes: list[str],
     with_scores: bool = True,
     system: "IVectorSystem | None" = None,
-) -> None:
+) -> Outcome | None:
     """Print and write the results, and store `system`. The plain cosine's and the unadapted one come first."""
     measured = [result for result in results if result.metrics]
     if measured:
-        console.say("\n" + format_table(results_table(measured)) + "\n")
+        console.say("\n" + format_table(_results_table(measured)) + "\n")
     shifts = system.info.get("shifts", {}) if system else {}
     page = render_report(trials, measured, console.objectives, console.timings, notes, shifts)
     out.stage("report.html").write_text(page, encoding="utf-8")
@@ -54,14 +72,18 @@ def publish(
         systems = [result for result in reversed(results) if result.name != COSINE]
         for name, result in zip(SCORE_FILES, systems, strict=False):
             write_scores(out.stage(name), trials, result.scores)
+    if system is not None:
+        steps = [(stage, *step) for stage, values in console.objectives.items() for step in enumerate(values, 1)]
+        write_csv(out.stage(OBJECTIVES), ("stage", "iteration", "objective"), steps)
     if measured:
         metrics = measured[-1].metrics | {result.name: result.metrics for result in measured[:-1]}
         out.stage("metrics.json").write_text(json.dumps(metrics, indent=1) + "\n")
     out.commit(system)
-    console.say(f"Wrote {', '.join(name for name in RESULT_FILES if name in out.staged)} to {out.path}")
+    console.say(f"Wrote {', '.join(name for name in (*RESULT_FILES, OBJECTIVES) if name in out.staged)} to {out.path}")
+    return Outcome(metrics, measured[-1].scores, trials, notes) if measured and trials is not None else None
 
 
-def results_table(results: list[Result]) -> list[list[str]]:
+def _results_table(results: list[Result]) -> list[list[str]]:
     """One column per system."""
     columns = [result.metrics for result in results]
     first = columns[0]

@@ -10,7 +10,7 @@ from ivector_torch.commands.claim import fingerprint
 from ivector_torch.commands.job import JobOptions, notes_on, open_job
 from ivector_torch.commands.outputs import COSINE, RESULT_FILES, SKIPPED, list_skipped, publish, required
 from ivector_torch.core.options import option_set
-from ivector_torch.evaluation.report import Result
+from ivector_torch.evaluation.report import Outcome, Result
 from ivector_torch.evaluation.summary import MetricOptions, summarize
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.training.backends import are_pretrained, plain_cosine
@@ -28,7 +28,7 @@ class Config(JobOptions):
     metrics: MetricOptions = field(default_factory=MetricOptions)
 
 
-def run(config: Config) -> None:
+def run(config: Config) -> Outcome | None:
     data = required(config.data.eval, "data.eval", "the audio to score")
     with open_job(config) as job:
         tests, notes = TrialSet.read(data, config.data, job.run, job.system.gender_dependent), notes_on(job.system)
@@ -36,9 +36,10 @@ def run(config: Config) -> None:
         job.claim_results("score", (*RESULT_FILES, SKIPPED), *inputs, reads=[data, config.data.trials])
         job.console.say(*notes)
         results = evaluate_systems(tests, {"result": job.system}, config.metrics)
-        if job.leads:
-            list_skipped(job.out, job.console, list(tests.dataset.problems.values()))
-            publish(job.out, job.console, tests.protocol.trials, results, notes)
+        if not job.leads:
+            return None
+        list_skipped(job.out, job.console, list(tests.dataset.problems.values()))
+        return publish(job.out, job.console, tests.protocol.trials, results, notes)
 
 
 def fingerprint_of(tests: TrialSet) -> str:

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from ivector_torch.commands.claim import Claim
 from ivector_torch.commands.job import JobOptions, notes_on, open_job
-from ivector_torch.commands.outputs import RESULT_FILES, SKIPPED, list_skipped, publish
+from ivector_torch.commands.outputs import OBJECTIVES, RESULT_FILES, SKIPPED, list_skipped, publish
 from ivector_torch.commands.score import EvalData, evaluate_systems, fingerprint_of
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import option_set
+from ivector_torch.evaluation.report import Outcome
 from ivector_torch.evaluation.summary import MetricOptions
 from ivector_torch.io.atomic import appearing
 from ivector_torch.io.lists.corpus import read_corpus
@@ -47,7 +48,7 @@ class Config(Recipe, JobOptions):
     metrics: MetricOptions = field(default_factory=MetricOptions)
 
 
-def run(config: Config, chosen: Collection[str] = ()) -> None:
+def run(config: Config, chosen: Collection[str] = ()) -> Outcome | None:
     """`chosen` names the keys and groups that the user set. With `model`, the others come from the stored model."""
     _check_keys(config)
     with open_job(config, needs_cache=True) as job:
@@ -63,7 +64,7 @@ def run(config: Config, chosen: Collection[str] = ()) -> None:
         fingerprint = digest(recipe, [dataset.key for dataset in datasets], stored and stored.fingerprint())
         inputs = digest(fingerprint, fingerprint_of(tests), config.metrics) if tests else fingerprint
         reads = data.train, data.adapt, data.eval, data.trials
-        job.claim(Claim("train", inputs, (*RESULT_FILES, SKIPPED), reads, fingerprint, stores_model=True))
+        job.claim(Claim("train", inputs, (*RESULT_FILES, OBJECTIVES, SKIPPED), reads, fingerprint, stores_model=True))
         notes = [SYNTHETIC] * (data is not config.data or bool(stored and SYNTHETIC in stored.info.get("notes", ())))
         job.console.say(*notes)
 
@@ -72,11 +73,12 @@ def run(config: Config, chosen: Collection[str] = ()) -> None:
         job.console.say(*notes_on(final))
         final.info["notes"] = notes + final.info["notes"]
         results = evaluate_systems(tests, systems, config.metrics) if tests else []
-        if job.leads:
-            read = [*datasets, tests.dataset] if tests else datasets
-            causes = dict.fromkeys(str(cause) for dataset in read for cause in dataset.problems.values())
-            list_skipped(job.out, job.console, list(causes))
-            publish(job.out, job.console, tests and tests.protocol.trials, results, notes_on(final), system=final)
+        if not job.leads:
+            return None
+        read = [*datasets, tests.dataset] if tests else datasets
+        causes = dict.fromkeys(str(cause) for dataset in read for cause in dataset.problems.values())
+        list_skipped(job.out, job.console, list(causes))
+        return publish(job.out, job.console, tests and tests.protocol.trials, results, notes_on(final), system=final)
 
 
 def _systems(

@@ -18,13 +18,26 @@ _STYLE |= {"axes.grid": True, "grid.color": "#e6eaf0", "axes.axisbelow": True}
 _DET_TICKS = np.array([0.01, 0.1, 1, 2, 5, 10, 20, 40, 60, 80])  # percent
 _DET_POINTS = 1500
 _LEAST_IN_BIN = 10  # trials, for a point of the calibration chart
-_MOST_CURVES = 8  # a condition with more values gets no chart
+_MOST_CURVES = 8  # in one chart. A condition with more values gets none, and a sweep shows its best
 
 
 class Result(NamedTuple):
     name: str
     scores: np.ndarray
     metrics: dict[str, Any]  # empty without a key
+
+
+class Outcome(NamedTuple):
+    """What a sweep compares of one job."""
+
+    metrics: dict[str, Any]
+    scores: np.ndarray
+    trials: Trials
+    notes: list[str]
+
+    def plain(self) -> dict[str, Any]:
+        curve = DetectionCurve(self.scores[self.trials.bona_fide], self.trials.without_spoofs().labels)
+        return {"metrics": self.metrics, "det": _det(curve), "notes": self.notes}
 
 
 class _Line(NamedTuple):
@@ -52,7 +65,8 @@ def render_report(
     if results and trials is not None:
         scores, trials = {result.name: result.scores[trials.bona_fide] for result in results}, trials.without_spoofs()
         curves = {name: DetectionCurve(values, trials.labels) for name, values in scores.items()}
-        charts = {"DET curve": _det_chart(curves), "Calibration": _calibration_chart(curves)}
+        dets = {name: _det(curve) for name, curve in curves.items()}
+        charts = {"DET curve": _det_chart(dets), "Calibration": _calibration_chart(curves)}
         charts |= {f"Scores: {name}": _score_chart(curve) for name, curve in curves.items()}
         condition_charts = _condition_charts(trials, scores)
     return template("report.html").render(
@@ -67,16 +81,31 @@ def render_report(
     )
 
 
-def _det_chart(curves: Mapping[str, DetectionCurve]) -> str:
+def render_sweep(swept: Sequence[str], jobs: Sequence[Mapping[str, Any]]) -> str:
+    """Each has its `job` number, `keys`, `seconds` and `error`, and what `Outcome.plain` gives if it has metrics."""
+    ranked = sorted((job for job in jobs if "metrics" in job), key=lambda job: job["metrics"]["eer"])
+    names = {job["job"]: ", ".join(str(job["keys"].get(key)) for key in swept) for job in jobs}
+    dets = {f"{job['job']}: {names[job['job']]:.40}": job["det"] for job in ranked[:_MOST_CURVES]}
+    return template("sweep.html").render(swept=swept, jobs=jobs, ranked=ranked, drawn=len(dets), chart=_det_chart(dets))
+
+
+def _det(curve: DetectionCurve) -> dict[str, Any]:
+    """Points (false accepts, misses): the curve's, the EER, and that of a score of 0."""
+    miss, false_alarm = curve.rates.miss, curve.rates.false_alarm
+    levels = ndtr(np.linspace(-5, 5, _DET_POINTS))  # even steps on the chart, so the tails keep their points
+    kept = np.concatenate([miss.searchsorted(levels), (1 - false_alarm).searchsorted(levels)])
+    kept = np.unique(np.concatenate([kept - 1, kept]))
+    points = [false_alarm[kept].tolist(), miss[kept].tolist()]
+    return {"curve": points, "eer": [curve.eer()] * 2, "at_zero": curve.errors_at(0)[::-1]}
+
+
+def _det_chart(dets: Mapping[str, Mapping[str, Any]]) -> str:
     """A circle marks each EER, and a square the operating point: a score of 0, which decides at a prior of 0.5."""
-    lines, levels = [], ndtr(np.linspace(-5, 5, _DET_POINTS))  # even steps on the chart, so the tails keep their points
-    for colour, (name, curve) in enumerate(curves.items()):
-        miss, false_alarm = curve.rates.miss, curve.rates.false_alarm
-        kept = np.concatenate([miss.searchsorted(levels), (1 - false_alarm).searchsorted(levels)])
-        kept = np.unique(np.concatenate([kept - 1, kept]))
-        lines.append(_Line(name, _probit(false_alarm[kept]), _probit(miss[kept]), f"C{colour}-"))
-        for marker, (y, x) in (("o", (curve.eer(),) * 2), ("s", curve.errors_at(0))):
-            lines.append(_Line("", _probit(x), _probit(y), f"C{colour}{marker}"))
+    lines = []
+    for colour, (name, det) in enumerate(dets.items()):
+        for label, part, style in ((name, "curve", "-"), ("", "eer", "o"), ("", "at_zero", "s")):
+            x, y = _probit(det[part])
+            lines.append(_Line(label, x, y, f"C{colour}{style}"))
     lines += [_Line("EER", [], [], "ko"), _Line("score 0", [], [], "ks")]
     ticks, names = _probit(_DET_TICKS / 100), [f"{tick:g}" for tick in _DET_TICKS]
     scales = {"xticks": ticks, "xticklabels": names, "yticks": ticks, "yticklabels": names}
@@ -89,8 +118,8 @@ def _condition_charts(trials: Trials, scores: Mapping[str, np.ndarray]) -> dict[
         masks = {value: codes == values.index(value) for value in sorted(values[:_MOST_CURVES]) if value}
         masks = {value: rows for value, rows in masks.items() if 0 < is_target[rows].sum() < rows.sum()}
         for name in scores if len(masks) > 1 and len(values) <= _MOST_CURVES else ():
-            curves = {value: DetectionCurve(scores[name][rows], is_target[rows]) for value, rows in masks.items()}
-            charts[f"DET by {column}: {name}"] = _det_chart(curves)
+            dets = {value: _det(DetectionCurve(scores[name][rows], is_target[rows])) for value, rows in masks.items()}
+            charts[f"DET by {column}: {name}"] = _det_chart(dets)
     return charts
 
 

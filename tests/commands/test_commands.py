@@ -1,5 +1,6 @@
 """The commands as separate processes."""
 
+import csv
 import dataclasses
 import io
 import os
@@ -77,13 +78,29 @@ def test_evaluate_agrees_with_the_run_and_its_report_keeps_text_as_text(command,
     assert "script" not in page.tags and not {"src", "href", "onload"} & page.attributes
 
 
-def test_a_sweep_gives_each_job_a_folder_and_shares_the_cache(command, corpus, tmp_path):
-    printed = command("train", "-m", *SMALL, f"data.train={corpus}/source", "tv.iterations=1,2", "out=sweep").stdout
-    assert printed.count("cached    UBM") == 1
-    assert [IVectorSystem.load(tmp_path / f"sweep/{n}/model").info["recipe"]["tv"]["iterations"] for n in (0, 1)] == [
-        1,
-        2,
-    ]
+def rows_of(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_sweep_shares_a_cache_outlives_a_failed_job_and_compares_the_others(command, corpus, tmp_path):
+    (tmp_path / "<b>=1").symlink_to(corpus / "eval")
+    keys = f"data.train={corpus}/source", f"data.eval='{corpus}/eval','<b>=1'", "tv.iterations=1,-1,2"
+    done = command("train", "-m", *SMALL, "calibration_folds=0", *keys, "out=sweep", status=1)
+    assert done.stdout.count("cached    UBM") == 3 and "2 of the 6 jobs failed:\njob 1: tv.iter" in done.stderr
+    rows = rows_of(tmp_path / "sweep/summary.csv")
+    assert list(rows[0])[:4] == ["job", "data.eval", "tv.iterations", "eer"]
+    assert [row["tv.iterations"] for row in rows] == ["1", "-1", "2"] * 2 and "tv.iterations=-1" in rows[1]["error"]
+    for row in (rows[0], rows[5]):
+        metrics, model = metrics_of(folder := tmp_path / "sweep" / row["job"]), IVectorSystem.load(folder / "model")
+        assert (float(row["eer"]), float(row["min_dcf.sre12"])) == (metrics["eer"], metrics["min_dcf"]["sre12"])
+        steps = [step for step in rows_of(folder / "objectives.csv") if step["stage"].startswith("subspace")]
+        assert len(steps) == model.info["recipe"]["tv"]["iterations"] == int(row["tv.iterations"])
+    assert [step["iteration"] for step in steps] == ["1", "2"]
+    assert float(steps[0]["objective"]) < float(steps[1]["objective"])
+    page = Page(text := (tmp_path / "sweep/report.html").read_text("utf-8"))
+    assert "5: <b>=1, 2" in page.text and "<b>=1" not in text and f"{100 * metrics['eer']:.2f}" in page.text
+    assert "svg" in page.tags and "script" not in page.tags
 
 
 @pytest.mark.parametrize(
@@ -141,6 +158,7 @@ def test_a_sweep_runs_on_a_launcher(launcher, command, tmp_path):
     command("evaluate", "-m", *f"hydra/launcher={launcher}".split(), "scores=scores", "metrics.resamples=0,1")
     (out,) = (tmp_path / "runs").iterdir()
     assert [metrics_of(out / job)["eer"] for job in "01"] == [0, 0]
+    assert [row["metrics.resamples"] for row in rows_of(out / "summary.csv")] == ["0", "1"]
 
 
 def test_the_next_call_removes_what_a_killed_one_left(corpus, trained, tmp_path, monkeypatch):

@@ -144,18 +144,21 @@ def test_results_in_a_folder_belong_together(shell):
     shell("extract model=run/model data.eval=eval out=run")
     shell("evaluate scores=run/scores.txt data.trials=key out=run overwrite=true")
     vectors = {"ivectors.ark", "ivectors.scp", "ivectors.npz"}
-    assert visible("run") == {"model", "scores.txt", "metrics.json", "report.html", *vectors}
+    assert visible("run") == {"model", "scores.txt", "metrics.json", "report.html", "objectives.csv", *vectors}
     shutil.copy("run/scores.txt", "elsewhere.txt")
     shell("evaluate scores=elsewhere.txt data.trials=key out=run", refused="add overwrite=true")
     shell("evaluate scores=elsewhere.txt data.trials=key out=run overwrite=true")
-    assert visible("run") == {"model", "metrics.json", "report.html", *vectors} and metrics_of("run")["targets"] == 18
+    assert (
+        visible("run") == {"model", "metrics.json", "report.html", "objectives.csv", *vectors}
+        and metrics_of("run")["targets"] == 18
+    )
     shell("calibrate model=run/model data.eval=eval out=run", refused="add overwrite=true")
     shell("calibrate model=run/model data.eval=eval out=run overwrite=true")
-    assert visible("run") == {"model", *vectors}  # a calibration leaves the vectors as they are
+    assert visible("run") == {"model", "objectives.csv", *vectors}  # a calibration leaves the vectors as they are
     other_model("second")
     shell("score model=second data.eval=eval out=run", refused="add overwrite=true")
     shell(f"train data.train=other {' '.join(QUICK)} out=run overwrite=true")
-    assert visible("run") == {"model", "cache", "report.html"}
+    assert visible("run") == {"model", "cache", "report.html", "objectives.csv"}
 
 
 def test_files_in_a_subfolder_are_claimed_and_a_record_reaches_no_further(tmp_path):
@@ -200,7 +203,9 @@ def test_a_sweep_keeps_another_sweeps_record(shell):
         shell(line := "evaluate -m scores=run/scores.txt data.trials=key out=sweep metrics.resamples=0,2")
     shell(f"{line},3", refused="another sweep")
     shell(f"{line},3 overwrite=true")
-    assert visible("sweep") == {"0", "1", "2", "multirun.yaml"}
+    assert visible("sweep") == {"0", "1", "2", "multirun.yaml", "summary.csv", "report.html"}
+    Path("sweep/summary.csv").write_text("edited")
+    shell(f"{line},3", refused="summary.csv.*overwrite=true")
 
 
 @pytest.mark.parametrize(
