@@ -1,4 +1,4 @@
-"""Simulated recording channels: a room, other talkers, clipping, coding noise, a filter and additive noise.
+"""Simulated recording channels: a room, other talkers, music, clipping, a filter, noise, and digital processing.
 
 Recordings of similar length pass through their channels together, on the device that holds `talkers`. Each draws its
 randomness from its own seed, so the result does not depend on the batch.
@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate, normalize
+from torch.nn.functional import avg_pool1d, interpolate, normalize, pad
 
 from ivector_torch.core.frames import coarse_size, map_groups
 from ivector_torch.core.linalg import fitting, seeded_normal
 from ivector_torch.core.memory import block_size, send
 from ivector_torch.core.spans import spans
+from ivector_torch.frontend.filters import frame_spectra
 from ivector_torch.frontend.padded import stacked
-from ivector_torch.kernels.signals import long_inverse, long_transform
+from ivector_torch.kernels.signals import long_inverse, long_transform, powers
 
 BANDS = 48
 OFF = -60.0  # dB: a level at which an effect is left out
@@ -31,6 +32,23 @@ _HUM_SHARPNESS = 40
 _TALKERS = (3, 8)  # in babble, at least and at most
 _CURVE_POINTS = 1025  # A spectral shape is drawn at so many frequencies, and is straight between them.
 _NOISE_STARTS = 2**20
+_VOICES, _PARTIALS, _WAVE_POINTS = 3, 12, 1024  # of music: the notes at a time, their harmonics, and one period
+_CHORDS, _LOWEST_NOTE_HZ, _SEMITONES = 12, 50, 48  # in a piece, and the range of their notes
+_CELL_SECONDS, _CELL_BINS = 0.032, 4  # Digital processing decides on cells of this duration and width.
+
+
+class Processing(NamedTuple):
+    """What gates, noise suppression and low-rate codecs share: they turn down the weak cells of the spectrogram.
+
+    Levels are in dB. A cell is weak if it lies below any of the first three.
+    """
+
+    gate: float = OFF  # for the power of its whole frame, relative to the mean frame
+    suppression: float = OFF  # relative to the mean power at its frequency
+    masking: float = OFF  # relative to the mean cell of its frame
+    depth: float = OFF  # the gain of a weak cell
+    roughness: float = 0.0  # the standard deviation of an error in each level, which makes holes come and go
+    cutoff_hz: float = math.inf  # Everything above it is weak.
 
 
 class Channel(NamedTuple):
@@ -45,13 +63,17 @@ class Channel(NamedTuple):
     noise_spectrum: Tensor  # [BANDS]
     noise_swing: float = 0.0  # the standard deviation of the noise's level over time
     hum_hz: float = 0.0  # if set, the noise gathers at the multiples of this frequency, as an engine's does
-    room: int | None = None  # the seed of the room's echoes; None gives each recording its own
+    room: int | None = None  # the seed of the room's echoes and of its music; None gives each recording its own
     telephone: bool = False  # whether the sound is carried at 8 kHz
     coding_noise: float = OFF  # noise that follows the signal, which is ITU-T P.810's model of a waveform codec
+    music: float = OFF
+    note_seconds: float = math.inf  # Notes that never end are steady tones.
+    overloaded: float = 0.0  # the share of the samples that the converter clips, after the filter and the noise
+    processing: Processing | None = None
 
     @property
     def is_distorting(self) -> bool:
-        return max(self.babble, self.coding_noise) > OFF or self.clipped > 0
+        return max(self.babble, self.music, self.coding_noise) > OFF or self.clipped > 0
 
 
 class Passage(NamedTuple):
@@ -100,8 +122,11 @@ class _Batch:
         noise = self._noise(spectra)
         self._where(lambda channel: channel.hum_hz > 0, _Batch._humming, noise)
         self._where(lambda channel: channel.noise_swing > 0, _Batch._swinging, noise)
-        sounds = long_inverse(spectra.add_(noise)).flatten()
-        return list(sounds.split([part for length in self.lengths for part in (length, self.size - length)])[::2])
+        sounds = long_inverse(spectra.add_(noise))
+        self._where(lambda channel: channel.overloaded > 0, _Batch._overloaded, sounds)
+        self._where(lambda channel: channel.processing is not None, _Batch._processed, sounds)
+        parts = [part for length in self.lengths for part in (length, self.size - length)]
+        return list(sounds.flatten().split(parts)[::2])
 
     def _where(self, has: Callable[[Channel], bool], effect: "Callable[[_Batch, Tensor], Tensor]", of: Tensor) -> None:
         """Apply an effect, in place, to the rows whose channel has it."""
@@ -112,7 +137,7 @@ class _Batch:
 
     def _reverberated(self, spectra: Tensor) -> Tensor:
         """A room gives the direct sound, then after a gap a diffuse tail whose treble dies sooner."""
-        seeds = [seed if channel.room is None else channel.room for _, channel, seed in self.passages]
+        seeds = self._room_seeds()
         gaps, dampings = self._column([_uniform(seed, "room", 2) for seed in seeds])[:, 0].split(1, 1)
         decays = self._column([channel.decay for channel in self.channels])
         length = min(self.size, int(self.rate * max(channel.decay for channel in self.channels)))
@@ -129,6 +154,7 @@ class _Batch:
         """The effects that are not linear filters."""
         sounds = long_inverse(spectra)
         self._where(lambda channel: channel.babble > OFF, _Batch._with_babble, sounds)
+        self._where(lambda channel: channel.music > OFF, _Batch._with_music, sounds)
         self._where(lambda channel: channel.clipped > 0, _Batch._clipped, sounds)
         self._where(lambda channel: channel.coding_noise > OFF, _Batch._coded, sounds)
         return long_transform(sounds)
@@ -140,14 +166,42 @@ class _Batch:
         starts = (draws[:, 1:].double() * (len(talkers) - self.size)).long()
         is_talking = torch.arange(most, device=sounds.device) <= least - 1 + draws[:, :1] * (most - least + 1)
         voices = talkers.unfold(0, self.size, 1).index_select(0, starts.flatten()).unflatten(0, starts.shape)
-        babble = (is_talking[:, None].to(voices) @ voices)[:, 0] * self._is_real()
-        levels = self._column([10 ** (channel.babble / 20) for channel in self.channels])
-        return sounds.addcmul_(normalize(babble), levels * sounds.norm(dim=1, keepdim=True))
+        babble = (is_talking[:, None].to(voices) @ voices)[:, 0]
+        return self._mixed(sounds, babble, [channel.babble for channel in self.channels])
+
+    def _with_music(self, sounds: Tensor) -> Tensor:
+        """Chords of one instrument, whose notes die away. Each recording hears another part of the room's piece."""
+        seeds, device = self._room_seeds(), sounds.device
+        harmonics = torch.arange(1, _PARTIALS + 1, device=device)
+        strengths = self._column([_uniform(seed, "timbre", _PARTIALS) for seed in seeds])[:, 0] ** 3 / harmonics
+        period = torch.arange(_WAVE_POINTS, device=device) * (2 * math.pi / _WAVE_POINTS)
+        waves = strengths @ torch.outer(harmonics, period).sin()
+        time = torch.arange(self.size, device=device) / self.rate
+        starts = self._column([10 * _uniform(seed, "bar", 1)[0] for *_, seed in self.passages])
+        beats = (starts + time) / self._column([channel.note_seconds for channel in self.channels])
+        music, chords = torch.zeros_like(sounds), beats.long() % _CHORDS
+        for voice in range(_VOICES):
+            pitches = self._column([_uniform(seed, f"voice {voice}", _CHORDS) for seed in seeds])[:, 0]
+            hertz = (_LOWEST_NOTE_HZ * ((_SEMITONES * pitches).floor() / 12).exp2()).gather(1, chords)
+            music += waves.gather(1, hertz.mul_(time).frac_().mul_(_WAVE_POINTS).long())
+        music *= beats.frac_().mul_(-2).exp2_()
+        return self._mixed(sounds, music, [channel.music for channel in self.channels])
+
+    def _mixed(self, sounds: Tensor, added: Tensor, decibels: list[float]) -> Tensor:
+        is_real = torch.arange(self.size, device=sounds.device) < self._column(self.lengths)
+        levels = self._column([10 ** (level / 20) for level in decibels])
+        return sounds.addcmul_(normalize(added * is_real), levels * sounds.norm(dim=1, keepdim=True))
 
     def _clipped(self, sounds: Tensor) -> Tensor:
+        return self._limited(sounds, [channel.clipped for channel in self.channels])
+
+    def _overloaded(self, sounds: Tensor) -> Tensor:
+        return self._limited(sounds, [channel.overloaded for channel in self.channels])
+
+    def _limited(self, sounds: Tensor, shares: list[float]) -> Tensor:
         count = 2000  # samples that show the distribution
         positions = (torch.arange(count, device=sounds.device) / count * self._column(self.lengths)).long()
-        ranks = self._column([int((1 - channel.clipped) * (count - 1)) for channel in self.channels])
+        ranks = self._column([int((1 - share) * (count - 1)) for share in shares])
         limits = sounds.gather(1, positions).abs().sort().values.gather(1, ranks)
         limits = limits.where(limits > 0, math.inf)
         return sounds.clamp_(-limits, limits)
@@ -155,6 +209,25 @@ class _Batch:
     def _coded(self, sounds: Tensor) -> Tensor:
         levels = self._column([10 ** (channel.coding_noise / 20) for channel in self.channels])
         return sounds.addcmul_(sounds, self._white("codec", self.size).mul_(levels))
+
+    def _processed(self, sounds: Tensor) -> Tensor:
+        """Half-overlapping sine windows, before and after the transform, add up to the sound where no cell is weak."""
+        hop = 2 ** round(math.log2(self.rate * _CELL_SECONDS / 2))
+        settings = self._column([channel.processing for channel in self.channels])
+        gate, suppression, masking, depth, roughness, cutoff_hz = settings.split(1, 2)
+        window = torch.hann_window(2 * hop, device=sounds.device).sqrt()
+        spectra = frame_spectra(pad(sounds, (hop, hop + -self.size % hop)).unfold(1, 2 * hop, hop) * window)
+        cells = avg_pool1d(powers(spectra), _CELL_BINS, ceil_mode=True)  # [B, frames, cells]
+        by_frame = cells.mean(2, keepdim=True)
+        by_frequency = cells.sum(1, keepdim=True) * hop / self._column(self.lengths)[..., None]
+        limits = torch.maximum(by_frequency * 10 ** (suppression / 10), by_frame * 10 ** (masking / 10))
+        errors = self._white("cells", cells[0].numel()).view_as(cells).mul_(roughness * math.log2(10) / 10)
+        hertz = torch.linspace(0, self.rate / 2, cells.shape[2], device=sounds.device)
+        is_weak = (cells * errors.exp2_() < limits) | (hertz > cutoff_hz)
+        is_weak |= by_frame < by_frequency.mean(2, keepdim=True) * 10 ** (gate / 10)
+        gains = torch.where(is_weak, 10 ** (depth / 20), 1).repeat_interleave(_CELL_BINS, 2)[..., : hop + 1]
+        rising, falling = torch.fft.irfft(spectra.mul_(gains)).mul_(window).split(hop, 2)
+        return (falling[:, :-1] + rising[:, 1:]).flatten(1)[:, : self.size]
 
     def _noise(self, spectra: Tensor) -> Tensor:
         """The spectra of each channel's noise and of quantisation, at their levels below the speech in `spectra`."""
@@ -199,8 +272,8 @@ class _Batch:
         table = table.repeat(length // _NOISE_STARTS + 1) if length > _NOISE_STARTS else table
         return table.unfold(0, length, 1).index_select(0, starts)
 
-    def _is_real(self) -> Tensor:
-        return torch.arange(self.size, device=self.talkers.device) < self._column(self.lengths)
+    def _room_seeds(self) -> list[int]:
+        return [seed if channel.room is None else channel.room for _, channel, seed in self.passages]
 
     def _column(self, values: Sequence[object]) -> Tensor:
         """[B, 1, ...] on the device."""

@@ -7,7 +7,7 @@ import functools
 import math
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from ivector_torch.backend.calibration import UNCHANGED
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND
 from ivector_torch.frontend.padded import full_scale
-from ivector_torch.simulation.channel import BANDS, OFF, Channel, Passage, band_position, simulate
+from ivector_torch.simulation.channel import BANDS, OFF, Channel, Passage, Processing, band_position, simulate
 
 BABBLE_UTTERANCES, BABBLE_SECONDS = 100, 5.0  # so many excerpts of this length give the other talkers
 _FULL_UTTERANCES = 4000  # In a larger corpus the number of copies grows with the square root of its size.
@@ -98,9 +98,12 @@ class Augmentation(NamedTuple):
 
 @functools.lru_cache(maxsize=_CHANNEL_LIMITS[1])
 def random_channel(number: int, rate: int, seed: int) -> Channel:
-    """The channel with this number. Every fourth is a telephone line, which has less of the other effects."""
+    """The channel with this number. Of every four, one is a telephone line and one has a strong artefact.
+
+    Those two have less of the other effects.
+    """
     random = np.random.default_rng([seed % 2**32, 1, number])
-    telephone = number % 4 == 0
+    telephone, has_artefact = number % 4 == 0, number % 4 == 2
     hertz = np.interp(np.arange(BANDS), band_position(1025).numpy(), np.linspace(1, rate / 2, 1025))
 
     def sometimes(chance: float, low: float, high: float, otherwise: float) -> float:
@@ -112,21 +115,19 @@ def random_channel(number: int, rate: int, seed: int) -> Channel:
         shape = random.standard_normal(terms) / orders**0.5 @ np.cos(np.outer(orders, np.linspace(0, np.pi, BANDS)))
         return shape * decibels / shape.std()
 
-    def butterworth(ratio: np.ndarray, order: float) -> np.ndarray:
-        return -10 * np.log10(1 + ratio ** (2 * order))
-
     if telephone:
         colour, reverb = curve(12, random.uniform(0, 5)), sometimes(0.25, -15, 0, OFF)
-        edges = butterworth(random.uniform(60, 400) / hertz, random.uniform(2, 8))
-        edges += butterworth(hertz / random.uniform(3200, 3900), random.uniform(4, 16))
+        edges = _butterworth(random.uniform(60, 400) / hertz, random.uniform(2, 8))
+        edges += _butterworth(hertz / random.uniform(3200, 3900), random.uniform(4, 16))
     else:
-        colour, reverb = curve(int(random.integers(4, 32)), random.uniform(0, 7)), sometimes(0.6, -10, 14, OFF)
-        edges = butterworth(sometimes(0.4, 60, 400, 1) / hertz, random.uniform(1, 4))
-        edges += butterworth(hertz / sometimes(0.35, 2800, 7000, 1e6), random.uniform(2, 10))
+        colour = curve(int(random.integers(4, 32)), random.uniform(0, 7))
+        reverb = sometimes(0.2 if has_artefact else 0.7, -10, 14, OFF)
+        edges = _butterworth(sometimes(0.4, 60, 400, 1) / hertz, random.uniform(1, 4))
+        edges += _butterworth(hertz / sometimes(0.35, 2800, 7000, 1e6), random.uniform(2, 10))
     edges = edges.clip(min=-70)
     noise_spectrum = curve(12, random.uniform(1, 6)) - random.uniform(0, 6) * np.log2(1 + hertz / 150)
     noise_spectrum += edges * (random.random() < 0.6)  # Noise from the recorder does not pass through the filter.
-    return Channel(
+    channel = Channel(
         decay=math.exp(random.uniform(math.log(0.25), math.log(2.2))),
         reverb=reverb,
         babble=sometimes(0.15, -22, -8, OFF),
@@ -140,11 +141,37 @@ def random_channel(number: int, rate: int, seed: int) -> Channel:
         telephone=telephone,
         coding_noise=sometimes(1 if telephone else 0.08, *_CODING_NOISE_DB, OFF),
     )
+    return _with_artefact(channel, number // 4, hertz, random) if has_artefact else channel
+
+
+def _with_artefact(channel: Channel, turn: int, hertz: np.ndarray, random: np.random.Generator) -> Channel:
+    """The kinds take turns, so that even a small corpus meets each."""
+    between = random.uniform
+    holes = Processing(depth=between(-60, -15), roughness=between(0, 5))
+    intercom = _butterworth(between(100, 800) / hertz, between(3, 8))
+    intercom += _butterworth(hertz / between(1200, 3400), between(3, 8))
+    narrow = {"response": channel.response + torch.from_numpy(intercom.clip(min=-70)).float()}
+    kinds: list[dict[str, Any]] = [
+        {"processing": holes._replace(masking=between(-25, -5), depth=OFF, cutoff_hz=between(4000, 9000))},
+        {"processing": holes._replace(suppression=between(-20, 0))},
+        {"music": between(-20, -3), "note_seconds": between(0.15, 1)},
+        {"processing": holes._replace(gate=between(-20, -3))},
+        narrow | {"overloaded": between(0.1, 0.7)},
+        {"music": between(-20, 0)},
+        {"overloaded": between(0.15, 0.7)},
+        narrow,
+    ]
+    return channel._replace(**kinds[turn % len(kinds)])
+
+
+def _butterworth(ratio: np.ndarray, order: float) -> np.ndarray:
+    """The filter's gains in dB, at frequencies that lie `ratio` times as far out as its edge."""
+    return -10 * np.log10(1 + ratio ** (2 * order))
 
 
 def is_close(number: int, rate: int, seed: int) -> bool:
-    """Whether the channel with this number is only a microphone, with neither a room nor a telephone line."""
+    """Whether the channel with this number is only a microphone, with no room, telephone line or artefact."""
     if number == UNCHANGED:
         return True
     channel = random_channel(number, rate, seed)
-    return channel.reverb == OFF and not channel.telephone
+    return channel.reverb == OFF and number % 2 == 1
