@@ -43,6 +43,7 @@ class FrontendOptions:
     drop_quietest: Fraction = 0.0  # the share of the detected frames to leave out
     normalize: tuple[Normalization, ...] = ("mean",)  # steps from mean, sliding_mean, warp, mva and heq, in order
     window: Annotated[int, Field(ge=2, le=10000)] = 301  # frames, for sliding_mean and warp
+    kind: Literal["native", "kaldi"] = "native"  # kaldi: Kaldi's own MFCCs, energy detector and sliding mean
 
     def __post_init__(self) -> None:
         if self.cepstra > self.mel_bands:
@@ -93,14 +94,13 @@ def band_powers(waveforms: Sequence[Tensor], analyses: Sequence[Analysis]) -> tu
     frames, overhang = max(1, *lengths), math.ceil(size / hop)
     rows, used = stacked(waveforms, window, 1, (frames + overhang) * hop), len(waveforms) * (frames + overhang)
     peaks = torch.maximum(rows.amax(1).to(window), -rows.amin(1).to(window)).clamp_min(1e-20)
-    total, step = round_up(used, _FRAME_STEP), round_up(block_size(10 * size, window.device), _FRAME_STEP)
-    by_hop = rows.view(used, hop), peaks.reciprocal().repeat_interleave(frames + overhang)[:, None]
-    samples, scales = (pad(hops, (0, 0, 0, total + overhang - used)) for hops in by_hop)
-    blocks = []
-    for start in range(0, total, step):
-        count = min(step, total - start)
+    samples, scales = rows.view(used, hop), peaks.reciprocal().repeat_interleave(frames + overhang)[:, None]
+    blocks, step = [], round_up(block_size(10 * size, window.device), _FRAME_STEP)
+    for start in range(0, used, step):
+        count = min(step, round_up(used - start, _FRAME_STEP))
         hops = slice(start, start + count + overhang)
         scaled = samples[hops].to(window.dtype, copy=True).mul_(scales[hops]).flatten()
+        scaled = pad(scaled, (0, (hops.stop - used) * hop)) if hops.stop > used else scaled
         raw = scaled.detach()[1:].unfold(0, frame, hop)[:count]
         power = torch.linalg.vector_norm(raw - raw.mean(1, keepdim=True), dim=1).square() / frame
         emphasised = torch.sub(scaled[1:], scaled[:-1], alpha=preemphasis)

@@ -45,9 +45,10 @@ def stacked(waveforms: Sequence[Tensor], like: Tensor, before: int, width: int) 
     dtype = torch.int16 if all(waveform.dtype == torch.int16 for waveform in waveforms) else like.dtype
     home = torch.device("cpu") if all(waveform.is_cpu for waveform in waveforms) else like.device
     gaps = [width - len(waveform) for waveform in waveforms]
-    zeros, rows = torch.zeros(max(before, *gaps), dtype=dtype, device=home), send_all(waveforms, home, dtype)
+    zeros = torch.zeros(max(before, *gaps), dtype=dtype, device=home)
+    rows = waveforms if home.type == "cpu" else send_all(waveforms, home, dtype)  # On a CPU `cat` converts as it copies.
     parts = [zeros[:before], *(part for row, gap in zip(rows, gaps, strict=True) for part in (row, zeros[:gap]))]
-    return send(torch.cat(parts)[: len(rows) * width].view(len(rows), width), like.device)
+    return send(torch.cat(parts).to(dtype)[: len(rows) * width].view(len(rows), width), like.device)
 
 
 def full_scale(waveform: Tensor) -> float:

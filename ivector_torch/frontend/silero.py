@@ -179,8 +179,10 @@ def _harmonics(windows: Tensor) -> Tensor:
     """The fine structure of the spectra of [N, samples], as unit vectors."""
     window = torch.hann_window(windows.shape[1], device=windows.device)
     roots = magnitudes(frame_spectra(windows * window)[:, _NOTE_BINS]).sqrt_()
-    is_near = roots.new_ones(roots.shape[1], roots.shape[1]).triu_(-_NOTE_SMOOTHING).tril_(_NOTE_SMOOTHING)
-    return normalize(roots.sub_(matmul(roots, is_near.div_(is_near.sum(0)))))
+    bins, reach = roots.shape[1], _NOTE_SMOOTHING
+    sums, positions = pad(roots, (reach + 1, reach)).cumsum_(1), torch.arange(bins, device=roots.device)
+    neighbours = positions.clamp_max(reach) + positions.flip(0).clamp_max(reach) + 1  # fewer at the ends
+    return normalize(roots.addcdiv_(sums[:, :bins] - sums[:, -bins:], neighbours))
 
 
 def _held_notes(harmonics: Tensor, lengths: Tensor) -> Tensor:
