@@ -71,10 +71,6 @@ class Channel(NamedTuple):
     overloaded: float = 0.0  # the share of the samples that the converter clips, after the filter and the noise
     processing: Processing | None = None
 
-    @property
-    def is_distorting(self) -> bool:
-        return max(self.babble, self.music, self.coding_noise) > OFF or self.clipped > 0
-
 
 class Passage(NamedTuple):
     """A recording on its way through a channel."""
@@ -113,15 +109,19 @@ class _Batch:
         self.lengths = [len(passage.samples) for passage in passages]
 
     def heard(self) -> list[Tensor]:
-        waveforms = [passage.samples for passage in self.passages]
-        spectra = long_transform(stacked(waveforms, self.talkers, 0, self.size).float())
+        sounds = stacked([passage.samples for passage in self.passages], self.talkers, 0, self.size).float()
+        self._where(lambda channel: channel.babble > OFF, _Batch._with_babble, sounds)
+        self._where(lambda channel: channel.music > OFF, _Batch._with_music, sounds)
+        # A codec comes last, but its noise follows the signal wherever it is added. Here that spares two transforms.
+        self._where(lambda channel: channel.coding_noise > OFF, _Batch._coded, sounds)
+        spectra = long_transform(sounds)
         self._where(lambda channel: channel.reverb > OFF, _Batch._reverberated, spectra)
-        self._where(lambda channel: channel.is_distorting, _Batch._distorted, spectra)
+        self._where(lambda channel: channel.clipped > 0, _Batch._clipped, spectra)
         response = self._curves([channel.response for channel in self.channels]) * self._line()
         spectra *= _stretched(response, spectra.shape[1])
         noise = self._noise(spectra)
-        self._where(lambda channel: channel.hum_hz > 0, _Batch._humming, noise)
-        self._where(lambda channel: channel.noise_swing > 0, _Batch._swinging, noise)
+        self._where(lambda channel: channel.noise > OFF and channel.hum_hz > 0, _Batch._humming, noise)
+        self._where(lambda channel: channel.noise > OFF and channel.noise_swing > 0, _Batch._swinging, noise)
         sounds = long_inverse(spectra.add_(noise))
         self._where(lambda channel: channel.overloaded > 0, _Batch._overloaded, sounds)
         self._where(lambda channel: channel.processing is not None, _Batch._processed, sounds)
@@ -149,15 +149,6 @@ class _Batch:
         tail *= self._column([10 ** (channel.reverb / 20) for channel in self.channels])
         tail[:, 0] = 1
         return spectra.mul_(long_transform(tail, self.size))
-
-    def _distorted(self, spectra: Tensor) -> Tensor:
-        """The effects that are not linear filters."""
-        sounds = long_inverse(spectra)
-        self._where(lambda channel: channel.babble > OFF, _Batch._with_babble, sounds)
-        self._where(lambda channel: channel.music > OFF, _Batch._with_music, sounds)
-        self._where(lambda channel: channel.clipped > 0, _Batch._clipped, sounds)
-        self._where(lambda channel: channel.coding_noise > OFF, _Batch._coded, sounds)
-        return long_transform(sounds)
 
     def _with_babble(self, sounds: Tensor) -> Tensor:
         (least, most), talkers = _TALKERS, self.talkers
@@ -192,8 +183,8 @@ class _Batch:
         levels = self._column([10 ** (level / 20) for level in decibels])
         return sounds.addcmul_(normalize(added * is_real), levels * sounds.norm(dim=1, keepdim=True))
 
-    def _clipped(self, sounds: Tensor) -> Tensor:
-        return self._limited(sounds, [channel.clipped for channel in self.channels])
+    def _clipped(self, spectra: Tensor) -> Tensor:
+        return long_transform(self._limited(long_inverse(spectra), [channel.clipped for channel in self.channels]))
 
     def _overloaded(self, sounds: Tensor) -> Tensor:
         return self._limited(sounds, [channel.overloaded for channel in self.channels])
