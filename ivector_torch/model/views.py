@@ -25,38 +25,34 @@ class View(NamedTuple):
         return dataclasses.replace(base, **self.changes)
 
 
+# Many small views that differ beat a few large ones: each of these earned its time on the development trials.
+# Views that cut the same frames share their Fourier transform. Frames every 10 ms gained nothing.
+_FRAMES: dict[str, Any] = {"frame_ms": 20, "hop_ms": 20, "deltas": 0, "delta_window": 1}
+_PITCH = _FRAMES | {"frame_ms": 50, "high_hz": 1500, "mel_bands": 40, "cepstra": 30, "deltas": 1}
 # Without mean normalisation a view also keeps the long-term spectrum, which is the voice and the microphone together.
 # The views that have it keep the system working when the microphone changes.
 _PLAIN: dict[str, Any] = {"normalize": (), "denoise": 1.0}
-# On the development trials, these frames did as well as frames of 16 to 25 ms every 10 ms with up to two orders of
-# deltas, and longer ones did worse. Views that cut the same frames share their Fourier transform.
-_FRAMES: dict[str, Any] = {"frame_ms": 20, "hop_ms": 20, "deltas": 1, "delta_window": 1}
-_FINE_DETAIL = View(
-    _FRAMES | _PLAIN | {"mel_bands": 64, "cepstra": 40},
-    Role(has_clean_backend=True, scores_narrow_band=False, is_robust=False),
-)
-_UPPER_FORMANTS = View(
-    _FRAMES | {"scale": "linear", "mel_bands": 36, "cepstra": 28},
-    Role(has_clean_backend=True, scores_narrow_band=False),
-)
-_PITCH = View(
-    _FRAMES | _PLAIN | {"high_hz": 1500, "mel_bands": 40, "cepstra": 30, "frame_ms": 50},
-    Role(is_small=True, has_clean_backend=True, is_robust=False),
-)
-_TREBLE = View(
-    _FRAMES | _PLAIN | {"scale": "linear", "low_hz": 2000, "cepstra": 20, "denoise": 2.0},
-    Role(is_small=True, has_clean_backend=True, scores_narrow_band=False, is_robust=False),
-)
-_CLASSIC = View(_FRAMES | {"delta_window": 2}, Role(has_clean_backend=True))
-_TELEPHONE_PLAIN = View(
-    _FRAMES | _PLAIN | {"scale": "linear", "low_hz": 100, "high_hz": 3800, "mel_bands": 40, "cepstra": 30},
-    Role(is_small=True, is_telephone=True, is_robust=False),
-)
-_TELEPHONE_CLASSIC = View(
-    _FRAMES | {"low_hz": 250, "high_hz": 3400, "mel_bands": 24, "cepstra": 20, "delta_window": 2},
-    Role(is_small=True, is_telephone=True, scores_wide_band=False),
-)
-ALL_VIEWS = [_FINE_DETAIL, _UPPER_FORMANTS, _PITCH, _TREBLE, _CLASSIC, _TELEPHONE_PLAIN, _TELEPHONE_CLASSIC]
+ALL_VIEWS = [
+    View(  # fine detail
+        _FRAMES | _PLAIN | {"mel_bands": 64, "cepstra": 40},
+        Role(has_clean_backend=True, scores_narrow_band=False, is_robust=False),
+    ),
+    View(  # the upper formants
+        _FRAMES | {"scale": "linear", "mel_bands": 48, "cepstra": 40},
+        Role(has_clean_backend=True, scores_narrow_band=False),
+    ),
+    View(_FRAMES | {"deltas": 1, "delta_window": 2}, Role(has_clean_backend=True)),  # classic cepstra
+    View(_PITCH | _PLAIN, Role(is_small=True, has_clean_backend=True, is_robust=False)),
+    View(_PITCH, Role(is_small=True)),
+    View(  # the treble
+        _FRAMES | _PLAIN | {"scale": "linear", "low_hz": 2000, "cepstra": 20, "denoise": 2.0},
+        Role(is_small=True, has_clean_backend=True, scores_narrow_band=False, is_robust=False),
+    ),
+    View(
+        _FRAMES | _PLAIN | {"scale": "linear", "low_hz": 100, "high_hz": 3800, "mel_bands": 40, "cepstra": 30},
+        Role(is_small=True, is_telephone=True, is_robust=False),
+    ),
+]
 
 
 def for_bands(roles: Sequence[Role]) -> list[Role]:

@@ -20,7 +20,7 @@ from ivector_torch.simulation.channel import BANDS, OFF, Channel, Passage, Proce
 
 BABBLE_UTTERANCES, BABBLE_SECONDS = 100, 5.0  # so many excerpts of this length give the other talkers
 _FULL_UTTERANCES = 4000  # In a larger corpus the number of copies grows with the square root of its size.
-_COPIES_PER_CHANNEL = 40
+_COPIES_PER_CHANNEL = 20
 _CHANNEL_LIMITS = (12, 1000)
 _UNCHANGED_SHARE = 0.1
 # The quantiles of a copy's seconds of speech. The short and the long ones teach the fusion about durations.
@@ -47,7 +47,7 @@ def plan_copies(speakers: Tensor, amount: float, seed: int) -> list[tuple[int, C
     shares = np.cumsum(np.bincount(labels)[labels] ** -0.5)
     utterances = np.searchsorted(shares, (np.arange(count) + 0.5) / count * shares[-1])
 
-    # A speaker meets a channel about three times, so that calibration has target trials within one channel.
+    # A speaker meets a channel up to three times, so that calibration has target trials within one channel.
     channel_count, voices = int(np.clip(count // _COPIES_PER_CHANNEL, *_CHANNEL_LIMITS)), labels[utterances]
     choices = np.maximum(24, np.bincount(voices) // 3)
     starts, strides = random.integers(1, channel_count, (2, len(choices)))

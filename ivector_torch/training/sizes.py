@@ -16,10 +16,12 @@ from ivector_torch.runs.dataset import Dataset
 from ivector_torch.training.recipe import Recipe
 
 _NARROW_SHARE = 0.25  # fewer narrow-band recordings than this are strays, which should not cost the rest their band
-_USUAL_COPIES = 3.0
+_COPIES, _COPIED_UTTERANCES = (1.5, 3.0), 5000  # Each utterance gets copies in this range, for about so many in all.
 _PLENTIFUL_ROWS = 80  # utterances and copies, for each dimension of T
 _USUAL_HOP_SECONDS = 0.01  # The UBM's options count such frames. A longer hop has as much to tell in fewer.
-_SMALL_COMPONENTS, _SMALL_RANK = 0.5, 0.7  # of a small view, as shares of a full one's
+# The shares of a single system's sizes that a fused view has, and of those that a small view has.
+_SMALL_COMPONENTS, _SMALL_RANK = 0.5, 0.7
+_LEAST_REDUCED = 64, 50  # A fused view's Gaussians and rank are not reduced below these, where they cost little.
 
 
 def with_audio_choices(recipe: Recipe, source: Dataset) -> Recipe:
@@ -29,9 +31,10 @@ def with_audio_choices(recipe: Recipe, source: Dataset) -> Recipe:
         raise InputError(f"augmentation={recipe.augmentation:g} needs audio and system=ivector")
     options, usual = recipe.frontend, FrontendOptions()
     is_tuned = (options.speech_margin_db, options.hangover) != (usual.speech_margin_db, usual.hangover)
+    copies = min(max(round(_COPIED_UTTERANCES / max(1, len(source.entries)), 1), _COPIES[0]), _COPIES[1])
     return dataclasses.replace(
         recipe,
-        augmentation=_USUAL_COPIES * can_augment if recipe.augmentation is None else recipe.augmentation,
+        augmentation=copies * can_augment if recipe.augmentation is None else recipe.augmentation,
         speech_detector=recipe.speech_detector or ("energy" if is_tuned or source.kind != "audio" else "neural"),
     )
 
@@ -73,10 +76,12 @@ def frontends_for(recipe: Recipe, source: Dataset) -> tuple[Recipe, list[BaseFro
 def with_sizes(recipe: Recipe, source: Dataset, frontends: Sequence[BaseFrontend]) -> Recipe:
     halves = 2 if recipe.gender_dependent else 1
     frames = int(source.seconds / _USUAL_HOP_SECONDS) // halves
-    # Fused views gain nothing from as many Gaussians as a single system has, unless they also have channels to cover.
-    is_halved = recipe.fusion and not recipe.augmentation and not recipe.ubm.components
-    components = recipe.ubm.components_for(frames // 2 if is_halved else frames)
+    components = recipe.ubm.components_for(frames)
+    if recipe.fusion and not recipe.ubm.components:
+        components = max(min(components, _LEAST_REDUCED[0]), math.ceil(_SMALL_COMPONENTS * components))
     rank = recipe.tv.rank_for(len(source.entries) // halves, components * min(f.dimension for f in frontends))
+    if recipe.fusion and not recipe.tv.rank:
+        rank = max(min(rank, _LEAST_REDUCED[1]), math.ceil(_SMALL_RANK * rank))
     is_plentiful = has_rows_to_spare(len(source.entries) // halves, recipe.augmentation or 0, rank)
     iterations = 1 if is_plentiful and recipe.tv.iterations is None else recipe.tv.iteration_count
     ubm = dataclasses.replace(recipe.ubm, components=components)

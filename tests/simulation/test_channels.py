@@ -5,7 +5,7 @@ import torch
 from ivector_torch import IVectorSystem
 from ivector_torch.backend.calibration import UNCHANGED
 from ivector_torch.evaluation import eer
-from ivector_torch.frontend.band import NARROW_HZ, measure_band
+from ivector_torch.frontend.band import NARROW_HZ, measure_bands
 from ivector_torch.model.scoring import is_fused
 from ivector_torch.simulation import channel as simulator
 from ivector_torch.simulation.channel import BANDS, OFF, Channel, Passage, Processing, simulate
@@ -58,7 +58,7 @@ def test_every_channel_gives_the_same_finite_audio_alone_and_in_a_batch(rate, de
 def test_telephone_channels_are_narrow():
     samples = bursts(16000)
     passages = [Passage(samples, random_channel(number, 16000, 0), 0) for number in range(4, 40, 4)]
-    assert all(measure_band(heard, 16000) <= NARROW_HZ for heard in simulate(passages, 16000, samples))
+    assert measure_bands(simulate(passages, 16000, samples), 16000, None, torch.empty(0)).max() <= NARROW_HZ
 
 
 def test_a_channel_keeps_its_room_from_one_recording_to_the_next():
