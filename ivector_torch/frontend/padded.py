@@ -46,7 +46,7 @@ def stacked(waveforms: Sequence[Tensor], like: Tensor, before: int, width: int) 
     home = torch.device("cpu") if all(waveform.is_cpu for waveform in waveforms) else like.device
     gaps = [width - len(waveform) for waveform in waveforms]
     zeros = torch.zeros(max(before, *gaps), dtype=dtype, device=home)
-    rows = waveforms if home.type == "cpu" else send_all(waveforms, home, dtype)  # On a CPU `cat` converts as it copies.
+    rows = waveforms if home.type == "cpu" else send_all(waveforms, home, dtype)  # `cat` converts as it copies
     parts = [zeros[:before], *(part for row, gap in zip(rows, gaps, strict=True) for part in (row, zeros[:gap]))]
     return send(torch.cat(parts).to(dtype)[: len(rows) * width].view(len(rows), width), like.device)
 

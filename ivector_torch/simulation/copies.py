@@ -47,9 +47,9 @@ def plan_copies(speakers: Tensor, amount: float, seed: int) -> list[tuple[int, C
     shares = np.cumsum(np.bincount(labels)[labels] ** -0.5)
     utterances = np.searchsorted(shares, (np.arange(count) + 0.5) / count * shares[-1])
 
-    # A speaker meets a channel up to three times, so that calibration has target trials within one channel.
+    # A speaker draws from no more channels than they have copies, so that calibration has target trials within one.
     channel_count, voices = int(np.clip(count // _COPIES_PER_CHANNEL, *_CHANNEL_LIMITS)), labels[utterances]
-    choices = np.maximum(24, np.bincount(voices) // 3)
+    choices = np.maximum(24, np.bincount(voices))
     starts, strides = random.integers(1, channel_count, (2, len(choices)))
     strides = np.where(np.gcd(strides, channel_count) == 1, strides, 1)
     channels = 1 + (starts[voices] + strides[voices] * random.integers(choices[voices])) % channel_count
