@@ -2,6 +2,7 @@
 
     python -m benchmarks stages [--data DIR] [--sizes small medium large] [--seconds 3 10 300] [--threads 1 0]
     python -m benchmarks job --train SRC --eval EVAL [--adapt NEW]
+    python -m benchmarks kaldi_full --train SRC --eval EVAL
     python -m benchmarks interfaces [--data DIR]
     python -m benchmarks scale [--utterances 20000 200000]
     python -m benchmarks recordings [--minutes 10 100 360] [--model DIR]
@@ -24,7 +25,7 @@ from benchmarks.measure import CORES, describe_machine
 from benchmarks.workload import PEERS, SIZES, STAGES
 from ivector_torch.core.errors import InputError
 
-SUITES = ("stages", "job", "interfaces", "scale", "recordings", "embedding", "archives", "diarization")
+SUITES = ("stages", "job", "kaldi_full", "interfaces", "scale", "recordings", "embedding", "archives", "diarization")
 
 
 def parse() -> argparse.Namespace:
@@ -50,8 +51,8 @@ def parse() -> argparse.Namespace:
     add("--model", type=Path, help="a model (default: the bundled one; recordings trains one on --data)")
     arguments = parser.parse_args()
     arguments.threads = sorted({min(count, len(CORES)) or len(CORES) for count in arguments.threads})
-    if arguments.suite == "job" and not (arguments.train and arguments.eval):
-        parser.error("job needs --train and --eval")
+    if arguments.suite in ("job", "kaldi_full") and not (arguments.train and arguments.eval):
+        parser.error(f"{arguments.suite} needs --train and --eval")
     if arguments.kaldi and not (arguments.talks and arguments.dev):
         parser.error("--kaldi needs --talks and --dev")
     return arguments

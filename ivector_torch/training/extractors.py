@@ -17,7 +17,7 @@ from ivector_torch.model.embedders import IVectorExtractor, Role, StatisticsExtr
 from ivector_torch.model.recordings import PIECE_SECONDS
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset
-from ivector_torch.runs.passes import CachedStatistics, sample_frames
+from ivector_torch.runs.passes import CachedStatistics, require_cache_room, sample_frames
 from ivector_torch.simulation.copies import BABBLE_SECONDS, BABBLE_UTTERANCES, Augmentation, plan_copies
 from ivector_torch.training.recipe import Recipe
 from ivector_torch.training.sizes import has_rows_to_spare, view_recipe, with_samples_for
@@ -59,6 +59,9 @@ def train_ubms(
     starts: Sequence[Aligner] = (),
 ) -> list[Aligner]:
     """One per front end: from scratch, or by more EM from `starts`."""
+    if recipe.system.kind == "ivector" and not starts:
+        sizes = [view_recipe(recipe, role).ubm.components or 1 for role in roles]
+        require_cache_room(source, [(size, f.dimension) for size, f in zip(sizes, frontends, strict=True)], recipe.tv)
     recipe = with_samples_for(frontends[0], recipe)
     wanted = (len(starts[0].means) if starts else recipe.ubm.components or 1) * recipe.ubm.frames_per_gaussian
     least = _SAMPLED_UTTERANCES // (2 if source.augmentation else 1)  # copies bring variety of their own
@@ -116,7 +119,7 @@ def train_subspaces(
     starts: Sequence[Subspace] = (),
 ) -> list[IVectorExtractor]:
     """One per view: from scratch, or by more EM from `starts`."""
-    run, cached = source.run, CachedStatistics(source, views, detector).compute()
+    run, cached = source.run, CachedStatistics(source, views, detector, recipe.tv).compute()
     copies_each = sum(len(entry.copies) for entry in source.entries) / len(source.entries)
     is_plentiful = has_rows_to_spare(len(source.entries), copies_each, recipe.tv.rank or 1)
 

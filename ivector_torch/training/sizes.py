@@ -50,9 +50,10 @@ def sample_rate_for(datasets: Sequence[Dataset]) -> int:
 
 def frontends_for(recipe: Recipe, source: Dataset) -> tuple[Recipe, list[BaseFrontend], list[Role]]:
     options, fusion = recipe.frontend, recipe.fusion
-    can_fuse = source.kind == "audio" and recipe.system.kind == "ivector" and not recipe.gender_dependent
+    kinds = source.kind, recipe.system.kind, options.kind
+    can_fuse = kinds == ("audio", "ivector", "native") and not recipe.gender_dependent
     if fusion and not can_fuse:
-        raise InputError("fusion=true needs audio, system=ivector and gender_dependent=false")
+        raise InputError("fusion=true needs audio, system=ivector, frontend.kind=native and gender_dependent=false")
     if isinstance(first := source.utterances[0].source, StoredFeatures):
         stored = KaldiFrontendOptions(
             statics=max(1, first.features.read().shape[-1]),
@@ -67,7 +68,8 @@ def frontends_for(recipe: Recipe, source: Dataset) -> tuple[Recipe, list[BaseFro
     options = dataclasses.replace(options, sample_rate=options.sample_rate or sample_rate_for([source]))
     recipe = dataclasses.replace(recipe, frontend=options, fusion=fusion)
     if not fusion:
-        return recipe, [Frontend(options)], [Role()]
+        single = KaldiFrontend(KaldiFrontendOptions.of(options)) if options.kind == "kaldi" else Frontend(options)
+        return recipe, [single], [Role()]
     hears_both_bands = recipe.augmentation and (options.sample_rate or 0) >= 16000
     views = [view for view in ALL_VIEWS if hears_both_bands or not view.role.is_telephone]
     return recipe, [Frontend(view.of(options)) for view in views], for_bands([view.role for view in views])
