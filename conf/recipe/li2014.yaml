@@ -18,3 +18,5 @@ tv:
   damping: 0
 backend:
   shrinkage: 0
+adapt:
+  posterior: joint

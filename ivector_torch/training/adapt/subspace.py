@@ -1,17 +1,22 @@
 """The stage that adapts T, and the centring that follows a damped one."""
 
+import dataclasses
+from collections.abc import Callable
+
 import torch
 
 from ivector_torch.adaptation.backend import center
-from ivector_torch.adaptation.subspace import SubspaceAdaptation
+from ivector_torch.adaptation.subspace import Step, SubspaceAdaptation
 from ivector_torch.core.errors import InputError
-from ivector_torch.model.embedders import Embedder, extractors_among
+from ivector_torch.model.embedders import Embedder, IVectorExtractor, extractors_among
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.cache import digest
+from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics
 from ivector_torch.training.adapt.stages import Adaptation, Need, Stage
 from ivector_torch.training.recipe import Recipe
 from ivector_torch.training.sizes import require_room_for_subspace
+from ivector_torch.tv import Subspace
 
 
 class AdaptSubspace(Stage):
@@ -22,8 +27,8 @@ class AdaptSubspace(Stage):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self.name = self.options.method
-        # Only `map` keeps the coordinates that the back end reads.
-        self.needs = Need.SUBSPACE if self.name == "map" else Need.SUBSPACE | Need.SOURCE
+        keeps_axes = self.name == "map" or (self.name == "iterative" and recipe.tv.damping > 0)
+        self.needs = Need.SUBSPACE if keeps_axes else Need.SUBSPACE | Need.SOURCE
 
     def check(self, system: IVectorSystem, device: torch.device) -> None:
         if not (extractors := extractors_among(system.embedders)):
@@ -32,23 +37,42 @@ class AdaptSubspace(Stage):
             require_room_for_subspace(components, dimension, self.options.adapted_rank(rank), device)
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
-        run, tv, seed, extractors = job.new.run, self.recipe.tv, self.recipe.seed, extractors_among(system.embedders)
-        statistics = CachedStatistics(job.new, extractors, system.detector).compute()
-
-        def adapted(embedder: Embedder) -> Embedder:
-            if not (extractor := embedder.extractor):
-                return embedder
-            steps = SubspaceAdaptation(
-                extractor.subspace, extractor.ubm, statistics.of(extractor), self.options, tv, seed, run.world
+        extractors, embedders = extractors_among(system.embedders), list[Embedder]()
+        statistics = CachedStatistics(job.new, extractors, system.detector, self.recipe.tv).compute()
+        for number, embedder in enumerate(system.embedders, 1):
+            title = job.new.name + f", view {number}" * (len(extractors) > 1)
+            embedders += (
+                self._adapted(embedder.extractor, statistics, job.new, title) if embedder.extractor else [embedder]
             )
-            view = f", view {extractors.index(extractor) + 1}" * (len(extractors) > 1)
-            key = digest(statistics.shards.key, extractor, self.options, tv, seed)
-            title = f"{self.name} adaptation, {job.new.name}{view}"
-            subspace = run.iterate(title, key, self.options.iterations, steps.start, steps.step)
-            return extractor.replace(subspace=steps.finish(subspace))
-
         job.subspace_data = []
-        return job.with_embedders(system, [adapted(embedder) for embedder in system.embedders])
+        return job.with_embedders(system, embedders)
+
+    def _adapted(
+        self, extractor: IVectorExtractor, statistics: CachedStatistics, new: Dataset, title: str
+    ) -> list[IVectorExtractor]:
+        """The view, and after it the new half if that is separate. The two share their front end and statistics."""
+        options, tv, seed, run = self.options, self.recipe.tv, self.recipe.seed, new.run
+
+        def iterate(name: str, start: Callable[[], Subspace], step: Step) -> Subspace:
+            key = digest(statistics.shards.key, extractor, name, options, tv, seed)
+            return run.iterate(f"{name}, {title}", key, options.iterations, start, step)
+
+        adaptation = SubspaceAdaptation(
+            extractor.subspace,
+            extractor.ubm,
+            statistics.of(extractor),
+            options,
+            tv,
+            iterate,
+            seed,
+            run.world,
+            len(new.entries),
+        )
+        first, *new_half = (extractor.replace(subspace=subspace) for subspace in adaptation.subspaces())
+        if not new_half:
+            return [first]
+        role = dataclasses.replace(extractor.role, weight=extractor.role.weight * adaptation.new_half_weight)
+        return [first, new_half[0].replace(role=role)]
 
 
 class DampedCentring(Stage):
@@ -62,17 +86,15 @@ class DampedCentring(Stage):
 
     @property
     def is_chosen(self) -> bool:
-        is_damped = self.options.method not in ("none", "map") and self.recipe.tv.damping > 0
+        is_damped = self.options.method != "none" and self.recipe.tv.damping > 0
         return is_damped and not {"center", "whiten", "coral", "auto"} & set(self.options.stages)
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
         shift = job.shift(system, new := job.embed(system))
-        assert shift, "these methods have the source"
-        damped = f"{self.options.method} is damped (tv.damping=0 gives the published algorithm)"
-        if not shift.weight:
-            job.note(f"{damped}. The audio shows no offset that the back end should be centred on.")
+        if not (shift and shift.weight):
+            job.note("T is adapted. The back ends keep their mean, since no clear offset of the new audio was found.")
             return system
-        job.note(f"{damped}, and the back end is centred {shift.weight:.0%} of the way.")
+        job.note(f"T is adapted, and the back ends are centred {shift.weight:.0%} of the way toward the new audio.")
         return job.with_scorers(
             system,
             lambda scorers, vectors: [center(*pair, shift.weight) for pair in zip(scorers, vectors, strict=True)],
