@@ -8,11 +8,12 @@ from ivector_torch.core.errors import InputError
 if TYPE_CHECKING:
     from ivector_torch.core.frames import Frames
     from ivector_torch.core.memory import memory_budget
+    from ivector_torch.core.precision import precision
     from ivector_torch.io.audio.clips import Clip
     from ivector_torch.model.speakers import Speakers
     from ivector_torch.model.system import IVectorSystem
 
-__all__ = ["Clip", "Frames", "IVectorSystem", "InputError", "Speakers", "memory_budget"]
+__all__ = ["Clip", "Frames", "IVectorSystem", "InputError", "Speakers", "memory_budget", "precision"]
 
 _HOMES = {
     "Clip": "io.audio.clips",
@@ -20,6 +21,7 @@ _HOMES = {
     "Frames": "core.frames",
     "IVectorSystem": "model.system",
     "memory_budget": "core.memory",
+    "precision": "core.precision",
 }
 
 

@@ -10,7 +10,7 @@ import torch
 from helpers import ROOT, SMALL, train_with
 from pretended import pretended_gpus
 
-from ivector_torch import IVectorSystem
+from ivector_torch import IVectorSystem, precision
 from ivector_torch.core import memory
 from ivector_torch.simulation import synthetic
 from ivector_torch.simulation.synthetic import Part
@@ -51,6 +51,8 @@ def cuda(request, monkeypatch):
         request.getfixturevalue("gpus")
     else:
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with precision("exact"):  # these tests compare with float64, and TF32 has its own
+        yield
 
 
 @pytest.fixture(params=["cpu", REAL_GPU])
