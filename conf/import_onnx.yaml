@@ -1,0 +1,4 @@
+defaults:
+  - import_onnx_defaults
+  - common
+  - _self_
