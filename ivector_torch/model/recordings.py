@@ -12,8 +12,17 @@ from torch import Tensor
 from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.core.memory import send_all
 from ivector_torch.frontend.filters import remove_offset, resample_all
+from ivector_torch.io.audio.channels import to_mono, to_parties
 from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.audio.read import RATES, read_audio, read_blocks, read_encoded, read_header, to_mono
+from ivector_torch.io.audio.read import (
+    RATES,
+    own_channels,
+    read_audio,
+    read_blocks,
+    read_encoded,
+    read_encoded_channels,
+    read_header,
+)
 
 if TYPE_CHECKING:  # the list readers import Arrow, which is slow
     from ivector_torch.io.lists.listings import StoredFeatures
@@ -101,11 +110,8 @@ def decode(
     if isinstance(audio, Recording):
         return audio
     if isinstance(audio, Tensor | np.ndarray):
-        if isinstance(sample_rate, Sequence) or len(getattr(sample_rate, "shape", ())):
-            raise InputError("sample_rate must be one number. Give a padded batch its lengths as lengths=")
-        if int(sample_rate or 0) not in RATES:
-            raise InputError(f"{name}: samples need sample_rate=, from {RATES[0]} to {RATES[-1]} Hz")
-        return Recording(name, _mono_samples(audio, name, channel), int(sample_rate or 0))
+        rate = _checked_rate(sample_rate, name)
+        return Recording(name, to_mono(_channels_of(audio, name), rate, channel, name), rate)
     if not isinstance(audio, str | os.PathLike | Clip):
         if not is_single(audio):
             raise InputError(f"{name}: expected a path, a Clip, bytes, a file object or samples, not {type(audio)}")
@@ -118,20 +124,49 @@ def decode(
     return Recording(clip.name, *read_audio(clip))
 
 
+def speech_channels(
+    audio: Audio, name: str = "audio", sample_rate: int | None = None, channel: int | None = None
+) -> list[Recording | LongRecording]:
+    """A recording for each channel with its own speech, in which the others' is muted; or for the chosen channel."""
+    sides: Sequence[Audio | Recording] = [audio]
+    if isinstance(audio, str | os.PathLike | Clip):
+        if (clip := as_clip(audio, channel)).channel is None:
+            sides = [clip._replace(channel=side, without_crosstalk=True) for side in own_channels(clip)]
+    elif channel is None and isinstance(audio, Tensor | np.ndarray):
+        rate = _checked_rate(sample_rate, name)
+        sides = [Recording(name, side, rate) for side in to_parties(_channels_of(audio, name), rate, name)]
+    elif channel is None and is_single(audio):
+        samples, rate = read_encoded_channels(cast(bytes, audio), name)
+        return speech_channels(samples, name, rate)
+    loaded = [load(side, name, sample_rate, channel) for side in sides]
+    if not (usable := [side for side in loaded if not isinstance(side, UnusableAudio)]):
+        raise cast(UnusableAudio, loaded[0])
+    return usable
+
+
 def as_clip(audio: str | os.PathLike[str] | Clip, channel: int | None) -> Clip:
     """`channel` applies unless the clip names its own."""
     clip = audio if isinstance(audio, Clip) else Clip(os.fspath(audio))
     return clip._replace(path=os.fspath(clip.path), channel=channel if clip.channel is None else clip.channel)
 
 
-def _mono_samples(audio: Tensor | np.ndarray, name: str, channel: int | None) -> Tensor:
+def _checked_rate(sample_rate: int | None, name: str) -> int:
+    if isinstance(sample_rate, Sequence) or len(getattr(sample_rate, "shape", ())):
+        raise InputError("sample_rate must be one number. Give a padded batch its lengths as lengths=")
+    if (rate := int(sample_rate or 0)) not in RATES:
+        raise InputError(f"{name}: samples need sample_rate=, from {RATES[0]} to {RATES[-1]} Hz")
+    return rate
+
+
+def _channels_of(audio: Tensor | np.ndarray, name: str) -> Tensor:
+    """[channels, samples], as floats or int16."""
     samples = torch.atleast_2d(audio if isinstance(audio, Tensor) else torch.from_numpy(audio.copy()))
     if samples.dim() != 2 or len(samples) > _MAX_CHANNELS:
         raise InputError(f"{name}: expected [samples] or [channels, samples], not {list(samples.shape)}")
     if not samples.is_floating_point() and samples.dtype != torch.int16:
         limits = torch.iinfo(samples.dtype)
         samples = (samples.float() - (limits.max + limits.min + 1) / 2) / ((limits.max - limits.min + 1) / 2)
-    return to_mono(samples, channel, name)
+    return samples
 
 
 def load_features(stored: "StoredFeatures") -> StaticFeatures | UnusableAudio:

@@ -29,6 +29,7 @@ class Clip(NamedTuple):
     channel: int | None = None  # from 0
     is_command: bool = False  # then `path` is a shell command that writes the audio
     offset: int = 0  # the byte at which a WAV starts in a Kaldi archive
+    without_crosstalk: bool = False  # mute the channel where only the other channels' parties speak
 
     @property
     def name(self) -> str:

@@ -21,9 +21,11 @@ from ivector_torch.core.errors import ChannelsDiffer, InputError, UnusableAudio
 from ivector_torch.io.audio import decoders
 from ivector_torch.io.audio import encoded as spool
 from ivector_torch.io.audio import read as audio
+from ivector_torch.io.audio.channels import to_mono
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.encoded import is_audio
-from ivector_torch.io.audio.read import read_audio, read_blocks, read_encoded, read_header, to_mono
+from ivector_torch.io.audio.read import own_channels, read_audio, read_blocks, read_encoded, read_header
+from ivector_torch.model.recordings import speech_channels
 
 RATE = 16000
 SECONDS = 4
@@ -431,7 +433,7 @@ def test_a_channel_without_a_talker_is_left_out(kind, saved):
     for read in (
         lambda: read_audio(clip)[0],
         lambda: torch.cat(list(read_blocks(clip, 0.3))),
-        lambda: to_mono(torch.from_numpy(stereo) / 2**15, None, "take") * 2**15,
+        lambda: to_mono(torch.from_numpy(stereo) / 2**15, RATE, None, "take") * 2**15,
     ):
         if is_unused:
             assert np.array_equal(read(), VOICE)
@@ -532,3 +534,51 @@ def test_a_full_temporary_disk_is_named(saved, monkeypatch):
         read_audio(clip)
     spool.SPOOL.clear()
     assert len(read_audio(clip)[0]) == RATE
+
+
+def two_parties():
+    """Each talks for 3 s of 8, with a second between them."""
+    first, second = np.zeros((2, 8 * RATE))
+    first[: 3 * RATE], second[4 * RATE : 7 * RATE] = voice(3), voice(3, pitch=240)
+    return first, second
+
+
+MIXES = {
+    "a call": lambda a, b: [a, b],
+    "an echo": lambda a, b: [a + 0.2 * np.roll(b, 2000), b],
+    "lapels with other gains": lambda a, b: [a + 0.3 * np.roll(b, 40), 0.1 * (b + 0.3 * np.roll(a, 40))],
+    "a panned mix": lambda a, b: [0.8 * a + 0.2 * b, 0.2 * a + 0.8 * b],
+    "an unused channel between": lambda a, b: [a, 0 * a, b],
+}
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_each_party_is_alone_in_its_channel(mix, saved):
+    channels = np.stack(MIXES[mix](*two_parties())).round().astype(np.int16)
+    clip, halves = Clip(saved(data := by_libsndfile("FLAC", samples=channels.T))), np.arange(8 * RATE) // (4 * RATE)
+    assert own_channels(clip) == [0, len(channels) - 1]
+    routes = [speech_channels(audio, sample_rate=RATE) for audio in (clip, data, channels)]
+    for party, channel in enumerate(own_channels(clip)):
+        side = clip._replace(channel=channel, without_crosstalk=True)
+        samples, energy = read_audio(side)[0], np.square(channels[channel].astype(float))
+        kept = energy * (samples.numpy() != 0)
+        assert kept[halves == party].sum() > 0.99 * energy[halves == party].sum() and not kept[halves != party].any()
+        assert all(torch.equal(route[party].samples, samples) for route in routes)
+        assert torch.equal(torch.cat(list(read_blocks(side, 0.7))), samples)
+    assert np.array_equal(speech_channels(clip, channel=0)[0].samples, channels[0])
+
+
+def test_both_sides_of_a_call_may_talk_at_once():
+    first, second = two_parties()
+    second[RATE : 2 * RATE] = 0.5 * voice(1, pitch=240)
+    for side, expected in zip(
+        speech_channels(np.stack([first, second]), sample_rate=RATE), (first, second), strict=True
+    ):
+        assert side.samples.square().sum() > 0.999 * np.square(expected).sum()
+
+
+@pytest.mark.parametrize("other", [lambda a: 0.3 * np.roll(a, 2000), lambda a: 50 * np.sin(np.arange(len(a)) ** 2)])
+def test_an_echo_or_noise_alone_is_no_party(other):
+    both = sum(two_parties())
+    (side,) = speech_channels(np.stack([other(both), both]), sample_rate=RATE)
+    assert np.array_equal(side.samples, both)
