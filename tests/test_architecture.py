@@ -18,7 +18,7 @@ LAYERS = [  # a module may import its own package, and the layers before its own
     "runs",
     "training",
     "commands",
-    f"{COMMANDS} __init__ __main__",
+    f"{COMMANDS} import_onnx __init__ __main__",
 ]
 LEVELS = {name: level for level, layer in enumerate(LAYERS) for name in layer.split()}
 HOMES = {

@@ -16,7 +16,7 @@ from ivector_torch.core.errors import printable
 
 COMMANDS = (
     *("verify", "enroll", "identify", "diarize", "cluster", "train", "calibrate", "score"),
-    *("extract", "evaluate", "fuse", "inspect", "import_kaldi"),
+    *("extract", "evaluate", "fuse", "inspect", "import_kaldi", "import_onnx"),
 )
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
 

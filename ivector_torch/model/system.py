@@ -108,6 +108,24 @@ class IVectorSystem(Model):
         modules = [module for module in given if isinstance(module, nn.Module)]
         return models.load_model(models.model_folder(folder), modules).to(choose_device(device))
 
+    @staticmethod
+    def from_onnx(
+        path: str | os.PathLike[str],
+        device: torch.device | str = "cpu",
+        *,
+        beside: "IVectorSystem | None" = None,
+        family: str | None = None,
+        sample_rate: int | None = None,
+    ) -> "IVectorSystem":
+        """Import a pretrained speaker network, alone or as one more view `beside` those of another system.
+
+        `family` (`wespeaker` or `3d-speaker`) and `sample_rate` give what the file does not say. The result ranks by
+        the network's cosine until it is adapted or calibrated.
+        """
+        from ivector_torch.store.onnx import import_onnx
+
+        return import_onnx(Path(path).expanduser(), beside and copy.deepcopy(beside), family, sample_rate).to(device)
+
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Store the model in a folder, whole or not at all. Replacing another one takes `overwrite=True`."""
         from ivector_torch.store import models

@@ -28,7 +28,7 @@ from ivector_torch.core.parallel import protect_forked_children
 from ivector_torch.frontend import detector, frontend, kaldi, mfcc, silero
 from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
 from ivector_torch.io import atomic
-from ivector_torch.model import baselines, combiners, embedders
+from ivector_torch.model import baselines, combiners, embedders, network
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import Subsystem
 from ivector_torch.store import parts
@@ -47,6 +47,7 @@ TYPES: dict[str, Any] = {"Verifier": IVectorSystem} | {
         *(embedders.IVectorExtractor, embedders.StatisticsExtractor, embedders.FrameExtractor, embedders.Role),
         *(embedders.ModuleEmbedder, embedders.PrecomputedEmbedder, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
         *(frontend.Frontend, mfcc.FrontendOptions, frontend.ModuleFrontend),
+        *(network.Network, network.FilterBank, network.FilterBankOptions),
         *(kaldi.KaldiFrontend, kaldi.KaldiFrontendOptions, kaldi.KaldiMfccOptions, kaldi.KaldiVadOptions),
         *(projection.Projection, projection.Cosine, plda.PLDA, svm.SVM),
         *(norm.ScoreNorm, norm.EmbeddingNorm, norm.NormOptions),

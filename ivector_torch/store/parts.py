@@ -56,7 +56,9 @@ def checked_tensor(name: str, tensor: Tensor) -> Tensor:
     """The kernels do not run in half precision, so a model that was stored in it opens in single precision."""
     tensor = tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
     allowed = (torch.int8, torch.int16) if name.endswith(".codes") else (torch.float32, torch.float64, torch.int64)
-    require(tensor.dtype in allowed, f"{name} is of type {tensor.dtype}")
+    require(
+        tensor.dtype in ((torch.uint8,) if name.endswith(".onnx") else allowed), f"{name} is of type {tensor.dtype}"
+    )
     if tensor.numel():
         low, high = tensor.aminmax()
         require(-_LARGEST < float(low) <= float(high) < _LARGEST, f"{name} holds NaN, infinite or huge values")
