@@ -71,8 +71,7 @@ def starting() -> Iterator[None]:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's products run inside those blocks
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages for its large tensors
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # so that torch can reuse what the lists took
-    # NVIDIA's containers ask for TF32, which changes decisions. The second variable overrides any flag of torch's.
-    os.environ.update(TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="0", NVIDIA_TF32_OVERRIDE="0")
+    os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "0"  # NVIDIA's containers ask for TF32 even where it does harm
     if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
         # Keep freed memory for the next batch: faulting it in again costs more than most passes over it.
         mallopt = ctypes.CDLL(None).mallopt

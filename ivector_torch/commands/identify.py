@@ -54,16 +54,16 @@ def run(config: Config) -> None:
     known, test = required(config.speakers, "speakers", "the file of enrolled speakers"), config.test_path
     reading = config.data if config.channel is None else dataclasses.replace(config.data, channel=config.channel)
     if not (config.out or str(reading.channel) == "all" or test.is_dir() or (test.is_file() and not is_audio(test))):
-        _identify_one(config, known, reading)
+        with config.loaded_system() as system:
+            _identify_one(config, Speakers.load(known, system), reading)
     elif config.format == "json":
         raise InputError(f"format=json is for one recording, without out=. The answers for many go to {IDENTIFIED}")
     else:
         _identify_many(config, known, reading)
 
 
-def _identify_one(config: Config, known: Path, reading: ReadingOptions) -> None:
-    system, test = config.load(), config.test_path
-    speakers = Speakers.load(known, system)
+def _identify_one(config: Config, speakers: Speakers, reading: ReadingOptions) -> None:
+    system, test = speakers.system, config.test_path
     tested, (has_several,) = embed_and_check(system, [test], channel=reading.channel)
     answer = speakers.identify_embedded(tested, config.top, config.unknown_prior)
     cautions = [config.caution_of_several(system, test, test, reading)] if has_several else []

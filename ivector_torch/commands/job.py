@@ -25,8 +25,13 @@ _UNCALIBRATED = "The scores are not calibrated. `ivector-torch calibrate` does t
 
 
 @option_set
-class JobOptions(RunOptions, OutputOptions):
+class ModelOptions(RunOptions):
     model: str | None = None  # a stored model, such as RUN/model, or `bundled`. None: the bundled one
+
+
+@option_set
+class JobOptions(ModelOptions, OutputOptions):
+    pass
 
 
 class Job:

@@ -8,16 +8,16 @@ ivector-torch verify speakers=FILE enroll=NAME test=B.wav
 import json
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
-from ivector_torch.commands.job import chosen_model
+from ivector_torch.commands.job import ModelOptions, chosen_model
 from ivector_torch.commands.outputs import required
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.memory import choose_device
 from ivector_torch.core.options import Natural, Probability, as_tuple, option_set
 from ivector_torch.diarization.several import embed_and_check
 from ivector_torch.io.lists.corpus import ReadingOptions
@@ -27,27 +27,28 @@ from ivector_torch.model.scoring import has_unknown_band, score_one
 from ivector_torch.model.speakers import Speakers
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.console import Console
+from ivector_torch.runs.run import start_run
 
 _WEAK_ODDS, _SHORT_SECONDS = 10, 3.0
 
 
 @option_set
-class QuestionOptions:
+class QuestionOptions(ModelOptions):
     """The keys that `identify` shares."""
 
-    model: str | None = None  # a stored model, such as RUN/model, or `bundled`. None: the bundled one
     speakers: str | None = None  # the file of enrolled speakers
     test: str | None = None  # the recording in question
     channel: Natural | None = None  # of recordings with several, from 0
     format: Literal["text", "json"] = "text"  # of the answer about one recording: text or json
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
 
     @property
     def test_path(self) -> Path:
         return required(self.test, "test", "the recording to test")
 
-    def load(self) -> IVectorSystem:
-        return IVectorSystem.load(chosen_model(self.model, self.format == "json"), choose_device(self.device))
+    @contextmanager
+    def loaded_system(self) -> Iterator[IVectorSystem]:
+        with start_run(self, None, verbose=False) as run:
+            yield IVectorSystem.load(chosen_model(self.model, self.format == "json"), run.device)
 
     def caution_of_several(self, system: IVectorSystem, name: str | Path, data: Path, reading: ReadingOptions) -> str:
         return several_speakers_caution(name, data, reading, self.model, self.speakers if system.calibrated else None)
@@ -70,7 +71,11 @@ def run(config: Config) -> None:
     enrolled = as_tuple(config.enroll)
     if not enrolled or (config.speakers and len(enrolled) > 1):
         raise InputError("enroll is missing: it names the speaker's recordings, or with speakers= one enrolled speaker")
-    test, system = config.test_path, config.load()
+    with config.loaded_system() as system:
+        _verify(config, system, enrolled, config.test_path)
+
+
+def _verify(config: Config, system: IVectorSystem, enrolled: tuple[str, ...], test: Path) -> None:
     known = Speakers.load(Path(config.speakers).expanduser(), system) if config.speakers else None
     paths = [*(Path(path).expanduser() for path in enrolled if known is None), test]
     embedded, flags = embed_and_check(system, paths, channel=config.channel)

@@ -150,6 +150,7 @@ def with_history(
     info: dict[str, Any] = {
         "recipe": json.loads(json.dumps(dataclasses.asdict(recipe))),  # as it will be after saving and loading
         "data": earlier.get("data", {}) | {dataset.name: _summary(dataset) for dataset in datasets},
+        "precision": datasets[0].run.precision,
         "subspace_data": list(subspace_data),
         "notes": list(notes),
         "shifts": {moment: dataclasses.asdict(shift) for moment, shift in (shifts or {}).items()},
