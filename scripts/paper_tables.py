@@ -3,7 +3,7 @@
     python scripts/paper_tables.py li2014 --train SRC --task NAME ADAPT EVAL [--task ...] --out DIR [key=value ...]
     python scripts/paper_tables.py fang2012 --train SRC --task NAME - EVAL --out DIR
 
-`default` in place of a paper compares the adaptations on the default system. Further keys go to every system: the
+`default` in place of a paper compares the adaptations as they run by default. Further keys go to every system: the
 papers' sizes suit hundreds of hours, so give a small corpus its own, such as ubm.components=64 tv.rank=80.
 Each cell leaves its metrics.json in a folder under DIR. All share one cache, so a second run is quicker.
 """
@@ -15,14 +15,15 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import yaml
 
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.commands.score import evaluate_systems
 from ivector_torch.core.options import validate
-from ivector_torch.evaluation.summary import MetricOptions
+from ivector_torch.evaluation.summary import MetricOptions, resampled_eers
 from ivector_torch.runs.console import format_table
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.training.inputs import open_call
@@ -30,7 +31,16 @@ from ivector_torch.training.scoring import TrialSet
 from ivector_torch.tv import SubspaceOptions
 
 Metrics = dict[str, Any]
-Results = dict[tuple[str, int], Metrics]  # by the row's name and the task's position
+Audio = Literal["development", "test", "source"]
+RESAMPLES = 1000
+
+
+class Outcome(NamedTuple):
+    metrics: Metrics
+    eers: np.ndarray | None  # under draws of the speakers, which are the same for every row of a task
+
+
+Outcomes = dict[tuple[str, int], Outcome]  # by the row's name and the task's position
 
 
 class Row(NamedTuple):
@@ -38,7 +48,7 @@ class Row(NamedTuple):
     keys: str = ""  # of training, or with `method` of adapting the first row's system
     published: tuple[str, ...] = ()
     method: str | None = None
-    adapts_on_tests: bool = False
+    adapts_on: Audio = "development"
     utterances: int | None = None  # to adapt on; None: all
     doubles_rank: bool = False
 
@@ -60,33 +70,37 @@ class Task(NamedTuple):
     tests: TrialSet
 
 
-def adaptations(label: str, keys: str = "", on_tests: bool = False, **published: tuple[str, ...]) -> list[Row]:
-    methods = ("iterative", "concat", "combined")
-    return [Row(f"{method}, {label}", keys, published.get(method, ()), method, on_tests) for method in methods]
-
-
+METHODS = "iterative", "concat", "combined"
+SEPARATE = "adapt.posterior=separate"
+DAMPED = f"{SEPARATE} tv.damping={SubspaceOptions().damping}"
 LDA = "backend=cosine backend.shrinkage=0"
-EXPERIMENTS = {
+
+
+def li_adaptations(audio: Audio, iterative: tuple[str, ...], combined: tuple[str, ...]) -> list[Row]:
+    """The published algorithms in both readings, with the published figures, and then the damped ones."""
+    rows = [
+        Row("iterative", "", iterative, "iterative"),
+        Row("concat, joint", method="concat"),
+        Row("combined, joint", "", combined, "combined"),
+        Row("concat, separate", SEPARATE, method="concat"),
+        Row("combined, separate", SEPARATE, combined, "combined"),
+        *(Row(f"{method}, damped", DAMPED, method=method) for method in METHODS),
+    ]
+    return [row._replace(name=f"{row.name}, on {audio} data", adapts_on=audio) for row in rows]
+
+
+EXPERIMENTS = {  # calibrating moves neither the EER nor a minimum cost
     "li2014": Experiment(
-        "+recipe=li2014",
+        "+recipe=li2014 calibration_folds=0",
         "EER % / unnormalised SRE08 minDCF",
         lambda m: f"{100 * m['eer']:.2f} / {m['min_dcf_unnormalized']['sre08']:.3f}",
         ("published: SRE08", "published: own data"),
         [
             Row("no adaptation", "", ("5.41 / 0.029", "3.00 / 0.014")),
-            Row("no adaptation, rank 2R", doubles_rank=True),
-            *adaptations(
-                "on development data",
-                iterative=("4.92 / 0.026", "2.99 / 0.013"),
-                combined=("4.01 / 0.021", "1.99 / 0.012"),
-            ),
-            *adaptations(
-                "on the test data",
-                on_tests=True,
-                iterative=("4.67 / 0.023", "2.00 / 0.011"),
-                combined=("3.89 / 0.020", "1.99 / 0.010"),
-            ),
-            *adaptations("damped", f"tv.damping={SubspaceOptions().damping}"),
+            Row("control: rank 2R", doubles_rank=True),
+            Row("control: a separate half from the source", SEPARATE, method="concat", adapts_on="source"),
+            *li_adaptations("development", ("4.92 / 0.026", "2.99 / 0.013"), ("4.01 / 0.021", "1.99 / 0.012")),
+            *li_adaptations("test", ("4.67 / 0.023", "2.00 / 0.011"), ("3.89 / 0.020", "1.99 / 0.010")),
             Row("i-vector SVM", "backend=svm"),
             Row("GMM-UBM", "system=gmm_ubm norm.cohort=300"),
             Row("GSV-SVM", "system=gsv_svm"),
@@ -94,7 +108,7 @@ EXPERIMENTS = {
         ],
     ),
     "fang2012": Experiment(
-        "+recipe=fang2012",
+        "+recipe=fang2012 calibration_folds=0",
         "SRE12 minimum cost / EER %",
         lambda m: f"{m['min_dcf']['sre12']:.3f} / {100 * m['eer']:.2f}",
         ("published: SRE12",),
@@ -109,13 +123,19 @@ EXPERIMENTS = {
     ),
     "default": Experiment(
         "",
-        "EER % [95% interval]",
-        lambda m: (
-            f"{100 * m['eer']:.1f}"
-            + (" [{:.1f}, {:.1f}]".format(*(100 * e for e in m["confidence"]["eer"])) if m.get("confidence") else "")
-        ),
+        "EER %",
+        lambda m: f"{100 * m['eer']:.2f}",
         (),
-        [Row("no adaptation"), *adaptations("on development data")],
+        [
+            Row("no adaptation"),
+            Row("control: centred on test data", method="center", adapts_on="test"),
+            Row("control: a separate half from the source", method="concat", adapts_on="source"),
+            *(
+                Row(f"{method}, on {audio} data", method=method, adapts_on=audio)
+                for audio in ("development", "test")
+                for method in METHODS
+            ),
+        ],
     ),
 }
 
@@ -128,67 +148,86 @@ def parsed(words: Sequence[str]) -> dict[str, Any]:
 
 def measure(
     rows: Sequence[Row], keys: dict[str, Any], chosen: dict[str, Any], source: Dataset, tasks: Sequence[Task]
-) -> Iterator[tuple[Row, int, Metrics]]:
-    """`keys` are the experiment's. A row's own override them, and those that the user has `chosen` override both."""
+) -> Iterator[tuple[Row, int, Outcome]]:
+    """`keys` are the experiment's. A row's override them, and those that the user has `chosen` override both."""
     measuring = {key.removeprefix("metrics."): value for key, value in chosen.items() if key.startswith("metrics.")}
     adapting = {key: value for key, value in chosen.items() if key.startswith("adapt.")}
     training = {key: value for key, value in chosen.items() if not key.startswith(("metrics.", "adapt."))}
-    options, first = validate(MetricOptions, measuring), IVectorSystem.fit(source, options=keys | training)
+    options = validate(MetricOptions, {"resamples": 0} | measuring)
+    first = IVectorSystem.fit(source, options=keys | training)
     for row in rows:
-        own, trained = parsed(row.keys.split()), first
+        row_keys, trained = parsed(row.keys.split()), first
         if row.doubles_rank:
             trained = IVectorSystem.fit(source, options=keys | training | {"tv.rank": 2 * first.embedders[0].dimension})
-        elif own and not row.method:
-            trained = IVectorSystem.fit(source, options=keys | own | training)
-        for position, (name, new, tests) in enumerate(tasks):
+        elif row_keys and not row.method:
+            trained = IVectorSystem.fit(source, options=keys | row_keys | training)
+        elif row.adapts_on == "source":
+            trained = first.adapt(source, row.method, source, options=row_keys | adapting)
+        for position, (name, development, tests) in enumerate(tasks):
             system = trained
-            if row.method:
-                if (new := tests.dataset if row.adapts_on_tests else new) is None:
+            if row.method and row.adapts_on != "source":
+                if (new := tests.dataset if row.adapts_on == "test" else development) is None:
                     continue
-                system = first.adapt(
-                    new.sample(0, row.utterances or len(new.entries), 0), row.method, source, options=own | adapting
-                )
+                new = new.sample(0, row.utterances or len(new.entries), 0)
+                system = first.adapt(new, row.method, source, options=row_keys | adapting)
             print(f"{row.name}: {name}")
-            yield row, position, evaluate_systems(tests, {row.name: system}, options)[-1].metrics
+            result, protocol = evaluate_systems(tests, {row.name: system}, options)[-1], tests.protocol
+            eers = resampled_eers(result.scores, protocol.trials, RESAMPLES, protocol.speaker_numbers())
+            yield row, position, Outcome(result.metrics, eers)
+
+
+def change(outcome: Outcome | None, baseline: Outcome) -> str:
+    """Of the EER, in percent of the baseline's, with a 95% interval over draws of the speakers that both share."""
+    if outcome is None or outcome.eers is None or baseline.eers is None or not baseline.eers.all():
+        return ""
+    low, high = 100 * np.quantile(outcome.eers / baseline.eers - 1, [0.025, 0.975])
+    return f"{100 * (outcome.metrics['eer'] / baseline.metrics['eer'] - 1):+.0f} [{low:+.0f}, {high:+.0f}]"
 
 
 def tables(
-    experiment: Experiment, names: Sequence[str], amounts: Sequence[int], results: Results
+    experiment: Experiment, names: Sequence[str], amounts: Sequence[int], outcomes: Outcomes
 ) -> Iterator[list[list[str]]]:
-    """The paper's own, then for each task the curve over the amount of adaptation audio, and the conditions."""
+    """The paper's, the changes from its first row, and for each task a curve over the audio and the conditions."""
 
-    def cell(metrics: Metrics | None) -> str:
-        return experiment.cell(metrics) if metrics and metrics["eer"] is not None else ""
+    def cell(metrics: Metrics) -> str:
+        return experiment.cell(metrics) if metrics["eer"] is not None else ""
 
+    (first, *others), tasks = experiment.rows, range(len(names))
     overall = [[experiment.legend, *names, *experiment.published]]
     for row in experiment.rows:
-        cells = (cell(results.get((row.name, task))) for task in range(len(names)))
+        cells = (cell(outcomes[row.name, task].metrics) if (row.name, task) in outcomes else "" for task in tasks)
         overall.append([row.name, *cells, *(row.published or [""] * len(experiment.published))])
     yield overall
+    changes = [["change of the EER % [paired 95% interval]", *names]]
+    for row in others:
+        changes.append(
+            [row.name, *(change(outcomes.get((row.name, task)), outcomes[first.name, task]) for task in tasks)]
+        )
+    yield changes
     for task, name in enumerate(names):
-        measured = [row for row in experiment.rows if (row.name, task) in results]
+        measured = [row for row in experiment.rows if (row.name, task) in outcomes]
         if amounts and (curves := curved(measured)):
-            points = [[measured[0], *map(row.with_only, amounts), row] for row in curves]
-            lines = ([own[-1].name, *(cell(results[one.name, task]) for one in own)] for own in points)
-            yield [[f"{name}, by utterances adapted on", "none", *map(str, amounts), "all"], *lines]
-        found = {row.name: results[row.name, task]["conditions"] for row in measured}
-        if conditions := list(found[measured[0].name]):
-            yield [
-                [f"{name}, per condition", *conditions],
-                *([row, *map(cell, c.values())] for row, c in found.items()),
-            ]
+            lines = [[f"{name}, by utterances adapted on", "none", *map(str, amounts), "all"]]
+            for row in curves:
+                points = first, *map(row.with_only, amounts), row
+                lines.append([row.name, *(cell(outcomes[point.name, task].metrics) for point in points)])
+            yield lines
+        by_row = {row.name: outcomes[row.name, task].metrics["conditions"] for row in measured}
+        if conditions := list(by_row[first.name]):
+            lines = [[row, *map(cell, metrics.values())] for row, metrics in by_row.items()]
+            yield [[f"{name}, per condition", *conditions], *lines]
 
 
 def curved(rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if row.method and not row.adapts_on_tests]
+    return [row for row in rows if row.method and row.adapts_on == "development"]
 
 
 def run(arguments: argparse.Namespace) -> str:
-    experiment, chosen, results = EXPERIMENTS[arguments.paper], parsed(arguments.keys), {}
+    experiment, chosen, outcomes = EXPERIMENTS[arguments.paper], parsed(arguments.keys), {}
     first, *others = experiment.rows
     experiment = experiment._replace(rows=[first, *(row for row in others if arguments.rows.search(row.name))])
     rows = experiment.rows + [row.with_only(count) for row in curved(experiment.rows) for count in arguments.amounts]
-    keys = {"calibration_folds": 0} | parsed(experiment.keys.split())  # calibrating moves neither EER nor minimum cost
+    keys = parsed(experiment.keys.split())
     with open_call(arguments.train, {"cache": arguments.out / "cache"} | chosen, None, True, None) as call:
         genders, tasks = bool(chosen.get("gender_dependent")), []
         source = call.dataset("data.train", arguments.train, genders=genders)
@@ -196,13 +235,13 @@ def run(arguments: argparse.Namespace) -> str:
             if (tests := call.trials(evaluation, None, genders)).protocol.trials.labels is None:
                 raise InputError(f"{evaluation}: the trials have no key")
             tasks.append(Task(name, None if adapt == "-" else call.dataset("data.adapt", adapt, labels=False), tests))
-        for row, task, metrics in measure(rows, keys, chosen, source, tasks):
+        for row, task, outcome in measure(rows, keys, chosen, source, tasks):
             folder = arguments.out / arguments.paper / re.sub(r"\W+", "-", f"{task + 1} {tasks[task].name} {row.name}")
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / "metrics.json").write_text(json.dumps(metrics, indent=1) + "\n")
-            results[row.name, task] = metrics
-    found = tables(experiment, [task.name for task in tasks], arguments.amounts, results)
-    return "\n\n".join(map(format_table, found)) + "\n"
+            (folder / "metrics.json").write_text(json.dumps(outcome.metrics, indent=1) + "\n")
+            outcomes[row.name, task] = outcome
+    rows_of_tables = tables(experiment, [task.name for task in tasks], arguments.amounts, outcomes)
+    return "\n\n".join(map(format_table, rows_of_tables)) + "\n"
 
 
 def main() -> None:
