@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from ivector_torch.core.parallel import MAX_TASKS, add_blocks
 from ivector_torch.core.spans import spans
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.gmm.mixture import DiagonalGMM, ShortlistGMM
+from ivector_torch.gmm.pruned import PrunedGMM, refine_full_covariances
 from ivector_torch.gmm.statistics import Statistics
 from ivector_torch.kernels.densities import LN2
 
@@ -34,6 +36,12 @@ class UBMOptions:
     growth_frames_per_gaussian: Count = 400  # in the sample that trains each smaller size
     variance_floor: Positive = 0.001  # as a share of the overall variance
     shortlist: Count | None = None  # Gaussians per frame in the statistics. None: all of them, which is exact
+    # diagonal, or full as in Kaldi's recipes: the iterations at the full size then estimate correlations too
+    covariance: Literal["diagonal", "full"] = "diagonal"
+
+    def __post_init__(self) -> None:
+        if self.covariance == "full" and self.shortlist:
+            raise ValueError("a UBM with full covariances always takes each frame's 20 best Gaussians: drop shortlist")
 
     def components_for(self, frames: int) -> int:
         """The chosen size, or the power of two that gives each Gaussian at least a minute of speech to train on."""
@@ -103,8 +111,8 @@ def train_ubm(
     seed: int = 0,
     world: World = ALONE,
     observe: Callable[[float], None] | None = None,
-) -> DiagonalGMM:
-    """Fit a mixture to frames [N, D], doubling it on a growing random sample.
+) -> Any:
+    """Fit a `DiagonalGMM`, or for full covariances a `PrunedGMM`, to frames [N, D]. It doubles on a growing sample.
 
     `observe` gets the objective before each update at the full size.
     """
@@ -114,10 +122,11 @@ def train_ubm(
     if not frames.sum(0).isfinite().all():
         raise InputError("the features hold NaN or infinite values")
     gmm = DiagonalGMM(frames.new_ones(1), frames[:_SCALE_FRAMES].mean(0, keepdim=True), _variance(frames))
+    growing = dataclasses.replace(options, iterations=options.growth_iterations, covariance="diagonal")
     while len(gmm.weights) < components:
         gmm = _split(gmm, min(components, 2 * len(gmm.weights)), seed)
         sample = frames[: max(16, len(gmm.weights)) * options.growth_frames_per_gaussian]
-        gmm = refine_ubm(gmm, sample, dataclasses.replace(options, iterations=options.growth_iterations), world)
+        gmm = refine_ubm(gmm, sample, growing, world)
     gmm = refine_ubm(gmm, frames, options, world, observe)
     return with_shortlists(gmm, frames, options.shortlist, seed, world) if options.shortlist else gmm
 
@@ -146,16 +155,18 @@ def _counts_by_region(gmm: DiagonalGMM, selector: DiagonalGMM, frames: Tensor) -
 
 @fitting
 def refine_ubm(
-    gmm: DiagonalGMM,
+    gmm: DiagonalGMM | PrunedGMM,
     frames: Tensor,
     options: UBMOptions,
     world: World = ALONE,
     observe: Callable[[float], None] | None = None,
-) -> DiagonalGMM:
-    """Run `options.iterations` of EM from `gmm`, which stays as it is. The result has no shortlists."""
-    gmm = DiagonalGMM(gmm.weights, gmm.means, gmm.variances)
+) -> Any:
+    """Run `options.iterations` of EM from `gmm`, which stays as it is. The result is no `ShortlistGMM`."""
     frames = send(frames, gmm.means.device)
     floor = options.variance_floor * _variance(frames)
+    if options.covariance == "full" or isinstance(gmm, PrunedGMM):
+        return refine_full_covariances(gmm, frames, options.iterations, floor, world, observe)
+    gmm = DiagonalGMM(gmm.weights, gmm.means, gmm.variances)
     for _ in range(options.iterations):
         accumulator = GMMAccumulator(gmm)
         accumulator.add(frames, world)
