@@ -77,11 +77,8 @@ class Analyzer:
 
     @property
     def identity(self) -> list[Any]:
-        return [
-            [frontend.identity for frontend in self.frontends],
-            [detector and detector.identity for detector in (self.detector, self.speech_check)],
-            *([] if self.measures_band else ["without the band"]),
-        ]
+        parts = *self.frontends, self.detector, self.speech_check
+        return [*(part and part.identity for part in parts), self.measures_band]
 
     @shrinking
     def __call__(self, loaded: Sequence[Loaded], copier: Copier | None = None) -> Batch:

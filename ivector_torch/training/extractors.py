@@ -1,9 +1,10 @@
 """Training the UBM and T of each view, on the source and its copies. Every EM iteration is a checkpoint."""
 
-import dataclasses
 import functools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 from torch import Tensor
@@ -20,11 +21,12 @@ from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, require_cache_room, sample_frames
 from ivector_torch.simulation.copies import BABBLE_SECONDS, BABBLE_UTTERANCES, Augmentation, plan_copies
 from ivector_torch.training.recipe import Recipe
-from ivector_torch.training.sizes import has_rows_to_spare, view_recipe, with_samples_for
+from ivector_torch.training.sizes import has_rows_to_spare, view_recipe
 from ivector_torch.tv import Subspace, refine_subspace, spectral_subspace, train_subspace
 
 _SAMPLED_UTTERANCES = 400  # at least so many give frames to the UBM, so that it covers many speakers
 _SAMPLE_MARGIN = 1.5  # of audio over the frames that are wanted, for the pauses
+_USUAL_HOP_SECONDS = 0.01  # The UBM's options count such frames. A longer hop has as much to tell in fewer.
 
 
 def with_copies(source: Dataset, recipe: Recipe, reader: Model) -> Dataset:
@@ -33,7 +35,7 @@ def with_copies(source: Dataset, recipe: Recipe, reader: Model) -> Dataset:
     `reader` is the front end, embedder or system whose sample rate they have.
     """
     if not recipe.augmentation or source.kind != "audio" or recipe.system.kind != "ivector":
-        return dataclasses.replace(source, measures_bands=False)  # only a fusion needs more than a sample of them
+        return replace(source, measures_bands=False)  # only a fusion needs more than a sample of them
     entries, rate = source.entries.copy(), cast(int, reader.sample_rate)
     rows = [row for row, entry in enumerate(entries) if entry.header.seconds <= PIECE_SECONDS]
     talkers = source.excerpts(BABBLE_UTTERANCES, BABBLE_SECONDS, rate, recipe.seed)
@@ -45,9 +47,7 @@ def with_copies(source: Dataset, recipe: Recipe, reader: Model) -> Dataset:
         planned[rows[position]].append(copy)
     for row, copies in planned.items():
         entries[row] = entries[row]._replace(copies=tuple(copies))
-    return dataclasses.replace(
-        source, entries=entries, augmentation=Augmentation.of(talkers, rate, recipe.seed, source.run.device)
-    )
+    return replace(source, entries=entries, augmentation=Augmentation.of(talkers, rate, recipe.seed, source.run.device))
 
 
 def train_ubms(
@@ -62,52 +62,45 @@ def train_ubms(
     if recipe.system.kind == "ivector" and not starts:
         sizes = [view_recipe(recipe, role).ubm.components or 1 for role in roles]
         require_cache_room(source, [(size, f.dimension) for size, f in zip(sizes, frontends, strict=True)], recipe.tv)
-    recipe = with_samples_for(frontends[0], recipe)
-    wanted = (len(starts[0].means) if starts else recipe.ubm.components or 1) * recipe.ubm.frames_per_gaussian
+    run, seed, hop = source.run, recipe.seed, frontends[0].hop_seconds
+    counts = recipe.ubm.frames_per_gaussian, recipe.ubm.growth_frames_per_gaussian
+    full, growing = (math.ceil(min(1, _USUAL_HOP_SECONDS / hop) * count) for count in counts)
+    wanted = (len(starts[0].means) if starts else recipe.ubm.components or 1) * full
     least = _SAMPLED_UTTERANCES // (2 if source.augmentation else 1)  # copies bring variety of their own
-    sample = source.sample(_SAMPLE_MARGIN * wanted * frontends[0].hop_seconds, least, recipe.seed)
-    analyzer = frontend_analyzer(frontends, detector)
-    frames = functools.cache(lambda: sample_frames(sample, analyzer, wanted, recipe.seed))  # unless all is cached
+    sample, analyzer = source.sample(_SAMPLE_MARGIN * wanted * hop, least, seed), frontend_analyzer(frontends, detector)
+    all_frames = functools.cache(lambda: sample_frames(sample, analyzer, wanted, seed))  # unless all is cached
     key = digest([entry.key for entry in sample.entries], analyzer.identity, source.channel_key)
-    return [
-        _train_ubm(
-            f"UBM, {_view_name(source, index, len(frontends))}",
-            source,
-            digest(key, frontend.identity),
-            functools.partial(lambda identity: frames()[identity], frontend.identity),
-            view_recipe(recipe, roles[index]),
-            starts[index] if starts else None,
+
+    def train(index: int, frontend: BaseFrontend) -> Aligner:
+        if (start := starts[index] if starts else None) is not None and not isinstance(start, DiagonalGMM):
+            return start  # an imported UBM stays as it is
+        options, stage = view_recipe(recipe, roles[index]).ubm, f"UBM, {_view_name(source, index, len(frontends))}"
+        # Without the shortlist, so that a sweep over its size shares the mixture.
+        options = replace(options, shortlist=None, frames_per_gaussian=full, growth_frames_per_gaussian=growing)
+
+        def frames() -> Tensor:
+            return all_frames()[frontend.identity]
+
+        exact = run.iterate(
+            stage,
+            digest(key, frontend.identity, options, seed, start),
+            options.iterations,
+            lambda: start or train_ubm(frames(), replace(options, iterations=0), seed, run.world),
+            lambda gmm, observe: refine_ubm(gmm, frames(), replace(options, iterations=1), run.world, observe),
+            before=frames,
         )
-        for index, frontend in enumerate(frontends)
-    ]
+        if (size := recipe.ubm.shortlist) is None:
+            return exact
+        return run.iterate(
+            f"shortlists of the {stage}",
+            digest(key, exact, size, seed),
+            0,
+            lambda: with_shortlists(exact, frames(), size, seed, run.world),
+            lambda gmm, observe: gmm,
+            before=frames,
+        )
 
-
-def _train_ubm(
-    stage: str, source: Dataset, key: str, frames: Callable[[], Tensor], recipe: Recipe, start: Aligner | None
-) -> Aligner:
-    if start is not None and not isinstance(start, DiagonalGMM):
-        return start  # an imported UBM stays as it is
-    run, size, seed = source.run, recipe.ubm.shortlist, recipe.seed
-    options = dataclasses.replace(recipe.ubm, shortlist=None)  # a sweep over its size shares the mixture
-    grow, once = (dataclasses.replace(options, iterations=n) for n in (0, 1))
-    exact = run.iterate(
-        stage,
-        digest(key, options, seed, start),
-        options.iterations,
-        lambda: start or train_ubm(frames(), grow, seed, run.world),
-        lambda gmm, observe: refine_ubm(gmm, frames(), once, run.world, observe),
-        before=frames,
-    )
-    if size is None:
-        return exact
-    return run.iterate(
-        f"shortlists of the {stage}",
-        digest(key, exact, size, seed),
-        0,
-        lambda: with_shortlists(exact, frames(), size, seed, run.world),
-        lambda gmm, observe: gmm,
-        before=frames,
-    )
+    return [train(index, frontend) for index, frontend in enumerate(frontends)]
 
 
 def train_subspaces(
@@ -123,29 +116,27 @@ def train_subspaces(
     copies_each = sum(len(entry.copies) for entry in source.entries) / len(source.entries)
     is_plentiful = has_rows_to_spare(len(source.entries), copies_each, recipe.tv.rank or 1)
 
-    def train(index: int, view: StatisticsExtractor) -> Subspace:
+    def train(index: int, view: StatisticsExtractor) -> IVectorExtractor:
         ubm, statistics, start = view.ubm, cached.of(view), starts[index] if starts else None
         options = view_recipe(recipe, roles[index]).tv
-        begin, once = (dataclasses.replace(options, iterations=n) for n in (0, 1))
 
         def first() -> Subspace:
             some = Rereadable(lambda: (batch[1::2] for batch in statistics)) if is_plentiful else statistics
             if start is None:
-                return train_subspace(ubm, some, begin, recipe.seed, run.world)
+                return train_subspace(ubm, some, replace(options, iterations=0), recipe.seed, run.world)
             moved = Subspace(start.matrix, ubm.variances.clone(), ubm.variances.clone(), ubm.fingerprint())
             return spectral_subspace(moved, some, run.world)
 
-        return run.iterate(
+        subspace = run.iterate(
             f"subspace, {_view_name(source, index, len(views))}",
             digest(cached.shards.key, view.summary_identity, options, recipe.seed, start),
             options.iteration_count,
             first,
-            lambda subspace, observe: refine_subspace(subspace, statistics, once, run.world, observe),
+            lambda last, observe: refine_subspace(last, statistics, replace(options, iterations=1), run.world, observe),
         )
+        return IVectorExtractor(view.frontend, ubm, subspace, roles[index])
 
-    return [
-        IVectorExtractor(view.frontend, view.ubm, train(index, view), roles[index]) for index, view in enumerate(views)
-    ]
+    return [train(index, view) for index, view in enumerate(views)]
 
 
 def _view_name(dataset: Dataset, index: int, count: int) -> str:

@@ -18,7 +18,7 @@ from ivector_torch.training.recipe import Recipe
 _NARROW_SHARE = 0.25  # fewer narrow-band recordings than this are strays, which should not cost the rest their band
 _COPIES, _COPIED_UTTERANCES = (1.5, 3.0), 5000  # Each utterance gets copies in this range, for about so many in all.
 _PLENTIFUL_ROWS = 80  # utterances and copies, for each dimension of T
-_USUAL_HOP_SECONDS = 0.01  # The UBM's options count such frames. A longer hop has as much to tell in fewer.
+_FRAMES_PER_SECOND = 100  # as the UBM's options count them
 # The shares of a single system's sizes that a fused view has, and of those that a small view has.
 _SMALL_COMPONENTS, _SMALL_RANK = 0.5, 0.7
 _LEAST_REDUCED = 64, 50  # A fused view's Gaussians and rank are not reduced below these, where they cost little.
@@ -77,7 +77,7 @@ def frontends_for(recipe: Recipe, source: Dataset) -> tuple[Recipe, list[BaseFro
 
 def with_sizes(recipe: Recipe, source: Dataset, frontends: Sequence[BaseFrontend]) -> Recipe:
     halves = 2 if recipe.gender_dependent else 1
-    frames = int(source.seconds / _USUAL_HOP_SECONDS) // halves
+    frames = int(source.seconds * _FRAMES_PER_SECOND) // halves
     components = recipe.ubm.components_for(frames)
     if recipe.fusion and not recipe.ubm.components:
         components = max(min(components, _LEAST_REDUCED[0]), math.ceil(_SMALL_COMPONENTS * components))
@@ -96,14 +96,6 @@ def has_rows_to_spare(utterances: int, copies_each: float, rank: int) -> bool:
     At 100 rows for each dimension, that cost nothing on the development trials. It does on a tiny corpus.
     """
     return copies_each > 0 and utterances * (1 + copies_each) >= _PLENTIFUL_ROWS * rank
-
-
-def with_samples_for(frontend: BaseFrontend, recipe: Recipe) -> Recipe:
-    """The UBM's samples last as many seconds with a longer hop as they would with the usual one."""
-    share, options = min(1, _USUAL_HOP_SECONDS / frontend.hop_seconds), recipe.ubm
-    full, growing = (math.ceil(share * n) for n in (options.frames_per_gaussian, options.growth_frames_per_gaussian))
-    ubm = dataclasses.replace(options, frames_per_gaussian=full, growth_frames_per_gaussian=growing)
-    return dataclasses.replace(recipe, ubm=ubm)
 
 
 def view_recipe(recipe: Recipe, role: Role) -> Recipe:
