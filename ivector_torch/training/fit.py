@@ -127,6 +127,8 @@ def _check_source(source: Dataset, recipe: Recipe) -> None:
     kind = recipe.system.kind
     if recipe.ubm.shortlist and kind == "gmm_ubm":
         raise InputError("ubm.shortlist is for statistics, and system=gmm_ubm scores frames: see system.top_gaussians")
+    if recipe.ubm.covariance == "full" and kind != "ivector":
+        raise InputError(f"ubm.covariance=full is for i-vectors, and system={kind} needs diagonal covariances")
     if source.kind == "embeddings" and (kind != "ivector" or recipe.gender_dependent):
         raise InputError(f"{source.place}: embeddings cannot train system={kind}, or two genders' systems")
     if recipe.gender_dependent:
