@@ -102,14 +102,14 @@ def test_the_flags_stay_off_until_the_last_thread_has_left():
 
 
 def test_a_command_turns_off_a_containers_tf32_before_torch_reads_it():
-    names = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"
+    names = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"  # at 0, the second would forbid ours too
     program = (
         "import os, sys; from ivector_torch.commands import starting\n"
         f"with starting(): print('torch' in sys.modules, *map(os.getenv, {names}))"
     )
     environment = os.environ | dict.fromkeys(names, "1")
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment, text=True)
-    assert printed.split() == ["False", "0", "0"]
+    assert printed.split() == ["False", "0", "1"]
 
 
 def test_tensor_cores_never_round_another_threads_products(monkeypatch):
