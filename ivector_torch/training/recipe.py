@@ -38,7 +38,7 @@ class Recipe:
     seed: Annotated[int, Field(ge=0, lt=2**62)] = 0  # of every random choice
     gender_dependent: bool = False  # one system and cohort per gender, from spk2gender
     fusion: bool | None = None  # of several views. None: unless tv.rank or the front end is set, or it does not apply
-    # copies of each utterance through simulated channels, fewer in a large corpus. None: 3 for i-vectors, from audio
+    # copies of each utterance through simulated channels. None: for i-vectors from audio, 3 or in a large corpus fewer
     augmentation: Annotated[float, Field(ge=0, le=100)] | None = None
     # neural tells speech from other sound; energy is faster. None: neural, unless a key of the energy detector is set
     speech_detector: Literal["neural", "energy"] | None = None
@@ -52,7 +52,8 @@ class Recipe:
     norm: NormOptions = field(default_factory=NormOptions)
 
     def without_adaptation(self) -> "Recipe":
-        return dataclasses.replace(self, adapt=AdaptOptions())
+        """How halves are read is kept, since it belongs to a paper's recipe and not to one run."""
+        return dataclasses.replace(self, adapt=AdaptOptions(posterior=self.adapt.posterior))
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Keys:
@@ -125,8 +126,9 @@ def inherited_recipe(info: Mapping[str, Any], keys: Keys) -> Recipe:
     """A trained model's recipe with `keys` changed. Those that its UBM and T have settled cannot change."""
     before = keys_of(stored_recipe(info))
     wanted = keys_of(recipe_of(before | keys))
-    if wanted["augmentation"] is None:
-        wanted["augmentation"] = before["augmentation"]
+    if before["tv.damping"] == 0 and "adapt.posterior" not in flattened(info.get("recipe", {})):
+        before["adapt.posterior"] = "joint"  # Before that key, no damping meant the published algorithms.
+    wanted |= {key: before[key] for key in ("augmentation", "adapt.posterior") if wanted[key] is None}
     for key in keys:
         if {key, key.partition(".")[0]} & set(_SETTLED) and wanted[key] != before[key]:
             if wanted[key] is not None:

@@ -56,8 +56,8 @@ def test_every_system_trains_and_its_stored_model_scores_alike(keys, run, corpus
     assert system.embed(paths).isfinite().all()
 
 
-@pytest.mark.parametrize(("method", "rank"), [("iterative", 20), ("concat", 40), ("combined", 40)])
-def test_adapting_a_stored_model_equals_adapting_while_training(method, rank, run, trained, corpus, capsys):
+@pytest.mark.parametrize(("method", "size"), [("iterative", 20), ("concat", 22), ("combined", 22)])
+def test_adapting_a_stored_model_equals_adapting_while_training(method, size, run, trained, corpus, capsys):
     keys = f"+adapt={method}", f"data.adapt={corpus}/adapt"
     direct = run(*keys)
     capsys.readouterr()
@@ -67,7 +67,8 @@ def test_adapting_a_stored_model_equals_adapting_while_training(method, rank, ru
     same_scores(direct, later)
     assert metrics_of(later)["unadapted"]["eer"] == pytest.approx(metrics_of(trained)["eer"], abs=0.005)
     adapted, source = IVectorSystem.load(later / "model"), IVectorSystem.load(trained / "model")
-    assert adapted.subspace.rank == rank and torch.equal(adapted.ubm.means, source.ubm.means)
+    assert sum(view.dimension for view in adapted.embedders) == size
+    assert torch.equal(adapted.ubm.means, source.ubm.means)
 
 
 def test_a_stored_model_keeps_its_recipe_unless_told_otherwise(run, corpus):
@@ -95,8 +96,8 @@ def test_auto_leaves_an_unshifted_domains_error_rate_alone(run, corpus, capsys):
 
 def test_the_default_fuses_views_of_two_sizes(trained_default, recordings):
     system = IVectorSystem.load(trained_default / "model")
-    assert [one.dimension for one in system.embedders] == [15, 15, 11, 11, 15]
-    assert system.embed(recordings[:2]).shape == (2, 67)
+    assert [one.dimension for one in system.embedders] == [15, 15, 15, 11, 11, 11]
+    assert system.embed(recordings[:2]).shape == (2, 78)
 
 
 @pytest.mark.parametrize("mixed", [False, True])
