@@ -4,20 +4,26 @@ ivector-torch extract model=RUN/model data.eval=EVAL out=DIR
 ivector-torch extract data.eval=EVAL online=true period=10 out=DIR
 """
 
+from collections.abc import Iterator
 from dataclasses import field
+
+import numpy as np
 
 from ivector_torch.commands.job import Job, JobOptions, open_job
 from ivector_torch.commands.outputs import SKIPPED, required
 from ivector_torch.commands.score import EvalData
-from ivector_torch.core.errors import InputError
+from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.core.options import Count, Positive, option_set
 from ivector_torch.io.lists.corpus import read_corpus
 from ivector_torch.io.lists.vectors import ONLINE_FILES, ONLINE_SCP, VECTOR_FILES, write_online_vectors, write_vectors
+from ivector_torch.model.analyzer import in_batches
 from ivector_torch.model.extraction import analyzer_of, embedder_fingerprint
+from ivector_torch.model.stream import online_matrices
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.runs.dataset import Dataset
-from ivector_torch.runs.passes import online_vectors, vectors_of
+from ivector_torch.runs.dataset import Dataset, located
+from ivector_torch.runs.passes import vectors_of
 
+_EXTRACTOR_ID = "final.ie.id"  # by which Kaldi's scripts check that training and decoding share an extractor
 _REMEDY = "\nskip_unusable=true extracts the others"
 
 
@@ -44,7 +50,8 @@ def run(config: Config) -> None:
             raise InputError(f"{data}: online=true reads audio, and not feats.scp")
         skipped = [SKIPPED] * config.skip_unusable
         if config.online:
-            job.claim_results("extract online", (*ONLINE_FILES, *skipped), dataset.key, config.period, config.half_life)
+            files = (*ONLINE_FILES, _EXTRACTOR_ID, *skipped)
+            job.claim_results("extract online", files, dataset.key, config.period, config.half_life)
         else:
             job.claim_results("extract", (*VECTOR_FILES, *skipped), dataset.key)
         _check_usable(dataset, config)  # what the headers show, before the long part
@@ -72,10 +79,20 @@ def _write_online(job: Job, system: IVectorSystem, dataset: Dataset, config: Con
     if job.run.world.size > 1:
         raise InputError("online=true runs in one process. Split the data, and start a command for each part")
     analyzer_of(system).warn_if_narrow(dataset.rates)
-    extracted = online_vectors(system, dataset, config.period, config.half_life)
-    matrices = ((utterance.id, matrix.numpy()) for utterance, matrix in extracted)
     ids = [utterance.id for utterance in dataset.utterances]
-    write_online_vectors(job.out.path, job.out.stage, ids, matrices, config.period)
+    write_online_vectors(job.out.path, job.out.stage, ids, _online_matrices(system, dataset, config), config.period)
+    job.out.stage(_EXTRACTOR_ID).write_text(f"{embedder_fingerprint(system)}\n")
     _check_usable(dataset, config)
     count = sum(utterance.id not in dataset.problems for utterance in dataset.utterances)
     return f"{count:,} matrices with a row every {config.period} frames to {job.out.path / ONLINE_SCP}"
+
+
+def _online_matrices(system: IVectorSystem, dataset: Dataset, config: Config) -> Iterator[tuple[str, np.ndarray]]:
+    decoded = dataset.map_recordings(f"online extraction, {dataset.name}", lambda recording: recording)
+    for batch in in_batches(decoded, lambda pair: pair[1].seconds):
+        matrices = online_matrices(system, [recording for _, recording in batch], config.period, config.half_life)
+        for (utterance, _), matrix in zip(batch, matrices, strict=True):
+            if isinstance(matrix, UnusableAudio):
+                dataset.problems[utterance.id] = located(utterance, matrix)
+            else:
+                yield utterance.id, matrix.numpy()

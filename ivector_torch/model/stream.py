@@ -1,33 +1,36 @@
-"""The i-vector of audio that is still arriving.
+"""The i-vector of the audio so far: of a stream that is still arriving, and Kaldi's online i-vectors of recordings.
 
 The front ends and the speech detector look at a whole recording: its level, its noise floor and its mean. A stream
 gives them a window of the latest audio as that recording. When the window is full, the statistics of its older frames
 are settled, and it moves on. The vector comes from the settled statistics and those of the window's other frames.
 
 Windows start and end at fixed times, so the result cannot depend on the chunks, or on when the vector is read.
+Online i-vectors take shorter windows that overlap less, and those of many recordings share a batch.
 """
 
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count, islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ivector_torch.core.errors import InputError
+from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import entry_points, fitting
 from ivector_torch.core.memory import send
 from ivector_torch.frontend.padded import full_scale
 from ivector_torch.gmm import Statistics
 from ivector_torch.io.audio.read import RATES
+from ivector_torch.model.analyzer import Analyzer
 from ivector_torch.model.embedders import Embeddings, IVectorExtractor, only_ivectors
 from ivector_torch.model.extraction import analyzer_of, speech_check_of
-from ivector_torch.model.recordings import Recording, decode, load
+from ivector_torch.model.recordings import LongRecording, Recording, decode, load
 from ivector_torch.model.system import IVectorSystem
 
 # Times are counted in ticks. On the development sets, these lengths give the EER of whole recordings.
@@ -36,14 +39,21 @@ _WINDOW, _MOVE = 32, 16
 _LOOKAHEAD = 4  # A frame is settled only when so much audio has followed it.
 _EARLY = 16  # Until then the vector follows every tick, and later every second one, when a tick matters less.
 
-_BATCH_WINDOWS = 32
+# Online i-vectors change at these ticks. The last ends the first whole window, which then moves on in steps.
+_ONLINE_START, _ONLINE_STEP = (2, 4, 8, 12), 4
+_KALDI_HOP, _KALDI_FRAME = 10, 25  # in ms, of the features that its acoustic models read, whatever the system's are
+_BLOCK_SECONDS = 60
+
+_BATCH_WINDOWS = 64
 _FORGETTING_FRAMES = 16  # So many frames in a row share one weight.
 
 
 class _Window(NamedTuple):
-    samples: Tensor
+    recording: Recording
     start: float  # In seconds from its first sample. The frames before this are settled already.
-    end: float  # The frames before this are settled now. It is infinite where the window is only read.
+    end: float = math.inf  # The frames from here on do not count.
+    settles: bool = False  # Whether its frames go on counting after it.
+    is_first: bool = False  # Whether it begins another recording, to which nothing settled belongs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,20 +73,16 @@ class Stream:
 
     def __init__(self, system: IVectorSystem, sample_rate: int = 16000, half_life: float | None = None) -> None:
         """After `half_life` seconds of later speech, a frame counts half. None: nothing is forgotten."""
-        self._extractors = only_ivectors(system.embedders, "only i-vectors can be streamed")
         if sample_rate not in RATES:
             raise InputError(f"sample_rate={sample_rate!r}: must be a whole number from {RATES[0]} to {RATES[-1]} Hz")
         if half_life is not None and not half_life > 0:
             raise InputError(f"half_life={half_life}: must be a positive number of seconds")
         self.sample_rate, self.half_life = int(sample_rate), half_life or math.inf
-        self._analyzer = dataclasses.replace(analyzer_of(system), speech_check=speech_check_of(system))
+        self._sums = _RunningSums(system, self.half_life)
         self._tick_samples = self.sample_rate // _TICKS_PER_SECOND
         self._pushed = 0  # samples
         self._chunks = [torch.zeros(0)]  # the audio from the window's start
         self._window_start = 0  # in ticks
-        means = [extractor.ubm.means.detach() for extractor in self._extractors]
-        nothing = [Statistics(mean.new_zeros(1, len(mean)), torch.zeros_like(mean)[None]) for mean in means]
-        self._settled = _Sums(nothing, means[0].new_zeros(1, 2))
         self._latest: tuple[int, Embeddings] | None = None  # with its tick
 
     @torch.no_grad()
@@ -142,57 +148,125 @@ class Stream:
         def windows() -> Iterator[_Window]:
             for tick in ticks:
                 yield from self._full_windows(tick)
-                yield self._window_until(tick, math.inf)
+                yield self._window_until(tick)
 
-        batches = []
-        for sums in self._add_in_batches(windows()):
-            vectors = list(map(IVectorExtractor.finish, self._extractors, sums.statistics))
-            seconds, bands = sums.speech.float().T
-            conditions = torch.stack([seconds, bands / seconds], 1)
-            batches.append(Embeddings(vectors, conditions, conditions[:, :0]))
-        return Embeddings.concatenate(batches)
+        return Embeddings.concatenate([self._sums.embeddings(sums) for sums in self._add_in_batches(windows())])
 
     def _full_windows(self, tick: int) -> Iterator[_Window]:
         """Those that end before `tick`. The window moves on as each is taken."""
         while tick > self._window_start + _WINDOW:
-            yield self._window_until(self._window_start + _WINDOW, _WINDOW - _LOOKAHEAD)
+            end = (_WINDOW - _LOOKAHEAD) * self._tick_samples / self.sample_rate
+            yield self._window_until(self._window_start + _WINDOW)._replace(end=end, settles=True)
             self._chunks[0] = self._chunks[0][_MOVE * self._tick_samples :]
             self._window_start += _MOVE
 
-    def _window_until(self, tick: int, settled_ticks: float) -> _Window:
+    def _window_until(self, tick: int) -> _Window:
         if len(self._chunks) > 1:
             self._chunks = [torch.cat(self._chunks)]
-        seconds = self._tick_samples / self.sample_rate
         start = _WINDOW - _LOOKAHEAD - _MOVE if self._window_start else 0
         samples = self._chunks[0][: (tick - self._window_start) * self._tick_samples]
-        return _Window(samples, start * seconds, settled_ticks * seconds)
+        return _Window(Recording("stream", samples, self.sample_rate), start * self._tick_samples / self.sample_rate)
 
     def _add_in_batches(self, windows: Iterator[_Window]) -> Iterator[_Sums]:
+        """The sums at the end of each window that is only read."""
         while batch := list(islice(windows, _BATCH_WINDOWS)):
-            yield self._add(batch)
+            yield self._sums.add(batch)[torch.tensor([not window.settles for window in batch])]
         self._chunks[0] = self._chunks[0].clone()  # A view would keep all of a long chunk alive.
 
+
+@torch.no_grad()
+def online_matrices(
+    system: IVectorSystem, recordings: Sequence[Recording | LongRecording], period: int, half_life: float | None
+) -> Iterator[Tensor | UnusableAudio]:
+    """For each recording [rows, R] on the CPU, or why it is unusable.
+
+    As from ivector-extract-online2, there is a row for every `period` frames that have begun, and row i knows the
+    audio up to frame i × `period`.
+    """
+    sums = _RunningSums(system, half_life or math.inf, measures_band=False)
+    ends, lengths = [[0] for _ in recordings], [0] * len(recordings)  # of the windows and of the recordings, in samples
+
+    def blocks(position: int, recording: Recording | LongRecording) -> Iterator[Tensor]:
+        for block in recording.blocks(_BLOCK_SECONDS) if isinstance(recording, LongRecording) else [recording.samples]:
+            lengths[position] += len(block)
+            yield block
+
+    def windows() -> Iterator[_Window]:
+        for position, recording in enumerate(recordings):
+            for end, window in _online_windows(blocks(position, recording), recording.rate):
+                ends[position].append(end)
+                yield window
+
+    listed, traced = windows(), [torch.zeros(0, sum(embedder.dimension for embedder in system.embedders))]
+    while batch := list(islice(listed, _BATCH_WINDOWS)):
+        traced.append(torch.cat(sums.embeddings(sums.add(batch)).items, 1).float().cpu())
+    traces = torch.cat(traced).split([len(changes) - 1 for changes in ends])
+    for recording, vectors, changes, length in zip(recordings, traces, ends, lengths, strict=True):
+        # Speech may begin after the last change.
+        if not vectors.any() and (problems := sums.analyzer([recording]).problems):
+            yield problems[0]
+            continue
+        frame_ends = torch.arange(_KALDI_FRAME, 1000 * length // recording.rate + 1, period * _KALDI_HOP)  # in ms
+        latest = torch.searchsorted(1000 * torch.tensor(changes), frame_ends * recording.rate, right=True) - 1
+        yield pad(vectors, (0, 0, 1, 0))[latest]
+
+
+def _online_windows(blocks: Iterable[Tensor], rate: int) -> Iterator[tuple[int, _Window]]:
+    """Each window, after the sample at which it ends."""
+    size, step = (ticks * rate // _TICKS_PER_SECOND for ticks in (_ONLINE_START[-1], _ONLINE_STEP))
+    first_ends = [ticks * rate // _TICKS_PER_SECOND for ticks in _ONLINE_START]
+    ends = chain(first_ends, count(size + step, step))
+    end, length, kept = next(ends), 0, None
+    for block in blocks:
+        length, kept = length + len(block), block if kept is None else torch.cat([kept[-size:], block])
+        while end <= length:
+            samples, start = kept[: len(kept) - (length - end)][-size:], (size - step) / rate if end > size else 0
+            yield end, _Window(Recording("stream", samples, rate), start, math.inf, end >= size, end == first_ends[0])
+            end = next(ends)
+
+
+class _RunningSums:
+    """The settled statistics of one recording at a time."""
+
+    def __init__(self, system: IVectorSystem, half_life: float, measures_band: bool = True) -> None:
+        self._extractors, self._half_life = only_ivectors(system.embedders, "only i-vectors can be streamed"), half_life
+        self.analyzer: Analyzer = dataclasses.replace(
+            analyzer_of(system), speech_check=speech_check_of(system), measures_band=measures_band
+        )
+        means = [extractor.ubm.means.detach() for extractor in self._extractors]
+        nothing = [Statistics(mean.new_zeros(1, len(mean)), torch.zeros_like(mean)[None]) for mean in means]
+        self._nothing = self._settled = _Sums(nothing, means[0].new_zeros(1, 2))
+
+    def embeddings(self, sums: _Sums) -> Embeddings:
+        vectors = list(map(IVectorExtractor.finish, self._extractors, sums.statistics))
+        seconds, bands = sums.speech.float().T
+        conditions = torch.stack([seconds, bands / seconds], 1)
+        return Embeddings(vectors, conditions, conditions[:, :0])
+
     @fitting
-    def _add(self, windows: list[_Window]) -> _Sums:
-        """Settle the full windows, and return the sums at the end of each of the others."""
-        within = self._sums_within(windows)
-        # Row 0 stands for what is settled already. Each row is its own sums plus the settled rows before it.
-        settles = send(torch.tensor([True, *(math.isfinite(window.end) for window in windows)]), within.speech.device)
+    def add(self, windows: list[_Window]) -> _Sums:
+        """The sums at the end of each window."""
+        within, device = self._sums_within(windows), self._settled.speech.device
+        # Row 0 stands for what is settled already. Each row is its own sums plus its recording's settled rows so far.
+        settles = torch.tensor([True, *(window.settles for window in windows)])
+        recording = torch.tensor([False, *(window.is_first for window in windows)]).cumsum(0)
+        counts = (recording[:, None] == recording) & settles
+        last_settled, settles = counts[-1].nonzero()[-1:, 0], send(settles, device)
         speech = torch.cat([self._settled.speech, within.speech])
         settled_seconds = (speech[:, 0] * settles).cumsum(0)
         ages = (settled_seconds + speech[:, 0] * ~settles)[:, None] - settled_seconds
-        weights = (self._weight(ages.clamp_min(0)) * settles).tril(-1).fill_diagonal_(1)
+        weights = (self._weight(ages.clamp_min(0)) * send(counts, device)).tril(-1).fill_diagonal_(1)
         pairs = zip(self._settled.statistics, within.statistics, strict=True)
         # Speech fades while it lasts, so its seconds count with their mean weight.
-        fading = within.speech[:, :1] * (math.log(2) / self.half_life)
+        fading = within.speech[:, :1] * (math.log(2) / self._half_life)
         speech[1:] *= torch.where(fading > 0, -torch.expm1(-fading) / fading, 1)
         sums = _Sums([_mixed(weights, Statistics.concatenate(pair)) for pair in pairs], weights @ speech)
-        self._settled = sums[settles.nonzero()[-1]]
-        return sums[~settles]
+        self._settled = sums[last_settled] if len(last_settled) else self._nothing
+        return sums[1:]
 
     def _sums_within(self, windows: list[_Window]) -> _Sums:
         """Of each window's frames from its `start` to its `end`. A window without speech adds nothing."""
-        batch = self._analyzer([load(Recording("stream", window.samples, self.sample_rate)) for window in windows])
+        batch = self.analyzer([load(window.recording) for window in windows])
         (piece,), like = batch.pieces, self._settled.speech
         spoken = torch.tensor([row for row in range(len(windows)) if row not in batch.problems], dtype=torch.long)
         bounds = torch.tensor([(window.start, window.end) for window in windows])[spoken]
@@ -208,7 +282,7 @@ class Stream:
 
     def _statistics(self, extractor: IVectorExtractor, frames: Frames, seconds: Tensor, places: Tensor) -> Statistics:
         """Of each row of `frames`, which lasts `seconds`, in the window that `places` gives it."""
-        if math.isfinite(self.half_life):
+        if math.isfinite(self._half_life):
             owners = torch.repeat_interleave(-(-frames.lengths // _FORGETTING_FRAMES))  # of each short run of frames
             done = (torch.arange(len(owners)) - torch.searchsorted(owners, owners)) * _FORGETTING_FRAMES
             left = frames.lengths[owners] - done
@@ -222,7 +296,7 @@ class Stream:
 
     def _weight(self, age: Tensor) -> Tensor:
         """Of speech that `age` seconds of speech have followed."""
-        return torch.exp2(-age / self.half_life)
+        return torch.exp2(-age / self._half_life)
 
 
 def _between(frames: Frames, bounds: Tensor) -> Frames:
