@@ -40,7 +40,7 @@ _LOOKAHEAD = 4  # A frame is settled only when so much audio has followed it.
 _EARLY = 16  # Until then the vector follows every tick, and later every second one, when a tick matters less.
 
 # Online i-vectors change at these ticks. The last ends the first whole window, which then moves on in steps.
-_ONLINE_START, _ONLINE_STEP = (2, 4, 8, 12), 4
+_ONLINE_START, _ONLINE_STEP = (2, 6, 12), 6
 _KALDI_HOP, _KALDI_FRAME = 10, 25  # in ms, of the features that its acoustic models read, whatever the system's are
 _BLOCK_SECONDS = 60
 

@@ -12,10 +12,12 @@ import soundfile
 import torch
 from helpers import array, close, run_with
 
-from ivector_torch import InputError, IVectorSystem, Speakers
+from ivector_torch import Clip, InputError, IVectorSystem, Speakers
 from ivector_torch.frontend import resample
 from ivector_torch.model.embedders import StatisticsExtractor
-from ivector_torch.model.extraction import analyzer_of, joined_vectors
+from ivector_torch.model.extraction import analyzer_of, embedder_fingerprint, joined_vectors
+from ivector_torch.model.recordings import load
+from ivector_torch.model.stream import online_matrices
 
 RATE = 8000
 
@@ -141,7 +143,7 @@ def online(trained, voices, tmp_path):
     return run
 
 
-def test_online_rows_are_the_stream_so_far(online, system, tmp_path, monkeypatch):
+def test_online_rows_know_the_audio_up_to_their_frame(online, system, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"noise\.wav: holds no speech"):
         online("online=true")
     with pytest.raises(InputError, match="need online=true"):
@@ -151,16 +153,28 @@ def test_online_rows_are_the_stream_so_far(online, system, tmp_path, monkeypatch
     assert {name: len(rows) for name, rows in found.items()} == {"long": 100, "start": 30}  # of 1,000 and 299 frames
     assert (tmp_path / "out/ivector_period").read_text() == "10\n"
     close(found["start"], found["long"][:30])
-    stream, expected = system.stream(RATE), []
-    for chunk in soundfile.blocks(tmp_path / "long.wav", RATE // 10):
-        stream.push(chunk)
-        expected.append(stream.vector)
-    close(found["long"], torch.stack(expected[:100]))
+    assert (tmp_path / "out/final.ie.id").read_text() == f"{embedder_fingerprint(system)}\n"
+    # Row i ends at 0.1 i + 0.025 s, and the vector changes at 0.5 s and then every 1.5 s.
+    assert (np.flatnonzero(np.diff(found["long"], axis=0).any(1)) + 1).tolist() == [5, *range(15, 100, 15)]
+    assert not found["long"][:5].any()
+    for row in (15, 30):
+        close(found["long"][row], system.embed(Clip(tmp_path / "long.wav", end=row / 10))[0], 1e-3)
+    assert cosine(torch.tensor(found["long"][-1]), system.embed(Clip(tmp_path / "long.wav", end=9))) > 0.85
 
     monkeypatch.setattr("ivector_torch.model.recordings.PIECE_SECONDS", 5)
-    monkeypatch.setattr("ivector_torch.runs.passes._BLOCK_SECONDS", 3)
-    in_blocks = online("online=true", "skip_unusable=true", "period=70", "overwrite=true")["long"]
-    close(in_blocks, found["long"][[*range(6, 100, 7), -1]])
+    monkeypatch.setattr("ivector_torch.model.stream._BLOCK_SECONDS", 2)
+    monkeypatch.setattr("ivector_torch.model.stream._BATCH_WINDOWS", 4)
+    in_blocks = online("online=true", "skip_unusable=true", "period=70", "overwrite=true")
+    for name, rows in found.items():
+        close(in_blocks[name], rows[::7])
+
+
+def test_online_rows_forget_and_start_afresh(system, voices):
+    both, last = (load(samples, sample_rate=RATE) for samples in (np.concatenate(voices), voices[1]))
+    keeping, alone = online_matrices(system, [both, last], 10, None)
+    (forgetting,) = online_matrices(system, [both], 10, 2.0)
+    close(alone, next(online_matrices(system, [last], 10, None)))
+    assert cosine(forgetting[-1], alone[-1]) > cosine(keeping[-1], alone[-1]) + 0.1
 
 
 @pytest.mark.skipif(not shutil.which("feat-to-len"), reason="Kaldi is not on PATH")
