@@ -132,8 +132,8 @@ LIMITS = """
 import resource, sys, psutil
 from pathlib import Path
 from ivector_torch import InputError, IVectorSystem
-from ivector_torch.io.corpus import read_corpus
-from ivector_torch.io.trial_files import all_pairs, read_trials
+from ivector_torch.io.lists.corpus import read_corpus
+from ivector_torch.io.lists.trials import all_pairs, read_trials
 
 folder, system = Path(sys.argv[1]), IVectorSystem.load(sys.argv[2])
 system.embed(sys.argv[3]), read_trials(folder / "small")

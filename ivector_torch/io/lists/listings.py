@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ivector_torch.core.errors import InputError, UnusableAudio, first_few
+from ivector_torch.core.errors import ChannelsDiffer, InputError, UnusableAudio, first_few
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.read import count_channels, read_blocks, read_header
 from ivector_torch.io.kaldi import Location, read_archive
@@ -230,10 +230,10 @@ class Conversion(NamedTuple):
                 return f"narrows {rate} Hz audio to {self.rate:g} Hz"
             if clip.channel is None and self.channels < math.inf and count_channels(clip) > self.channels:
                 next(read_blocks(clip, 1))  # channels that are the same are read as one, and others are refused
+        except ChannelsDiffer:
+            return "mixes channels that differ"
         except UnusableAudio:  # it is named when the audio is surveyed
             pass
-        except InputError:
-            return "mixes channels that differ"
         return None
 
 
