@@ -26,11 +26,10 @@ from ivector_torch.gmm import Statistics
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.lists.listings import Embedding, Utterance
 from ivector_torch.model import extraction
-from ivector_torch.model.analyzer import BATCH_SECONDS, Analyzer, Batch, Rereadable, Spoken, in_batches, no_speech
+from ivector_torch.model.analyzer import BATCH_SECONDS, Analyzer, Batch, Rereadable, Spoken, in_batches
 from ivector_torch.model.combiners import with_genders
 from ivector_torch.model.embedders import Embedder, Embeddings, as_tensors, embedder_analyzer, from_tensors, summaries
-from ivector_torch.model.recordings import PIECE_SECONDS, Loaded, LongRecording, Recording
-from ivector_torch.model.stream import Stream
+from ivector_torch.model.recordings import PIECE_SECONDS, Loaded
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.cache import Entry as CacheEntry
 from ivector_torch.runs.cache import digest
@@ -43,8 +42,6 @@ _BYTES_PER_SECOND = 500_000  # of audio in a shard, with its features and statis
 _ROUND_ROWS = 2500  # utterances and copies: the sample that trains a T of rank 10
 _CAUSES = {kind.__name__: kind for kind in UnusableAudio.__subclasses__()}  # by the names that the cache holds
 _MOST_SHARED_ROWS = 100_000  # of a dataset that is only embedded, whose statistics a shared cache keeps for other runs
-_HOP_MS, _FRAME_MS = 10, 25  # of the features that Kaldi's acoustic models read, whatever the system's own are
-_BLOCK_SECONDS = 60
 
 
 class Shard:
@@ -415,34 +412,3 @@ def check_audio(dataset: Dataset, thorough: bool = False) -> None:
         Shards(dataset, listener).collect("listening", lambda shard: [])
     elif dataset.kind != "embeddings":
         list(dataset.map_recordings(f"checking {dataset.name}", lambda recording: None, torch.device("cpu")))
-
-
-def online_vectors(
-    system: IVectorSystem, dataset: Dataset, period: int, half_life: float | None
-) -> Iterator[tuple[Utterance, Tensor]]:
-    """Each usable utterance with its matrix, on the CPU, as it is finished."""
-    Stream(system, half_life=half_life)  # what it refuses is no fault of one recording
-    return dataset.map_recordings(
-        f"online extraction, {dataset.name}",
-        lambda recording: online_matrix(Stream(system, recording.rate, half_life), recording, period),
-    )
-
-
-def online_matrix(stream: Stream, recording: Recording | LongRecording, period: int) -> Tensor:
-    """[rows, R]: row i is the vector after (i + 1) × `period` frames, and the last row is that at the end.
-
-    As from ivector-extract-online2, there is a row for every `period` frames that have begun.
-    """
-    rate, rows, length = recording.rate, [], 0
-    blocks = recording.blocks(_BLOCK_SECONDS) if isinstance(recording, LongRecording) else [recording.samples]
-    step = period * _HOP_MS * rate  # in thousandths of a sample
-    for block in blocks:
-        numbers = range(1000 * length // step + 1, 1000 * (length + len(block)) // step + 1)
-        rows.append(stream.trace(block, [number * step // 1000 for number in numbers]).float().cpu())
-        length += len(block)
-    if not stream.speech_seconds:
-        raise no_speech(recording.name)
-    frames = 1 + (1000 * length - _FRAME_MS * rate) // (_HOP_MS * rate)
-    matrix = torch.cat([*rows, stream.vector[None].float().cpu()])
-    matrix[(frames - 1) // period] = matrix[-1]
-    return matrix[: math.ceil(frames / period)]
