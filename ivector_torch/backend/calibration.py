@@ -19,7 +19,7 @@ from ivector_torch.core.model import Model
 UNCHANGED = 0  # The channel number of audio that went through no simulated channel.
 _NEWTON_STEPS = 50
 _MANY_TRIALS = 100_000  # Fewer are fitted on the host: each step waits for a GPU, and would give it next to no work.
-_FOLDS, _LEAST_SPEAKERS = 4, 6  # It takes so many speakers, with several utterances each, to hold any out.
+_FOLDS, _LEAST_FOLDS = 4, 3  # With fewer, too few speakers are left to train a back end.
 _TESTED_SPEAKERS, _TESTED_UTTERANCES = 50, 500  # in a fold for a calibration
 _FUSION_SPEAKERS, _FUSION_RECORDINGS = 100, 3500  # in a fold for a fusion
 _FUSION_TRIALS = 6000  # per fold, kind and answer
@@ -40,10 +40,11 @@ class Calibration(Model):
 
 
 @fitting
-def fit_calibration(scores: Tensor, is_target: Tensor, prior: float = 0.1) -> Calibration:
+def fit_calibration(scores: Tensor, is_target: Tensor, prior: float = 0.1, penalty: float = 0.0) -> Calibration:
     """Fit to scores [N] or [N, systems]. `prior` chooses the operating point at which the fit is best.
 
     Labels count as 1/(n + 2) uncertain, which keeps the map finite when a few trials are perfectly separated.
+    `penalty` times half the squared weights of the standardised scores is added to the mean loss.
     """
     device, home = scores.device, torch.device("cpu") if len(scores) < _MANY_TRIALS else scores.device
     scores, is_target = scores.to(home, torch.float64).reshape(len(scores), -1), is_target.to(home, torch.bool)
@@ -59,11 +60,11 @@ def fit_calibration(scores: Tensor, is_target: Tensor, prior: float = 0.1) -> Ca
     as_target = torch.where(is_target, (targets + 1) / targets, 1 / nontargets).to(scores)
     as_other = torch.where(is_target, 1 / targets, (nontargets + 1) / nontargets).to(scores)
     on_target, on_other = prior * as_target / (targets + 2), (1 - prior) * as_other / (nontargets + 2)
-    log_odds = math.log(prior / (1 - prior))
+    log_odds, ridge = math.log(prior / (1 - prior)), pad(torch.full_like(mean, penalty), (0, 1))
 
     def loss(parameters: Tensor) -> Tensor:
         logits = features @ parameters + log_odds
-        return (on_target + on_other) @ softplus(logits) - on_target @ logits
+        return (on_target + on_other) @ softplus(logits) - on_target @ logits + ridge @ parameters.square() / 2
 
     parameters = features.new_zeros(features.shape[1])
     current = loss(parameters)
@@ -71,8 +72,8 @@ def fit_calibration(scores: Tensor, is_target: Tensor, prior: float = 0.1) -> Ca
         posteriors = (features @ parameters + log_odds).sigmoid()
         weighted = (on_target + on_other) * posteriors
         curvature = (features.T * (weighted * (1 - posteriors))) @ features
-        curvature.diagonal().add_(1e-10)
-        step = torch.linalg.solve(curvature, (weighted - on_target) @ features)
+        curvature.diagonal().add_(ridge + 1e-10)
+        step = torch.linalg.solve(curvature, (weighted - on_target) @ features + ridge * parameters)
         while (lower := loss(parameters - step)) > current and step.abs().max() > 1e-9:
             step = step / 2
         parameters, current = parameters - step, lower
@@ -82,12 +83,22 @@ def fit_calibration(scores: Tensor, is_target: Tensor, prior: float = 0.1) -> Ca
     return Calibration(weights, parameters[-1] - weights @ mean).to(device)
 
 
-def _split_speakers(sizes: Tensor, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
-    """Each fold's speakers: those with several utterances, and those with one. No folds if they are too few."""
+def speaker_folds(speakers: Tensor, count: int, seed: int, most: int | None = None) -> list[Tensor]:
+    """For each of up to `count` folds, which of the items [N] it holds out. `speakers` [N] count from 0.
+
+    A fold gets at least two speakers who recur. It gets at `most` so many of them, and so many who occur once.
+    """
+    sizes = speakers.bincount()
     shuffled = seeded_permutation(seed, len(sizes))
-    repeated, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]
-    count = min(count, len(repeated) // 2) if len(repeated) >= _LEAST_SPEAKERS else 0
-    return [(repeated[fold::count], single[fold::count]) for fold in range(count)]
+    recurring, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]
+    count = min(count, len(recurring) // 2)
+    held = (torch.cat([recurring[fold::count][:most], single[fold::count][:most]]) for fold in range(count))
+    return [torch.isin(speakers, some) for some in held] if count > 1 else []
+
+
+def _source_folds(speakers: Tensor, seed: int, most: int) -> list[Tensor]:
+    held_out = speaker_folds(speakers, _FOLDS, seed, most)
+    return held_out if len(held_out) >= _LEAST_FOLDS else []
 
 
 class Fold(NamedTuple):
@@ -105,9 +116,7 @@ def sessions_of(ids: Sequence[str]) -> Tensor:
 
 def folds(speakers: Tensor, sessions: Tensor, seed: int) -> Iterator[Fold]:
     """Nothing, if the speakers are too few. Where speakers have several sessions, a target trial pairs two of them."""
-    for repeated, single in _split_speakers(speakers.bincount(), _FOLDS, seed):
-        repeated = repeated[:_TESTED_SPEAKERS]
-        held = torch.isin(speakers, torch.cat([repeated, single[: len(repeated)]]))
+    for held in _source_folds(speakers, seed, _TESTED_SPEAKERS):
         tested = held.nonzero()[:, 0]
         tested = tested[balanced_order(speakers[tested], seed)[:_TESTED_UTTERANCES]].sort().values
         enroll, test = torch.triu_indices(len(tested), len(tested), 1)
@@ -157,10 +166,10 @@ def held_out_trials(recordings: RecordingLabels, vectors: Tensor, seed: int) -> 
     `vectors` [N, R] are the recordings' i-vectors of all views, side by side.
     """
     speakers = recordings.speakers
-    sizes = torch.stack([speakers, recordings.utterances]).unique(dim=1)[0].bincount()
+    of_utterances = torch.stack([speakers, recordings.utterances]).unique(dim=1)[0]  # a copy is no second utterance
     types, random = voice_types(vectors, speakers), np.random.default_rng(seed)
-    for repeated, single in _split_speakers(sizes, _FOLDS, seed):
-        held = torch.isin(speakers, torch.cat([repeated[:_FUSION_SPEAKERS], single[:_FUSION_SPEAKERS]]))
+    for held_utterances in _source_folds(of_utterances, seed, _FUSION_SPEAKERS):
+        held = torch.isin(speakers, of_utterances[held_utterances])
         tested = _at_most(held.numpy(), _FUSION_RECORDINGS, random)
         yield ~held, _draw(recordings, types, tested, random)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ivector_torch.backend import fit_calibration
+from ivector_torch.backend.calibration import speaker_folds
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.trials import Label
 from ivector_torch.evaluation import DetectionCurve
@@ -104,10 +105,10 @@ def _folds(trials: LabelledScores, speakers: np.ndarray) -> list[tuple[LabelledS
     folds: list[tuple[LabelledScores, ...]] = []
     kinds = (np.flatnonzero(trials.is_target == kind) for kind in (True, False))
     trials = trials.at(np.concatenate([random.choice(rows, min(len(rows), _TRIALS_PER_KIND), False) for rows in kinds]))
-    for _ in range(_SPLITS):
-        is_first = random.random(trials.speakers.max() + 1) < 0.5  # impostors without target trials fall anywhere
-        is_first[speakers] = random.permutation(len(speakers)) % 2 == 0
-        halves = [trials.at((is_first[trials.speakers] == side).all(1)) for side in (True, False)]
+    # Those with target trials are listed twice, so that each half gets its share of them.
+    listed = torch.from_numpy(np.concatenate([np.arange(trials.speakers.max() + 1), speakers]))
+    for seed in range(_SPLITS):
+        halves = [trials.at(held.numpy()[trials.speakers].all(1)) for held in speaker_folds(listed, 2, seed)]
         if all(0 < half.is_target.sum() < len(half.scores) for half in halves):
-            folds += itertools.permutations(halves)
+            folds += itertools.permutations(halves, 2)
     return folds
