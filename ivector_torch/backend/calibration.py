@@ -17,12 +17,14 @@ from ivector_torch.core.linalg import fitting, seeded_permutation
 from ivector_torch.core.model import Model
 
 UNCHANGED = 0  # The channel number of audio that went through no simulated channel.
+NO_EVIDENCE = -0.5  # the ratio that says next to nothing, and is not accepted at even odds
 _NEWTON_STEPS = 50
 _MANY_TRIALS = 100_000  # Fewer are fitted on the host: each step waits for a GPU, and would give it next to no work.
 _FOLDS, _LEAST_FOLDS = 4, 3  # With fewer, too few speakers are left to train a back end.
 _TESTED_SPEAKERS, _TESTED_UTTERANCES = 50, 500  # in a fold for a calibration
 _FUSION_SPEAKERS, _FUSION_RECORDINGS = 100, 3500  # in a fold for a fusion
 _FUSION_TRIALS = 6000  # per fold, kind and answer
+_ENOUGH_TRIALS = 200  # A kind with fewer targets or non-targets has less than its weight.
 _SHORT_SECONDS, _LONG_SECONDS = 1.6, 9.0
 
 
@@ -137,6 +139,9 @@ class TrialKind(IntEnum):
     LONG_SITTING = 6  # Long clean recordings, with targets from one sitting.
 
 
+_KIND_WEIGHTS = (0.5, 0.2, 2.5, 2.5, 0.3, 0.6, 0.2)  # in that order. They were chosen on the development trials.
+
+
 class RecordingLabels(NamedTuple):
     """The labels [N] of the training utterances and their copies, on the CPU. Numbers count from 0."""
 
@@ -154,10 +159,26 @@ class FusionTrials(NamedTuple):
     is_target: Tensor
     kinds: Tensor
 
+    @staticmethod
+    def joined(folds: "Sequence[tuple[Tensor, FusionTrials]]") -> "FusionTrials":
+        return FusionTrials(*map(torch.cat, zip(*(trials for _, trials in folds), strict=True)))
+
     @property
     def are_of_both_answers(self) -> bool:
         """Whether some kind has targets and non-targets."""
         return bool(torch.isin(self.kinds[self.is_target], self.kinds[~self.is_target]).any())
+
+    def balanced(self, count: int, seed: int) -> Tensor:
+        """Random positions, among which each kind has its weight, half of it in targets."""
+        counts = (2 * self.kinds + self.is_target).bincount(minlength=2 * len(TrialKind)).view(-1, 2)
+        weights = torch.tensor(_KIND_WEIGHTS) * (counts.amin(1) / _ENOUGH_TRIALS).clamp_max(1)
+        chances = weights[self.kinds] / counts[self.kinds, self.is_target.long()]
+        return torch.multinomial(chances, count, replacement=True, generator=torch.Generator().manual_seed(seed))
+
+    def among_their_recordings(self, device: torch.device) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The positions of the recordings that are tried, and the trials as pairs of positions among those."""
+        rows, pairs = torch.stack([self.enroll, self.test]).unique(return_inverse=True)
+        return rows, (pairs[0].to(device), pairs[1].to(device))
 
 
 def held_out_trials(recordings: RecordingLabels, vectors: Tensor, seed: int) -> Iterator[tuple[Tensor, FusionTrials]]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -55,18 +55,9 @@ def fit_backend(
     options: BackendOptions | None = None,
     seed: int = 0,
     observe: Callable[[float], None] | None = None,
-    directions: Tensor | None = None,
 ) -> Scorer:
-    """Fit a scorer to embeddings [N, R] and their speakers, in float64. Without labels it is the centred cosine.
-
-    With `directions` [R, K], it reads the embeddings only along those.
-    """
+    """Fit a scorer to embeddings [N, R] and their speakers, in float64. Without labels it is the centred cosine."""
     options, vectors = options or BackendOptions(), vectors.double()
-    if directions is not None:
-        directions = directions.to(vectors)
-        scorer: Any = fit_backend(vectors @ directions, labels, options, seed, observe)
-        inner = scorer.projection
-        return scorer.replace(projection=inner.replace(mean=vectors.mean(0), matrix=directions @ inner.matrix))
     if not vectors.sum(0).isfinite().all():
         raise InputError("the training embeddings hold NaN or infinite values")
     if labels is None:

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize, pad, softplus
 from torch.optim.adam import adam
 
-from ivector_torch.backend.calibration import UNCHANGED, FusionTrials, RecordingLabels, TrialKind
+from ivector_torch.backend.calibration import NO_EVIDENCE, UNCHANGED, FusionTrials, RecordingLabels
 from ivector_torch.backend.projection import shrunk
-from ivector_torch.backend.scorer import group_means
+from ivector_torch.backend.scorer import Pairs, group_means
 from ivector_torch.core.linalg import diagonalize, fitting, kernel, seeded_normal
 from ivector_torch.core.memory import block_size
 from ivector_torch.core.model import Model, Sizes, require, tensor
@@ -31,30 +31,18 @@ _LEADING = 8  # and the network sees this many one by one.
 _SECONDS = (0.5, 12.0)  # Training has too few recordings outside this range to learn from.
 _LOG_SECONDS_MEAN, _LOG_SECONDS_DEVIATION = 1.0, 0.7  # Roughly those of the training copies.
 _LEAST_ROUTED_SHARE = 0.05  # Of each band in training. With less, as at 8 kHz, all audio is treated alike.
-_FAMILIAR_SHARE = 0.9  # Of the training recordings, by their distance from the clean channel.
-_UNFAMILIAR_RATIO = -0.5  # What the ratio moves to beyond that distance: no evidence, and no acceptance at even odds.
-_FAMILIARITY_POWER = 4
-# A channel that training never saw, on both sides, inflates the scores of the views without mean normalisation. So no
-# score may exceed the mean of the robust ones by more than this many standard deviations.
-_LARGEST_EXCESS = 0.75
 
 _HIDDEN = 16
-_KIND_WEIGHTS = {
-    TrialKind.CLEAN: 0.5,
-    TrialKind.SHARED_CHANNEL: 0.35,
-    TrialKind.DIFFERENT_CHANNELS: 1.0,
-    TrialKind.OWN_DEVICE: 1.5,
-    TrialKind.SHORT: 0.6,
-    TrialKind.LONG: 0.6,
-    TrialKind.LONG_SITTING: 0.2,
-}
-_ENOUGH_TRIALS = 200  # A kind with fewer targets or non-targets has less than its weight.
 _STEPS, _BATCH, _LEARNING_RATE = 600, 1024, 0.03
 # The optimiser's class would import torch's compiler, which takes two seconds.
 _adam_step = partial(adam, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False)
-_WEIGHT_DECAY, _UNEQUAL_WEIGHTS_COST = 1e-4, 0.003
+_WEIGHT_DECAY, _UNEQUAL_WEIGHTS_COST = 1e-3, 0.003
 _ENOUGH_SPEAKERS = 70  # With fewer speakers in the target trials, both penalties grow.
 _TRUSTED_SPEAKERS = 20  # With fewer, the ratios shrink. This was chosen on synthetic corpora of 8 and 30 speakers.
+
+# Fusions of format 2 have no ceiling after them, and cautions of their own. Ratios move toward no evidence with a
+# channel's distance from the clean one, and no score exceeds the mean of the robust ones by so many deviations.
+_FAMILIAR_SHARE, _FAMILIARITY_POWER, _LARGEST_EXCESS = 0.9, 4, 0.75
 
 
 class ChannelTraits(Model):
@@ -64,7 +52,9 @@ class ChannelTraits(Model):
     basis: Tensor = tensor("R, K")  # scaled so that each coordinate has unit variance in training
     importance: Tensor = tensor("K")  # how well each coordinate tells channels apart
     narrowness: Tensor = tensor("K+1")  # a linear guess at whether the audio is narrow-band
-    limits: Tensor = tensor("3")  # the band that counts as narrow, the usual seconds, and the largest familiar distance
+    limits: Tensor = tensor(
+        "L"
+    )  # the band that counts as narrow, the usual seconds, and in format 2 a familiar distance
 
     @kernel
     def forward(self, vectors: Tensor, conditions: Tensor | None = None) -> Tensor:
@@ -72,16 +62,17 @@ class ChannelTraits(Model):
 
         `conditions` [N, 2] holds the seconds of speech and the band in hertz. NaN or None stands for unknown.
         """
-        narrow_hz, usual_seconds, familiar_distance = self.limits
+        narrow_hz, usual_seconds, *familiar = self.limits
         coordinates = (vectors.to(self.origin) - self.origin) @ self.basis
         conditions = coordinates.new_full((len(vectors), 2), math.nan) if conditions is None else conditions
         seconds, bands = conditions.to(coordinates).T
         seconds = seconds.where(~seconds.isnan(), usual_seconds).clamp(*_SECONDS)
         duration = (seconds.log() - _LOG_SECONDS_MEAN) / _LOG_SECONDS_DEVIATION
         is_narrow = (bands <= narrow_hz) | (pad(coordinates, (0, 1), value=1) @ self.narrowness > 0.5)
-        # The coordinates of narrow-band audio mostly describe what fills its empty band, which differs on every line.
-        coordinates = coordinates * ~is_narrow[:, None]
-        familiarity = (familiar_distance / coordinates.norm(dim=1).maximum(familiar_distance)) ** _FAMILIARITY_POWER
+        familiarity = torch.ones_like(duration)
+        if familiar:
+            coordinates = coordinates * ~is_narrow[:, None]
+            familiarity = (familiar[0] / coordinates.norm(dim=1).maximum(familiar[0])) ** _FAMILIARITY_POWER
         return torch.cat([torch.stack([familiarity, duration, is_narrow], 1), coordinates], 1)
 
     def familiar_with(self, vectors: Tensor, conditions: Tensor) -> "ChannelTraits":
@@ -99,7 +90,7 @@ class ChannelTraits(Model):
         return torch.cat([(enroll + test) / 2, (enroll - test).abs(), 2 * cosine, 2 * cosine.relu() ** 4], 1)
 
     def _check_stored(self) -> None:
-        require(self.limits[1:].min() > 0, "the limits of the channel traits are not positive")
+        require(len(self.limits) in (2, 3) and self.limits[1:].min() > 0, "the limits of the channel traits are wrong")
 
 
 class Fusion(Model):
@@ -107,17 +98,15 @@ class Fusion(Model):
 
     traits: ChannelTraits
     routes: Tensor = tensor("2, V")  # 1 for the scores that count in wide-band trials, and in those with a narrow side
-    robust: Tensor = tensor("V")  # 1 for the scores that a fixed filter does not move. Each route needs at least one.
+    robust: Tensor | None = tensor("V")  # in format 2: 1 for the scores that a fixed filter does not move
     score_moments: Tensor = tensor("2")  # the mean and the standard deviation of the raw scores
     input_mean: Tensor = tensor("F")
     hidden: Tensor = tensor("F+1, H", trainable=True)
     output: Tensor = tensor("F+H+1, V+2", trainable=True)
-    trust: float = 1.0  # Below 1 if few speakers trained it. Like familiarity, it moves the ratios toward no evidence.
+    trust: float = 1.0  # Below 1 if few speakers trained it, and the ceiling too. It moves ratios toward no evidence.
 
     @kernel
-    def forward(
-        self, scores: Tensor, enroll: Tensor, test: Tensor, pairs: tuple[Tensor, Tensor] | None = None
-    ) -> Tensor:
+    def forward(self, scores: Tensor, enroll: Tensor, test: Tensor, pairs: Pairs = None) -> Tensor:
         """The ratios [E, N] of scores [E, N, V], or the ratios [T] of the scores [T, V] of some `pairs` of positions.
 
         `enroll` [E, ...] and `test` [N, ...] come from `traits`, one row for each recording.
@@ -133,7 +122,7 @@ class Fusion(Model):
             left, right = enroll.index_select(0, rows), test.index_select(0, columns)
             ratio, _ = self.network(flat[block], left, right)
             share = self.trust * left[:, FAMILIARITY].minimum(right[:, FAMILIARITY])
-            ratios.append(_UNFAMILIAR_RATIO + share * (ratio - _UNFAMILIAR_RATIO))
+            ratios.append(NO_EVIDENCE + share * (ratio - NO_EVIDENCE))
         return torch.cat(ratios).view(scores.shape[:-1])
 
     def network(self, scores: Tensor, enroll: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,8 +134,10 @@ class Fusion(Model):
         routes = torch.lerp(self.routes[0], self.routes[1], enroll[:, IS_NARROW].maximum(test[:, IS_NARROW])[:, None])
         weights = normalize(log_weights.softmax(1) * routes, p=1)
         mean, deviation = self.score_moments
-        ceiling = (normalize(routes * self.robust, p=1) * scores).sum(1, keepdim=True) + _LARGEST_EXCESS * deviation
-        return slope * ((weights * scores.minimum(ceiling)).sum(1) - mean) / deviation + offset, log_weights
+        if self.robust is not None:
+            of_robust = (normalize(routes * self.robust, p=1) * scores).sum(1, keepdim=True)
+            scores = scores.minimum(of_robust + _LARGEST_EXCESS * deviation)
+        return slope * ((weights * scores).sum(1) - mean) / deviation + offset, log_weights
 
     def _sizes(self) -> Sizes:
         usual = self.traits(self.traits.origin[None])
@@ -178,9 +169,7 @@ def fit_traits(vectors: Tensor, conditions: Tensor, channels: Tensor) -> Channel
     is_routed = _LEAST_ROUTED_SHARE < float(is_narrow.float().mean()) < 1 - _LEAST_ROUTED_SHARE
     is_narrow &= is_routed
     narrowness = torch.linalg.pinv(pad(coordinates, (0, 1), value=1)) @ is_narrow.float()
-    distances = coordinates[~is_narrow].norm(dim=1)
-    familiar = distances.kthvalue(math.ceil(_FAMILIAR_SHARE * len(distances))).values.clamp_min(1)
-    limits = torch.tensor([NARROW_HZ * is_routed, seconds.median(), familiar])
+    limits = torch.tensor([NARROW_HZ * is_routed, seconds.median()])
     return ChannelTraits(origin, basis / importance / deviation[:, None], importance, narrowness, limits)
 
 
@@ -191,20 +180,19 @@ def fit_fusion(
     trials: FusionTrials,
     scores: Tensor,
     routes: Tensor,
-    robust: Tensor,
     seed: int = 0,
 ) -> Fusion:
     """Fit to the held-out `trials` of all folds and their raw scores [T, V], on the CPU. `Fusion` explains the rest."""
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         traits = fit_traits(vectors, conditions, recordings.channels)
         described, scores = traits(vectors.cpu(), conditions), scores.detach().to("cpu", torch.float32, copy=True)
-        routes = routes.float() if traits.limits[0] else torch.ones(routes.shape)
-        batches = _balanced_batches(trials, seed)
+        routes = routes if traits.limits[0] else routes.amax(0).repeat(2, 1)
+        batches = trials.balanced(_STEPS * _BATCH, seed).view(_STEPS, _BATCH)
         input_mean = traits.of_pairs(described[trials.enroll[batches[0]]], described[trials.test[batches[0]]]).mean(0)
         hidden = pad(0.2 * seeded_normal(seed, scores, len(input_mean), _HIDDEN), (0, 0, 0, 1)).requires_grad_()
         output = torch.zeros(len(input_mean) + _HIDDEN + 1, scores.shape[1] + 2, requires_grad=True)
         moments = torch.stack([scores.mean(), scores.mean(1).std().clamp_min(1e-12)])
-        fusion = Fusion(traits, routes, robust.float(), moments, input_mean, hidden, output)
+        fusion = Fusion(traits, routes, None, moments, input_mean, hidden, output)
 
         speakers = len(recordings.speakers[trials.enroll[trials.is_target]].unique())
         caution = max(1, _ENOUGH_SPEAKERS / speakers) ** 2
@@ -220,15 +208,5 @@ def fit_fusion(
             gradients, rate = list(torch.autograd.grad(loss, weights)), _LEARNING_RATE * (1 - step / _STEPS)
             with torch.no_grad():
                 _adam_step(weights, gradients, averages, squares, [], counts, lr=rate)
-        return fusion.replace(
-            hidden=hidden.detach(), output=output.detach(), trust=min(1.0, speakers / _TRUSTED_SPEAKERS)
-        )
-
-
-def _balanced_batches(trials: FusionTrials, seed: int) -> Tensor:
-    """Positions [steps, batch] in which each kind has its weight, half of it in targets. Rare kinds weigh less."""
-    counts = (2 * trials.kinds + trials.is_target).bincount(minlength=2 * len(TrialKind)).view(-1, 2)
-    weights = torch.tensor([_KIND_WEIGHTS[kind] for kind in TrialKind]) * (counts.amin(1) / _ENOUGH_TRIALS).clamp_max(1)
-    chances = weights[trials.kinds] / counts[trials.kinds, trials.is_target.long()]
-    generator = torch.Generator().manual_seed(seed)
-    return torch.multinomial(chances, _STEPS * _BATCH, replacement=True, generator=generator).view(_STEPS, _BATCH)
+        trust = min(1.0, speakers / _TRUSTED_SPEAKERS)
+        return fusion.replace(hidden=hidden.detach(), output=output.detach(), trust=trust)

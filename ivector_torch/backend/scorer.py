@@ -18,6 +18,7 @@ from ivector_torch.kernels.products import matmul
 
 # What a scorer reads: embeddings [N, R], or for the compared systems statistics or frames.
 Items = Tensor | Statistics | Frames
+Pairs = tuple[Tensor, Tensor] | None  # positions of models and of tests; None: every model against every test
 
 _CELLS_PER_PAIR = 64  # a matrix product is about this much faster per score than gathering rows
 
@@ -71,6 +72,11 @@ def group_means(vectors: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]
         return vectors, vectors.new_ones(len(vectors), 1)
     sizes = send(groups.bincount(), vectors.device).to(vectors.dtype)[:, None]
     return sum_by(vectors, groups, len(sizes)) / sizes, sizes
+
+
+def sides(models: Tensor, tests: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]:
+    """A value of each model and of each test, laid out as the scores are."""
+    return (models[pairs[0]], tests[pairs[1]]) if pairs else (models[:, None], tests)
 
 
 def pooled(statistics: Statistics, groups: Tensor | None) -> Statistics:

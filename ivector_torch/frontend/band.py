@@ -22,7 +22,6 @@ from ivector_torch.kernels.signals import powers
 NARROW_HZ = 5000.0  # Speech whose band ends at or below this is narrow-band. Telephone speech measures 3750 to 4750.
 _STEP_HZ = 250
 _FRAMES_PER_SECOND = 62.5  # Frames of 16 ms have four bins to a step.
-_MOST_FRAMES = 1000
 _LEAST_FRAMES = 8
 _EMPTY_DB = -55.0  # Above the band's edge, even the brightest frames have less than this share of their power,
 _FAINT_DB, _CLIFF_DB = -28.0, 22.0  # or they have less than the first, after a fall of the second.
@@ -38,7 +37,9 @@ def measure_band(samples: Tensor, rate: int, speech: Tensor | None = None) -> fl
 
 
 @fitting
-def measure_bands(waveforms: Sequence[Tensor], rate: int, speech: Sequence[Tensor] | None, like: Tensor) -> Tensor:
+def measure_bands(
+    waveforms: Sequence[Tensor], rate: int, speech: Sequence[Tensor] | None, like: Tensor, most_frames: int = 1000
+) -> Tensor:
     """The frequency in hertz at which the speech of each waveform ends, or half the rate if it fills the band.
 
     Wide-band speech has frames, mostly fricatives, with much of their power in the treble. Quantisation noise never
@@ -51,7 +52,8 @@ def measure_bands(waveforms: Sequence[Tensor], rate: int, speech: Sequence[Tenso
     def of_group(group: list[int]) -> list[float]:
         if (longest := counts[group[0]] + 1) <= _LEAST_FRAMES:
             return [rate / 2] * len(group)
-        chosen = [_telling_frames(counts[i], size, rate, decisions[i] if decisions else None) for i in group]
+        spoken = (_spoken_frames(counts[i], size, rate, decisions[i] if decisions else None) for i in group)
+        chosen = [positions[:: len(positions) // most_frames + 1] for positions in spoken]
         rows = torch.from_numpy(np.concatenate([row * longest + positions for row, positions in enumerate(chosen)]))
         frames = stacked([waveforms[i] for i in group], like, 0, longest * size).view(-1, size)
         above = _power_above(frames.index_select(0, send(rows, like.device)).float())
@@ -62,13 +64,13 @@ def measure_bands(waveforms: Sequence[Tensor], rate: int, speech: Sequence[Tenso
     return torch.tensor(map_groups(of_group, groups, like.device), dtype=torch.float32, device="cpu")
 
 
-def _telling_frames(count: int, size: int, rate: int, speech: Tensor | None) -> np.ndarray:
-    """The positions of the frames with speech, or of a sample of them."""
+def _spoken_frames(count: int, size: int, rate: int, speech: Tensor | None) -> np.ndarray:
+    """The positions of the frames with speech, or of all if those are too few."""
     positions = np.arange(count)
     if speech is not None and len(speech):
         spoken = speech.numpy()[np.minimum(positions * size * DECISIONS_PER_SECOND // rate, len(speech) - 1)]
         positions = positions[spoken] if spoken.sum() >= _LEAST_FRAMES else positions
-    return positions[:: len(positions) // _MOST_FRAMES + 1]
+    return positions
 
 
 def _power_above(frames: Tensor) -> np.ndarray:

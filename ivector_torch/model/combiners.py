@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from ivector_torch.backend.fusion import FAMILIARITY, IS_NARROW, Fusion
-from ivector_torch.backend.scorer import group_means
+from ivector_torch.backend.scorer import Pairs, group_means, sides
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.model import Model, Sizes, require, tensor
 from ivector_torch.model.embedders import Embedder, Embeddings
 
-Pairs = tuple[Tensor, Tensor] | None  # positions of models and of tests; None: every model against every test
 GENDERS = ("f", "m")
 
 
@@ -73,7 +72,7 @@ class _Nesting(Combiner):
         return [part.prepare(embeddings.of_subsystems(views), groups) for part, views in parts]
 
     def _part_scores(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Iterator[Tensor]:
-        return (part(scores, *sides, pairs) for part, *sides in zip(self.parts, models, tests, strict=True))
+        return (part(scores, *prepared, pairs) for part, *prepared in zip(self.parts, models, tests, strict=True))
 
 
 class WeightedSum(_Nesting):
@@ -124,7 +123,7 @@ class FusedScores(Combiner):
 
     @property
     def score_count(self) -> int:
-        return len(self.fusion.robust)
+        return self.fusion.routes.shape[1]
 
     def prepare(self, embeddings: Embeddings, groups: Tensor | None) -> Any:
         return group_means(self.fusion.traits(torch.cat(embeddings.items, 1), embeddings.conditions), groups)[0]
@@ -134,7 +133,7 @@ class FusedScores(Combiner):
         if self.domain_weights is None:
             return terms[..., 0].contiguous()
         wide, narrow = (terms @ self.domain_weights[:, :-1].T + self.domain_weights[:, -1]).unbind(-1)
-        familiarity = torch.minimum(*_sides(models[:, FAMILIARITY], tests[:, FAMILIARITY], pairs))
+        familiarity = torch.minimum(*sides(models[:, FAMILIARITY], tests[:, FAMILIARITY], pairs))
         return terms[..., 0].lerp(narrow.where(self.is_narrow(models, tests, pairs), wide), familiarity)
 
     def terms(self, scores: Iterator[Tensor], models: Tensor, tests: Tensor, pairs: Pairs) -> Tensor:
@@ -143,18 +142,13 @@ class FusedScores(Combiner):
         return torch.cat([self.fusion(raw, models, tests, pairs)[..., None], raw], -1)
 
     def is_narrow(self, models: Tensor, tests: Tensor, pairs: Pairs) -> Tensor:
-        return torch.maximum(*_sides(models[:, IS_NARROW], tests[:, IS_NARROW], pairs)) > 0
+        return torch.maximum(*sides(models[:, IS_NARROW], tests[:, IS_NARROW], pairs)) > 0
 
     def _sizes(self) -> Sizes:
         return {"V": self.score_count}
 
     def fits(self, dimensions: list[int]) -> bool:
         return all(dimensions) and sum(dimensions) == len(self.fusion.traits.origin)
-
-
-def _sides(models: Tensor, tests: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]:
-    """A value of each model and of each test, laid out as the scores are."""
-    return (models[pairs[0]], tests[pairs[1]]) if pairs else (models[:, None], tests)
 
 
 class GenderRouter(_Nesting):

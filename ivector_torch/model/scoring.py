@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ivector_torch.backend.calibration import NO_EVIDENCE
 from ivector_torch.backend.clustering import Dendrogram
-from ivector_torch.backend.scorer import group_means
+from ivector_torch.backend.scorer import Pairs, group_means, sides
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.spans import spans
 from ivector_torch.frontend import band
-from ivector_torch.model.combiners import FusedScores, Pairs, WeightedSum
+from ivector_torch.model.combiners import FusedScores, WeightedSum
 from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.extraction import analyzer_of
 from ivector_torch.model.views import Prepared
@@ -20,7 +21,6 @@ from ivector_torch.model.views import Prepared
 if TYPE_CHECKING:
     from ivector_torch.model.system import IVectorSystem
 
-NO_EVIDENCE = -0.5  # the ratio of a trial without speech: next to no evidence, and no acceptance at even odds
 MOST_RECORDINGS = 20_000  # Their pairs take 20 bytes each, which is 4 GB.
 _BLOCK_ROWS = 256
 # Log-likelihood ratios at which merging may stop. In a new domain all ratios shift, so no single one serves: on the
@@ -33,9 +33,11 @@ class SpeakerModels(NamedTuple):
 
     of_subsystems: list[Prepared]
     of_combiner: Any
+    of_ceiling: list[Tensor] | None
     has_unknown_band: Tensor  # [models]
     is_empty: Tensor  # [models]
     groups: Tensor | None  # each row's model, if the rows are single recordings whose scores are pooled
+    of_domain: Any = None  # if the system is adapted
 
 
 def enroll_speakers(system: "IVectorSystem", embeddings: Embeddings, groups: Tensor | None) -> SpeakerModels:
@@ -47,27 +49,31 @@ def enroll_speakers(system: "IVectorSystem", embeddings: Embeddings, groups: Ten
     pooled, merged = (groups, None) if system.pools_enrolments and sizes.max() > 1 else (None, groups)
     prepared = [view.enroll(items, merged) for view, items in zip(system.subsystems, embeddings.items, strict=True)]
     unknown_band, is_empty = (shares > 0).T
-    return SpeakerModels(prepared, system.combiner.prepare(embeddings, merged), unknown_band, is_empty, pooled)
+    of_combiner, ceiling = system.combiner.prepare(embeddings, merged), system.ceiling
+    of_ceiling = None if ceiling is None else ceiling.enroll(embeddings.items, embeddings.speech_seconds, merged)
+    return SpeakerModels(prepared, of_combiner, of_ceiling, unknown_band, is_empty, pooled)
 
 
 def score_trials(system: "IVectorSystem", models: SpeakerModels, tests: Embeddings, pairs: Pairs) -> Tensor:
+    """The combiner's scores, which hold any calibration, under the guard: the ceiling, or else that on the band."""
+
     def score_rows(wanted: Pairs) -> Tensor:
-        sides = zip(system.subsystems, models.of_subsystems, tests.items, strict=True)
-        columns = (
-            column for view, enrolled, items in sides for column in view.scores(enrolled, view.probe(items), wanted)
-        )
-        return system.combiner(columns, models.of_combiner, system.combiner.prepare(tests, None), wanted)
+        views = zip(system.subsystems, models.of_subsystems, tests.items, strict=True)
+        columns = (column for view, rows, items in views for column in view.scores(rows, view.probe(items), wanted))
+        scores = system.combiner(columns, models.of_combiner, system.combiner.prepare(tests, None), wanted)
+        if system.ceiling is None or not system.calibrated_for:  # it limits ratios, also while they are fine-tuned
+            return scores
+        return system.ceiling(scores, models.of_ceiling, tests.items, tests.speech_seconds, wanted)
 
     groups = models.groups
     scores = score_rows(pairs) if groups is None else _pooled_scores(score_rows, groups.to(system.device), pairs)
 
-    def on_either_side(enrolled: Tensor, tested: Tensor) -> Tensor:
-        return enrolled[pairs[0]] | tested[pairs[1]] if pairs else enrolled[:, None] | tested
-
     narrow, empty = (models.has_unknown_band, has_unknown_band(system, tests)), (models.is_empty, tests.is_empty)
     if torch.cat(narrow).any() and system.calibrated:
-        scores = band.without_confidence(scores, on_either_side(*narrow))
-    return scores.masked_fill(on_either_side(*empty), NO_EVIDENCE) if torch.cat(empty).any() else scores
+        scores = band.without_confidence(scores, torch.logical_or(*sides(*narrow, pairs)))
+    if torch.cat(empty).any():
+        scores = scores.masked_fill(torch.logical_or(*sides(*empty, pairs)), NO_EVIDENCE)
+    return scores
 
 
 @torch.no_grad()
@@ -112,15 +118,15 @@ def with_known_bands(system: "IVectorSystem", bands: Tensor) -> "IVectorSystem":
     """The system that also vouches for `bands` [N], because it was adapted or calibrated on them."""
     if bands.isnan().any():
         return system
-    return system.replace(least_known_band=min(band.least_known_band(bands), _band_limit(system)))
+    return system.replace(least_known_band=min(band.least_known_band(bands), band_limit(system)))
 
 
 def has_unknown_band(system: "IVectorSystem", embeddings: Embeddings) -> Tensor:
     """Which recordings [N] are narrower than the audio that the system has seen. An unmeasured band is NaN."""
-    return embeddings.bands <= (0 if embeddings.bands.isnan().all() else _band_limit(system))
+    return embeddings.bands <= (0 if embeddings.bands.isnan().all() else band_limit(system))
 
 
-def _band_limit(system: "IVectorSystem") -> float:
+def band_limit(system: "IVectorSystem") -> float:
     if system.least_known_band is not None:
         return system.least_known_band
     edges = [frontend.highest_frequency for frontend in analyzer_of(system).frontends] or [system.sample_rate / 2]
@@ -152,7 +158,7 @@ def cluster_recordings(system: "IVectorSystem", embeddings: Embeddings, num_spea
 
 def pair_scores(system: "IVectorSystem", embeddings: Embeddings) -> Tensor:
     """The upper triangle of all scores, row by row, on the CPU. The guard on unknown bands is left out."""
-    unguarded, rows = marked_calibrated(system, False), []
+    unguarded, rows = system.replace(least_known_band=0.0), []
     for block in spans(len(embeddings), _BLOCK_ROWS):
         scores = unguarded.score(unguarded.enroll(embeddings[block]), embeddings[block.start :])
         rows.append(scores[torch.ones_like(scores, dtype=torch.bool).triu(1)].float().cpu())

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ivector_torch.adaptation import coral
-from ivector_torch.adaptation.subspace import strongest_directions
 from ivector_torch.backend import Cosine, Projection, Scorer, calibration, fit_backend, fit_calibration, fit_norm
+from ivector_torch.backend.ceiling import Ceiling, fit_ceiling
 from ivector_torch.backend.fit import reliance_errors
 from ivector_torch.backend.fusion import fit_fusion
 from ivector_torch.backend.scorer import balanced_order, number_speakers
@@ -23,7 +23,6 @@ from ivector_torch.model.embedders import (
     Embedder,
     Embeddings,
     FrameExtractor,
-    Role,
     StatisticsExtractor,
     extractors_among,
 )
@@ -35,7 +34,6 @@ from ivector_torch.runs.passes import CachedStatistics, EmbeddedCorpus, embed_da
 from ivector_torch.runs.run import Observer
 from ivector_torch.simulation.copies import is_close
 from ivector_torch.training.recipe import Recipe
-from ivector_torch.training.sizes import view_recipe
 from ivector_torch.tv import spectral_subspace
 
 _FRAME_SCORED = 600  # gmm_ubm keeps frames in memory, and needs only so many utterances for a calibration
@@ -68,7 +66,7 @@ KINDS = {
     "ivector": SystemKind(
         StatisticsExtractor,
         lambda items, speakers, embedder, recipe, observe: fit_backend(
-            items, speakers, recipe.backend, recipe.seed, observe, directions_to_read(embedder, recipe)
+            items, speakers, recipe.backend, recipe.seed, observe
         ),
     ),
     "gmm_ubm": SystemKind(
@@ -119,31 +117,28 @@ def train_backends(
 ) -> IVectorSystem:
     """The whole system around `embedders`. `trained_on_source` says that their T has seen the source, and only that."""
     corpus, console = embed_source(source, embedders, detector, recipe, recolour_as), source.run.console
-    has_copies = bool(corpus.channels.any())
-    roles = [embedder.role for embedder in embedders]
-    recipe = _with_reliance(recipe, source, embedders, corpus)
-
-    fusion = None
-    if has_copies and corpus.speakers is not None and recipe.calibration_folds:
-        fusion = _train_fusion(source, corpus, embedders, roles, recipe)
-    roles = roles if fusion else [Role()] * len(embedders)
+    recipe, has_copies = _with_reliance(recipe, source, embedders, corpus), bool(corpus.channels.any())
+    can_hold_out = corpus.speakers is not None and recipe.calibration_folds
+    fused = _train_fusion(source, corpus, embedders, recipe) if has_copies and can_hold_out else None
     with console.stage(stage := f"back end, {source.name}"):
-        parts = _fit_subsystems(corpus, embedders, roles, recipe, console.observer(stage))
-    combiner = fusion or WeightedSum.mean_of(len(parts))
-    system = IVectorSystem(
-        parts, combiner, detector, least_known_band=_least_known_band(source, corpus, embedders[0], recipe)
-    )
+        parts = _fit_subsystems(corpus, embedders, recipe, fused is not None, console.observer(stage))
+    if fused:  # its ceiling guards every band
+        system = IVectorSystem(parts, fused[0], detector, least_known_band=0.0, pools_enrolments=True, ceiling=fused[1])
+        return marked_calibrated(system)
+    weights = [embedder.role.weight for embedder in embedders]
+    mean = WeightedSum.of([weight / sum(weights) for weight in weights])
+    system = IVectorSystem(parts, mean, detector, least_known_band=_least_known_band(source, embedders[0], recipe))
     if has_copies or corpus.speakers is None or not recipe.calibration_folds:
-        return marked_calibrated(system.replace(pools_enrolments=fusion is not None), fusion is not None)
+        return system
 
     scores, is_target = [], []
     sessions = calibration.sessions_of([utterance.id for utterance in corpus.utterances])
     with console.stage(f"calibration, {source.name}", recipe.calibration_folds):
         for fold in islice(calibration.folds(corpus.speakers, sessions, recipe.seed), recipe.calibration_folds):
             is_biased = trained_on_source and recolour_as is None
-            embeddings = _as_if_unseen(corpus, fold, source, embedders, detector) if is_biased else corpus.embeddings
+            embeddings = _as_if_unseen(corpus, fold, source, system, recipe) if is_biased else corpus.embeddings
             training, tested = corpus._replace(embeddings=embeddings).at(fold.training), embeddings[fold.tested]
-            held_out = system.replace(subsystems=_fit_subsystems(training, embedders, roles, recipe, None))
+            held_out = system.replace(subsystems=_fit_subsystems(training, embedders, recipe, False))
             scores.append(held_out.score(held_out.enroll(tested), tested)[fold.enroll, fold.test])
             is_target.append(fold.is_target)
             console.advance()
@@ -152,21 +147,18 @@ def train_backends(
 
 
 def _fit_subsystems(
-    corpus: EmbeddedCorpus, embedders: Sequence[Embedder], roles: list[Role], recipe: Recipe, observe: Observer | None
+    corpus: EmbeddedCorpus, embedders: Sequence[Embedder], recipe: Recipe, fused: bool, observe: Observer | None = None
 ) -> list[Subsystem]:
-    """`observe` follows the first view's EM."""
-    speakers, is_clean, fit_scorer = (
-        corpus.speakers,
-        corpus.channels == calibration.UNCHANGED,
-        KINDS[recipe.system.kind].fit_scorer,
-    )
+    """`observe` follows the first view's EM. Only a `fused` system can weigh a second, clean back end."""
+    speakers, fit_scorer = corpus.speakers, KINDS[recipe.system.kind].fit_scorer
+    is_clean = corpus.channels == calibration.UNCHANGED
     smoothing = recipe.backend.smoothing * (1 if is_clean.all() else _SMOOTHING_WITH_COPIES)
     for_copies = dataclasses.replace(recipe, backend=dataclasses.replace(recipe.backend, smoothing=smoothing))
-    is_plain = recipe.backend.kind == "plda" and recipe.norm.method == "none"
+    has_two = fused and recipe.backend.kind == "plda" and recipe.norm.method == "none"
 
     def of_view(index: int) -> Subsystem:
         embedder, items, clean_scorer = embedders[index], corpus.embeddings.items[index], None
-        if roles[index].has_clean_backend and is_plain and speakers is not None:
+        if embedder.role.has_clean_backend and has_two and speakers is not None:
             clean_scorer = fit_scorer(items[is_clean], speakers[is_clean], embedder, recipe, None)
         scorer = fit_scorer(items, speakers, embedder, for_copies, None if index else observe)
         return Subsystem(embedder, scorer, fit_norm(scorer, items, speakers, recipe.norm, recipe.seed), clean_scorer)
@@ -175,34 +167,26 @@ def _fit_subsystems(
 
 
 def _train_fusion(
-    source: Dataset, corpus: EmbeddedCorpus, embedders: Sequence[Embedder], roles: list[Role], recipe: Recipe
-) -> FusedScores | None:
-    """None if the speakers are too few to hold any out."""
-    recordings, vectors = _labels(source, corpus), torch.cat(corpus.embeddings.items, 1)
-    scores, folds, console = [], [], source.run.console
+    source: Dataset, corpus: EmbeddedCorpus, embedders: Sequence[Embedder], recipe: Recipe
+) -> tuple[FusedScores, Ceiling] | None:
+    """Both are fitted on the same held-out trials. None if the speakers are too few to hold any out."""
+    recordings, items, console = _labels(source, corpus), corpus.embeddings.items, source.run.console
+    vectors, scores = torch.cat(items, 1), []
     with console.stage(f"calibration, {source.name}", recipe.calibration_folds):
-        for is_training, trials in islice(
-            calibration.held_out_trials(recordings, vectors, recipe.seed), recipe.calibration_folds
-        ):
-            parts = _fit_subsystems(corpus.at(is_training.nonzero()[:, 0]), embedders, roles, recipe, None)
-            scores.append(_raw_scores(parts, corpus, trials))
-            folds.append(trials)
-            console.advance()
-        if (
-            not folds
-            or not (trials := calibration.FusionTrials(*map(torch.cat, zip(*folds, strict=True)))).are_of_both_answers
-        ):
+        folds = list(islice(calibration.held_out_trials(recordings, vectors, recipe.seed), recipe.calibration_folds))
+        if not folds or not (trials := calibration.FusionTrials.joined(folds)).are_of_both_answers:
             return None
-        # A row for each score. A clean back end knows neither the telephone nor filters.
-        uses = [
-            (role.scores_wide_band, role.scores_narrow_band and not is_clean, role.is_robust and not is_clean)
-            for role, part in zip(roles, parts, strict=True)
-            for is_clean in (False, True)[: len(part.scorers)]
-        ]
-        routes, robust = torch.tensor(uses).T[:2], torch.tensor(uses)[:, 2]
-        conditions = corpus.embeddings.conditions
-        fusion = fit_fusion(vectors, conditions, recordings, trials, torch.cat(scores), routes, robust, recipe.seed)
-    return FusedScores(fusion, len(roles))
+        for is_training, held_out in folds:
+            parts = _fit_subsystems(corpus.at(is_training.nonzero()[:, 0]), embedders, recipe, True)
+            scores.append(_raw_scores(parts, corpus, held_out))
+            console.advance()
+        uses = []  # for each score: in wide-band and in narrow-band trials, of which a clean back end knows nothing
+        for part in parts:
+            wide, narrow = part.embedder.role.scores_wide_band, part.embedder.role.scores_narrow_band
+            uses.append(part.embedder.role.weight * torch.tensor([[wide, wide], [narrow, 0.0]])[:, : len(part.scorers)])
+        conditions, routes = corpus.embeddings.conditions, torch.cat(uses, 1)
+        fusion = fit_fusion(vectors, conditions, recordings, trials, torch.cat(scores), routes, recipe.seed)
+        return FusedScores(fusion, len(parts)), fit_ceiling(items, recordings, folds, recipe.seed)
 
 
 def _labels(source: Dataset, corpus: EmbeddedCorpus) -> calibration.RecordingLabels:
@@ -218,43 +202,36 @@ def _labels(source: Dataset, corpus: EmbeddedCorpus) -> calibration.RecordingLab
 
 def _raw_scores(parts: list[Subsystem], corpus: EmbeddedCorpus, trials: calibration.FusionTrials) -> Tensor:
     """[trials, scorers]."""
-    rows, positions = torch.stack([trials.enroll, trials.test]).unique(return_inverse=True)
+    rows, pairs = trials.among_their_recordings(device := corpus.embeddings.conditions.device)
     tested = corpus.embeddings[rows]
-    enroll, test = positions.to(tested.conditions.device)
 
     def of_part(index: int) -> list[Tensor]:
-        return [column.float() for column in scores_among([parts[index]], [tested.items[index]], (enroll, test))]
+        return [column.float() for column in scores_among([parts[index]], [tested.items[index]], pairs)]
 
-    return torch.stack(list(chain(*map_blocks(of_part, range(len(parts)), enroll.device))), 1)
+    return torch.stack(list(chain(*map_blocks(of_part, range(len(parts)), device))), 1)
 
 
-def _least_known_band(source: Dataset, corpus: EmbeddedCorpus, embedder: Embedder, recipe: Recipe) -> float | None:
+def _least_known_band(source: Dataset, embedder: Embedder, recipe: Recipe) -> float | None:
     if source.kind != "audio":
         return None
-    if source.measures_bands:
-        return least_known_band(corpus.embeddings.bands)
     excerpts = source.excerpts(_BAND_SAMPLE, _BAND_SECONDS, embedder.sample_rate, recipe.seed)
     return least_known_band(measure_bands(excerpts, embedder.sample_rate, None, torch.empty(0))) if excerpts else None
 
 
 def _as_if_unseen(
-    corpus: EmbeddedCorpus,
-    fold: calibration.Fold,
-    source: Dataset,
-    embedders: Sequence[Embedder],
-    detector: SpeechDetector | None,
+    corpus: EmbeddedCorpus, fold: calibration.Fold, source: Dataset, system: IVectorSystem, recipe: Recipe
 ) -> Embeddings:
     """The source's embeddings under subspaces that are estimated again without the held-out speakers.
 
     With few speakers, T has directions of its own for each, and their impostor scores are unlike any new speaker's.
     """
-    extractors = extractors_among(embedders)
+    embedders, detector, extractors = system.embedders, system.detector, extractors_among(system.embedders)
     speakers = {utterance.speaker for utterance in corpus.utterances}
     if not extractors or len(speakers) > _SPEAKERS_PER_DIMENSION * extractors[0].dimension:
         return corpus.embeddings
     ids = [utterance.id for utterance in corpus.utterances]
     held = set(ids) - {ids[row] for row in fold.training.tolist()}
-    cached = CachedStatistics(source, embedders, detector)
+    cached = CachedStatistics(source, embedders, detector, recipe.tv)
     unbiased = [
         view.replace(subspace=spectral_subspace(view.extractor.subspace, cached.of(view, held), source.run.world))
         if view.extractor
@@ -300,11 +277,3 @@ def with_source_rank(recipe: Recipe, system: IVectorSystem) -> Recipe:
     if recipe.tv.rank or system.subspace is None:
         return recipe
     return dataclasses.replace(recipe, tv=dataclasses.replace(recipe.tv, rank=system.subspace.rank))
-
-
-def directions_to_read(embedder: Embedder, recipe: Recipe) -> Tensor | None:
-    """None stands for all of them."""
-    rank = recipe.tv.rank
-    if not (embedder.extractor and recipe.tv.damping and rank and embedder.dimension > rank):
-        return None
-    return strongest_directions(embedder.extractor.subspace, view_recipe(recipe, embedder.role).tv.rank or rank)

@@ -48,7 +48,7 @@ def calibrate(system: IVectorSystem, tests: TrialSet, prior: float) -> IVectorSy
     # On a band that the system had not seen, its own calibration is nothing to hold on to.
     was_unknown, is_unknown = has_unknown_band(system, corpus.embeddings), has_unknown_band(known, corpus.embeddings)
     is_trusted = system.calibrated and was_unknown.equal(is_unknown)
-    scores = tests.scores_of(known, corpus)
+    scores = tests.scores_of(known.replace(ceiling=None), corpus)  # the ceiling comes after any calibration
     if tests.dataset.problems:
         console.say(f"{len(tests.dataset.problems):,} recordings hold no speech, and their trials are left out.")
     enroll, test = tests.protocol.speaker_numbers() or linked_speakers(trials)

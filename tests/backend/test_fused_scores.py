@@ -7,7 +7,7 @@ from ivector_torch.backend.calibration import FusionTrials, RecordingLabels, Tri
 from ivector_torch.backend.fusion import fit_fusion, fit_traits
 
 SPEAKERS, UTTERANCES, COPIES, CHANNELS = 30, 5, 4, 13
-ROUTES, ROBUST = torch.tensor([[1, 1, 0], [0, 0, 1]]), torch.tensor([0, 1, 1])
+ROUTES = torch.tensor([[1.0, 1, 0], [0, 0, 1]])
 
 
 def corpus(speakers=SPEAKERS, channels=CHANNELS):
@@ -33,9 +33,7 @@ def raw_scores(recordings, trials, seed):
 
 
 def all_trials(recordings, vectors):
-    return FusionTrials(
-        *map(torch.cat, zip(*(trials for _, trials in held_out_trials(recordings, vectors, 0)), strict=True))
-    )
+    return FusionTrials.joined(list(held_out_trials(recordings, vectors, 0)))
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +41,7 @@ def fitted():
     recordings, vectors, conditions = corpus()
     trials = all_trials(recordings, vectors)
     with torch.inference_mode():
-        fusion = fit_fusion(vectors, conditions, recordings, trials, raw_scores(recordings, trials, 0), ROUTES, ROBUST)
+        fusion = fit_fusion(vectors, conditions, recordings, trials, raw_scores(recordings, trials, 0), ROUTES)
     return fusion, fusion.traits(vectors, conditions), trials
 
 
@@ -78,7 +76,7 @@ def test_the_same_scores_count_less_from_short_recordings():
     trials = all_trials(recordings, vectors)
     shortest = recordings.seconds[trials.enroll].minimum(recordings.seconds[trials.test])
     scores = (2.0 * trials.is_target - 1)[:, None] + torch.randn(len(shortest), 3) * 4 / shortest[:, None]
-    fusion = fit_fusion(vectors, conditions, recordings, trials, scores, ROUTES, ROBUST)
+    fusion = fit_fusion(vectors, conditions, recordings, trials, scores, ROUTES)
     sides = (fusion.traits(vectors[:1], torch.tensor([[seconds, 8000.0]])) for seconds in (1, 5))
     short, long = (fusion(torch.tensor([[[1.0] * 3], [[-1.0] * 3]]), own.repeat(2, 1), own)[:, 0] for own in sides)
     assert 0 < 2 * (short[0] - short[1]) < long[0] - long[1]
@@ -101,14 +99,19 @@ def test_a_trial_with_a_narrow_side_ignores_the_wide_band_scores(fitted):
     assert fusion(low, wide, wide) < fusion(high, wide, wide)
 
 
-def test_one_inflated_score_cannot_make_a_trial_certain(fitted):
-    fusion, traits, _ = fitted
+def of_format_2(fusion):
+    traits = fusion.traits.replace(limits=torch.cat([fusion.traits.limits, torch.tensor([8.0])]))
+    return fusion.replace(traits=traits, robust=torch.tensor([0.0, 1, 1]))
+
+
+def test_in_a_stored_fusion_one_inflated_score_cannot_make_a_trial_certain(fitted):
+    fusion, traits = of_format_2(fitted[0]), fitted[1]
     high, higher = (fusion(torch.tensor([[[score, 0.0, 0]]]), traits[:1], traits[:1]) for score in (10, 1000))
     assert high == higher
 
 
-def test_a_channel_far_from_all_known_ones_gives_no_evidence(fitted):
-    fusion, *_ = fitted
+def test_in_a_stored_fusion_a_channel_far_from_all_known_ones_gives_no_evidence(fitted):
+    fusion = of_format_2(fitted[0])
     _, vectors, conditions = corpus()
     far = torch.linalg.pinv(fusion.traits.basis).T @ torch.linalg.svd(fusion.traits.narrowness[None, :-1]).Vh[-1]
     strange = fusion.traits(vectors[:1] + 100 * far, conditions[:1])
@@ -131,7 +134,7 @@ def test_it_fits_without_augmentation():
     recordings, vectors, conditions = corpus(speakers=8, channels=1)
     trials = all_trials(recordings, vectors)
     scores = raw_scores(recordings, trials, 0)
-    fusion = fit_fusion(vectors, conditions, recordings, trials, scores, ROUTES, ROBUST)
+    fusion = fit_fusion(vectors, conditions, recordings, trials, scores, ROUTES)
     traits = fusion.traits(vectors, torch.full((len(vectors), 2), math.nan))
     ratios = fusion(scores, traits, traits, (trials.enroll, trials.test))
     assert ratios[trials.is_target].mean() > 0.5 and ratios[~trials.is_target].mean() < -1
