@@ -31,11 +31,6 @@ _TOLERANCE = 0.75  # A band may be this much narrower than what a model saw.
 _WEAK_RATIO = 0.5
 
 
-def measure_band(samples: Tensor, rate: int, speech: Tensor | None = None) -> float:
-    """`measure_bands` for one recording."""
-    return float(measure_bands([samples], rate, None if speech is None else [speech], samples.new_empty(0).float()))
-
-
 @fitting
 def measure_bands(
     waveforms: Sequence[Tensor], rate: int, speech: Sequence[Tensor] | None, like: Tensor, most_frames: int = 1000

@@ -29,7 +29,7 @@ def measures_of(system: "IVectorSystem") -> list[Embedder]:
 
 
 def analyzer_of(system: "IVectorSystem") -> Analyzer:
-    knows_narrow_band = (system.least_known_band or math.inf) < 4000
+    knows_narrow_band = system.least_known_band is not None and system.least_known_band < 4000
     return dataclasses.replace(
         embedder_analyzer(system.embedders, system.detector), knows_narrow_band=knows_narrow_band
     )

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ivector_torch.backend import Scorer
+from ivector_torch.backend.ceiling import Ceiling
 from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.core.linalg import entry_points
 from ivector_torch.core.memory import choose_device
@@ -78,6 +79,7 @@ class IVectorSystem(Model):
     pools_enrolments: bool = (
         False  # whether several enrolments are scored one by one, and not by each scorer's own rule
     )
+    ceiling: Ceiling | None = None  # the guard, which limits calibrated scores after all else
 
     def __post_init__(self) -> None:
         require(len(self.subsystems), "a system needs at least one subsystem")
@@ -455,6 +457,8 @@ class IVectorSystem(Model):
         return copy.deepcopy(self).to(device).requires_grad_(False).eval()
 
     def _check_stored(self) -> None:
+        read = [len(distance.projection.mean) for distance in self.ceiling.distances] if self.ceiling else []
+        require(read == [view.dimension for view in self.embedders[: len(read)]], "the ceiling is of other embedders")
         require(len({embedder.reads_audio for embedder in self.embedders}) == 1, "only some parts read audio")
         require(
             self.combiner.fits([embedder.dimension for embedder in self.embedders]), "the fusion is of other embedders"

@@ -21,7 +21,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from ivector_torch.backend import fusion, norm, plda, projection, svm
+from ivector_torch.backend import ceiling, fusion, norm, plda, projection, svm
 from ivector_torch.core.errors import InputError, UnknownToThisRelease, needs_newer_release, warn
 from ivector_torch.core.model import Model, arguments_of, require
 from ivector_torch.core.parallel import protect_forked_children
@@ -49,7 +49,7 @@ TYPES: dict[str, Any] = {"Verifier": IVectorSystem} | {
         *(frontend.Frontend, mfcc.FrontendOptions, frontend.ModuleFrontend),
         *(network.Network, network.FilterBank, network.FilterBankOptions),
         *(kaldi.KaldiFrontend, kaldi.KaldiFrontendOptions, kaldi.KaldiMfccOptions, kaldi.KaldiVadOptions),
-        *(projection.Projection, projection.Cosine, plda.PLDA, svm.SVM),
+        *(projection.Projection, projection.Cosine, plda.PLDA, svm.SVM, ceiling.Ceiling, ceiling.Distance),
         *(norm.ScoreNorm, norm.EmbeddingNorm, norm.NormOptions),
         *(baselines.GMMUBM, baselines.SupervectorSVM, baselines.JFA),
     )

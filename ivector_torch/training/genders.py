@@ -26,8 +26,9 @@ def halves_of(system: IVectorSystem) -> list[IVectorSystem]:
     if len(combiners := _split(system.combiner)) == 1:
         return [system]
     views, count = list(system.subsystems), combiners[0].count
-    halves = zip((views[:count], views[count:]), combiners, strict=True)
-    return [marked_calibrated(system.replace(subsystems=v, combiner=c), system.calibrated) for v, c in halves]
+    first = system.replace(subsystems=views[:count], combiner=combiners[0])
+    second = system.replace(subsystems=views[count:], combiner=combiners[1], ceiling=None)  # it reads the first's views
+    return [marked_calibrated(half, system.calibrated) for half in (first, second)]
 
 
 def _split(combiner: Combiner) -> list[Combiner]:
