@@ -1,17 +1,20 @@
 """Agglomerative clustering of anything that has a score for each pair."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ivector_torch.backend.scorer import number_speakers
-from ivector_torch.core.linalg import sum_by
+from ivector_torch.core.linalg import seeded_normal, sum_by
 from ivector_torch.core.spans import spans
 
 _BLOCK_COLUMNS = 1024
+_COUNTS_TRIED = 60
+_NEAREST_BY_CHANCE = 0.9  # how far a nearest neighbour stands out, in standard deviations of the scores
+_LEAST_CHANCE = 0.1  # of a separation, in standard deviations of the scores
 
 
 class Dendrogram:
@@ -44,25 +47,62 @@ class Dendrogram:
 
     def best_cut(self, thresholds: Sequence[float]) -> Tensor:
         """Of the cuts at some rising `thresholds`, the first whose clusters stand furthest apart."""
+        deviation = float(self._pairs.std()) if self.size > 1 else 0.0
+        return self._best(map(self.cut, thresholds), _NEAREST_BY_CHANCE * deviation)
+
+    def clearest_cut(self, least: int, largest_share: float = 1.0) -> Tensor:
+        """The cut into `least` to N / 2 clusters that stand furthest apart. The scores' scale does not matter.
+
+        No cluster holds more than `largest_share` of the items, unless one does in every cut.
+        """
+        counts = np.unique(np.geomspace(least, max(least, self.size / 2), _COUNTS_TRIED).astype(int))
+        cuts = [self.cut(count=count) for count in counts.tolist()]
+        return self._best([cut for cut in cuts if cut.bincount().max() <= largest_share * self.size] or cuts[-1:])
+
+    def scores(self) -> Tensor:
+        """[N, N], with zeros on the diagonal."""
         from scipy.spatial.distance import squareform
 
-        scores = torch.from_numpy(squareform(self._pairs))
-        return max(map(self.cut, thresholds), key=lambda labels: separation(scores, labels))
+        return torch.from_numpy(squareform(self._pairs))
+
+    def _best(self, cuts: Iterable[Tensor], chance: float = 0.0) -> Tensor:
+        scores = self.scores()
+        return max(cuts, key=lambda labels: separation(scores, labels, chance))
 
 
 def agglomerate(scores: Tensor, threshold: float = 0.0, count: int | None = None) -> Tensor:
     return Dendrogram(scores).cut(threshold, count)
 
 
-def separation(scores: Tensor, labels: Tensor) -> float:
+def separation(scores: Tensor, labels: Tensor, chance: float = 0.0) -> float:
     """By how much an item's mean score in its own cluster exceeds that in the nearest other one, on average.
 
     This is the silhouette without its scaling, and as there an item that is alone counts as 0. A single cluster
-    is measured against a score of 0. `scores` [N, N] is symmetric, with zeros on its diagonal.
+    is measured against a score of 0. Any item has a nearest neighbour, so a small cluster may be asked to stand out
+    further than a large one: each item pays `chance` / √(its companions).
+
+    `scores` [N, N] is symmetric, with zeros on its diagonal.
     """
     sizes, total = labels.bincount(), 0.0
     for block in spans(len(labels), _BLOCK_COLUMNS):
-        sums, own = sum_by(scores[:, block], labels, len(sizes)), labels[None, block]  # [clusters, items], [1, items]
-        nearest = (sums / sizes[:, None]).scatter_(0, own, -math.inf).amax(0) if len(sizes) > 1 else 0
-        total += float((sums.gather(0, own) / (sizes[own] - 1) - nearest)[sizes[own] > 1].sum())
+        # [clusters, items], [1, items]
+        sums, homes = sum_by(scores[:, block], labels, len(sizes)), labels[None, block]
+        nearest = (sums / sizes[:, None]).scatter_(0, homes, -math.inf).amax(0) if len(sizes) > 1 else 0
+        companions = sizes[homes] - 1
+        margins = sums.gather(0, homes) / companions - nearest - chance / companions.sqrt()
+        total += float(margins[companions > 0].sum())
     return total / len(labels)
+
+
+def distinctness(scores: Tensor, labels: Tensor) -> float:
+    """The clusters' separation, as a multiple of that of as many clusters where there are none to find.
+
+    Turning the scores by a random rotation of the items keeps their spectrum, and so how alike neighbours are by
+    chance, but leaves no groups. `scores` is as `separation` takes it.
+    """
+    means = scores.sum(1) / (len(scores) - 1)
+    centred = (scores - means - means[:, None] + means.mean()).fill_diagonal_(0)
+    rotation = torch.linalg.qr(seeded_normal(0, scores, *scores.shape)).Q
+    turned = Dendrogram(rotation @ centred @ rotation.T)
+    by_chance = separation(turned.scores(), turned.cut(count=int(labels.max()) + 1))
+    return separation(centred, labels) / max(by_chance, _LEAST_CHANCE * float(centred.std()), 1e-30)

@@ -2,56 +2,62 @@
 
 from ivector_torch.backend import PLDA
 from ivector_torch.core.errors import InputError
+from ivector_torch.model.domain import confined
 from ivector_torch.model.extraction import analyzer_of
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
-from ivector_torch.runs.passes import require_one_extractor
+from ivector_torch.runs.passes import embed_dataset, require_one_extractor
 from ivector_torch.training import genders
-from ivector_torch.training.adapt import channel, self_training, subspace  # noqa: F401  (their stages register themselves)
+from ivector_torch.training.adapt import channel, subspace  # noqa: F401  (their stages register themselves)
 from ivector_torch.training.adapt.stages import Adaptation, Need, chosen_stages
-from ivector_torch.training.backends import with_source_rank
 from ivector_torch.training.extractors import with_copies
 from ivector_torch.training.fit import refit
 from ivector_torch.training.recipe import Recipe, stored_recipe, with_history
 
 
 def adapt(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: Recipe) -> IVectorSystem:
-    """By the stages of `recipe.adapt`. Their notes and the measured shifts go into the result's `info`."""
+    """By the stages of `recipe.adapt`. Their notes go into the result's `info`."""
     check_adaptable(recipe, source, new, system)
     require_one_extractor(system, [*new.utterances, *(source.utterances if source else [])])
     if new.kind == "audio" and new.run.world.leads:
         analyzer_of(system).warn_if_narrow(new.rates)
     if source and changes_scoring(recipe, system):
         system = refit(system, source, recipe)
-    recipe = with_source_rank(recipe, system)
     jobs = _jobs(system, new, source, recipe)
-    return with_history(
-        genders.joined([_run_stages(job) for job in jobs]),
+    adapted = genders.joined([_run_stages(job) for job in jobs])
+    if len(jobs) > 1:  # each half knows only its own gender's part of the domain
+        embeddings = embed_dataset(new, adapted.embedders, adapted.detector).embeddings
+        former = genders.joined([job.former() for job in jobs])
+        adapted = confined(adapted, former, embeddings) if adapted.calibrated else adapted.replace(domain=None)
+    result = with_history(
+        adapted,
         system.info,
         recipe,
         [dataset for dataset in (source, new) if dataset],
         list(dict.fromkeys(digest for job in jobs for digest in job.subspace_data)),
         [note for job in jobs for note in job.notes],
-        {moment: shift for job in jobs for moment, shift in job.shifts.items()},
     )
+    if "threshold" in adapted.info:
+        result.info["threshold"] = adapted.info["threshold"]
+    return result
 
 
 def _run_stages(job: Adaptation) -> IVectorSystem:
-    system = job.original
+    system = job.unshifted
     for stage in chosen_stages(job.recipe):
         system = stage.apply(system, job)
-    return self_training.calibrated_for_new_domain(system, job)
+    return system
 
 
 def _jobs(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: Recipe) -> list[Adaptation]:
     """One, or one for each half of a gender-dependent system."""
-    halves = genders.halves_of(system)
+    halves = genders.halves_of(system.replace(domain=None) if system.gender_dependent else system)
     is_split = len(halves) > 1
     sources = genders.by_labelled_gender(source) if is_split and source else [source] * len(halves)
     domains = genders.by_guessed_gender(new, system) if is_split else [new]
     seen = system.info.get("subspace_data", [])
     return [
-        Adaptation(half, labelled and with_copies(labelled, recipe, half), domain, recipe, seen)
+        Adaptation(labelled and with_copies(labelled, recipe, half), domain, recipe, seen, half.replace(info={}))
         for half, labelled, domain in zip(halves, sources, domains, strict=True)
     ]
 

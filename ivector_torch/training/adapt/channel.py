@@ -14,31 +14,21 @@ from ivector_torch.simulation import matching
 from ivector_torch.simulation.matching import MIN_SECONDS, ChannelMatch, match_channel
 from ivector_torch.training.adapt.stages import Adaptation, Need, Stage
 from ivector_torch.training.extractors import train_subspaces, train_ubms
-from ivector_torch.training.recipe import Recipe
 
-MIXED_SHARE = 0.25  # with so many recordings like the source, training on the new channel alone would cost them
 _MIN_RECORDINGS = 15  # to estimate a channel from
 _DENOISE = 2.0  # times the noise floor; chosen on development trials in simulated rooms
 
 
 class MatchChannel(Stage):
-    """`auto` runs it too, and then it asks for evidence."""
-
-    name, order = "channel", 10
-
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe)
-        self.needs = Need.SOURCE | Need.AUDIO if "channel" in self.options.stages else Need.NOTHING
-
-    @property
-    def is_chosen(self) -> bool:
-        return bool({"channel", "auto"} & set(self.options.stages))
+    name, order, needs = "channel", 10, Need.SOURCE | Need.AUDIO
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
-        match = self._estimate(system, job)
-        if not (match and job.source):
+        assert job.source
+        if (match := self._estimate(system, job.source, job.new)) is None:
+            job.note("The channel is not matched: it is like the source's.")
             return system
-        job.unmatched = dataclasses.replace(job)
+        job.note(f"The new channel has {match.describe()}. It is simulated on the source.")
+        job.unmatched = job.source
         job.source = dataclasses.replace(
             job.source.without_copies(), name=f"{job.source.name} (matched)", channel=match, measures_bands=True
         )
@@ -52,35 +42,20 @@ class MatchChannel(Stage):
         trained = self._trained_further(extractors, system, job.source, match) if extractors else []
         return job.with_embedders(system, [*trained, *others])
 
-    def _estimate(self, system: IVectorSystem, job: Adaptation) -> ChannelMatch | None:
-        source, new, run = job.source, job.new, job.new.run
-        if source is None or {source.kind, new.kind} != {"audio"}:
-            job.note("The channel is not matched: that needs audio in data.train and data.adapt.")
-            return None
-        rate, seed, is_asked = system.sample_rate, self.recipe.seed, "channel" in self.options.stages
+    def _estimate(self, system: IVectorSystem, source: Dataset, new: Dataset) -> ChannelMatch | None:
+        rate, seed, run = system.sample_rate, self.recipe.seed, new.run
         with run.console.stage(f"estimating the channel, {new.name}"):
             old_audio, new_audio = (
                 dataset.excerpts(matching.SAMPLE, matching.SECONDS, rate, seed, MIN_SECONDS)
                 for dataset in (source, new)
             )
             if min(len(old_audio), len(new_audio)) < _MIN_RECORDINGS:
-                if is_asked:
-                    raise InputError(
-                        f"+adapt=channel needs {_MIN_RECORDINGS} recordings of {MIN_SECONDS} s or more in each domain"
-                    )
-                job.note("The channel is not matched: there are too few recordings.")
-                return None
+                raise InputError(
+                    f"+adapt=channel needs {_MIN_RECORDINGS} recordings of {MIN_SECONDS} s or more in each domain"
+                )
             # One process decides for all: the choice among simulations is sensitive to rounding.
-            match = match_channel(old_audio, new_audio, rate, seed, is_asked) if run.world.leads else None
-            match = run.world.gather(match)[0]
-        if match is None:
-            job.note("The channel is not matched: it is like the source.")
-        elif is_fused(system) and match.unchanged >= MIXED_SHARE and not is_asked:
-            job.note("The channel is not matched: the audio is a mix, which the model is trained for.")
-            return None
-        else:
-            job.note(f"The new channel has {match.describe()}. It is simulated on the source.")
-        return match
+            match = match_channel(old_audio, new_audio, rate, seed, True) if run.world.leads else None
+            return run.world.gather(match)[0]
 
     def _trained_further(
         self, extractors: Sequence[IVectorExtractor], system: IVectorSystem, matched: Dataset, match: ChannelMatch

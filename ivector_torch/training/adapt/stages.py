@@ -4,29 +4,29 @@ A new stage is a subclass of `Stage`, and a file `conf/adapt/NAME.yaml` that hol
 """
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from itertools import repeat
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ivector_torch.adaptation import backend
 from ivector_torch.adaptation.backend import Shift
-from ivector_torch.backend import PLDA, fit_norm
+from ivector_torch.backend import fit_norm
+from ivector_torch.model.domain import confined
 from ivector_torch.model.embedders import Embedder, Embeddings
-from ivector_torch.model.scoring import marked_calibrated
+from ivector_torch.model.scoring import is_fused, marked_calibrated
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.passes import EmbeddedCorpus, embed_dataset
+from ivector_torch.training.adapt.self_training import TOO_FEW, AdaptedOn, self_calibrated, self_trained
 from ivector_torch.training.backends import embed_source, train_backends
 from ivector_torch.training.recipe import Recipe
 
-if TYPE_CHECKING:
-    from ivector_torch.training.adapt.self_training import Clustered
-
 # From each scorer of a system, and beside each the new domain's vectors [N, R] that it reads, to new scorers.
-ScorerChange = Callable[[list[Any], list[Tensor]], Sequence[Any]]
+ScorerChange = Callable[[list[Any], list[Tensor]], Iterable[Any]]
 
 
 class Need(enum.Flag):
@@ -43,17 +43,15 @@ class Need(enum.Flag):
 class Adaptation:
     """One job: the data that its stages read, and the record that they keep."""
 
-    original: IVectorSystem
     source: Dataset | None  # as the back ends are trained on it: through the matched channel, if there is one
     new: Dataset
     recipe: Recipe
     subspace_data: list[str]  # the id digests of the datasets that T was trained on, unless it has seen others since
+    unshifted: IVectorSystem  # the latest system whose back ends are the source's own. It answers outside the domain
+    unmatched: Dataset | None = None  # the source as it was, if a channel has been matched
     recoloured: bool = False  # whether CORAL gives the source's embeddings the new domain's covariance
-    unmatched: "Adaptation | None" = None  # the job as it was before a channel was matched
-    clusters: "Clustered | None" = None  # of the new domain, if a stage has found them
-    adapted_on: Callable[["Clustered"], IVectorSystem] | None = None  # repeats the back ends' stages on a part of it
+    adapted_on: AdaptedOn | None = None  # repeats the `ScorerStage`s on a part of the new domain
     notes: list[str] = field(default_factory=list)  # what was done, for the user
-    shifts: dict[str, Shift] = field(default_factory=dict)  # how far the new domain lay, at each step
 
     def note(self, text: str) -> None:
         self.notes.append(text)
@@ -69,11 +67,22 @@ class Adaptation:
     def with_embedders(self, system: IVectorSystem, embedders: Sequence[Embedder]) -> IVectorSystem:
         """The back ends are trained again on the source. Without it they stay, so the coordinates must stay too."""
         if self.source is None:
-            parts = [part.replace(embedder=new) for part, new in zip(system.subsystems, embedders, strict=True)]
-            return marked_calibrated(system.replace(subsystems=parts), system.calibrated)
+            views = [view.replace(embedder=new) for view, new in zip(system.subsystems, embedders, strict=True)]
+            self.unshifted = marked_calibrated(system.replace(subsystems=views), system.calibrated)
+            return self.unshifted
         is_seen = self.source.kind != "embeddings" and self.source.id_digest in self.subspace_data
         recolour_as = self.embed(system) if self.recoloured else None
-        return train_backends(self.source, embedders, system.detector, self.recipe, is_seen, recolour_as)
+        system = train_backends(self.source, embedders, system.detector, self.recipe, is_seen, recolour_as)
+        self.unshifted = self.unshifted if self.recoloured else system
+        return system
+
+    def former(self) -> IVectorSystem:
+        """What answers outside the new domain: the source's back ends for the present embedders."""
+        if self.unmatched:
+            embedders, detector = self.unshifted.embedders, self.unshifted.detector
+            self.unshifted = train_backends(self.unmatched, embedders, detector, self.recipe, False)
+            self.unmatched = None
+        return self.unshifted
 
     def with_scorers(self, system: IVectorSystem, change: ScorerChange, new: Embeddings) -> IVectorSystem:
         """A cohort belongs to its scorer, so it is drawn again: from the source, or else from the new domain."""
@@ -91,22 +100,11 @@ class Adaptation:
             parts.append(part.replace(scorer=scorer, clean_scorer=clean_scorer, norm=norm))
         return marked_calibrated(system.replace(subsystems=parts), system.calibrated)
 
-    def judges(self, system: IVectorSystem, new: Embeddings) -> list[PLDA] | None:
-        """A PLDA for each subsystem, to measure a shift with. Other back ends need the source for that."""
-        scorers = [part.scorer for part in system.subsystems]
-        if all(isinstance(scorer, PLDA) for scorer in scorers):
-            return scorers
-        if self.source is None:
-            return None
-        source = self._embedded_source(system, new).embeddings
-        return [backend.judge_for(*pair) for pair in zip(scorers, source.items, strict=True)]  # type: ignore[misc]
-
-    def shift(self, system: IVectorSystem, new: Embeddings) -> Shift | None:
-        """How far the new domain lies from the audio that the back ends expect. None if there are no `judges`."""
-        if (judges := self.judges(system, new)) is None:
-            return None
+    def shift(self, system: IVectorSystem, new: Embeddings) -> Shift:
+        """How far the new domain lies from the audio that the back ends expect."""
+        pldas = [backend.as_plda(view.scorer, rows) for view, rows in zip(system.subsystems, new.items, strict=True)]
         with self.new.run.console.stage(f"measuring the shift, {self.new.name}"):
-            return backend.measure_shift(judges, new.items)
+            return backend.measure_shift(pldas, new.items)
 
     def _embedded_source(self, system: IVectorSystem, new: Embeddings) -> EmbeddedCorpus:
         """As the back ends were trained on it."""
@@ -196,3 +194,52 @@ class Cluster(ScorerStage):
 
     def adapt_all(self, scorers: list[Any], vectors: list[Tensor]) -> Sequence[Any]:
         return backend.interpolate_clusters(scorers, vectors, self.options.cluster_weight)
+
+
+class Auto(Stage):
+    """Self-training, which ends with a calibration of its own."""
+
+    name, order = "auto", 90
+
+    def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
+        new, former = job.embed(system), job.former()
+        with job.new.run.console.stage(f"adapting the back end, {job.new.name}"):
+            system, note, is_adapted = self_trained(system, former, new)
+        job.note(note)
+        if is_adapted:
+            job.note(
+                f"Its scores are calibrated for such audio, where about 1% of strangers score above "
+                f"{system.info['threshold']['score']:g}. Without labels that is an estimate: allow for up to 3%."
+            )
+            return system
+        if weight := job.shift(system, new).weight:
+            job.note("It differs clearly from the training audio, so the model is centred on it.")
+            system = job.with_scorers(system, lambda *sides: map(backend.center, *sides, repeat(weight)), new)
+        return _without_clusters(system, job, new)
+
+
+class Calibration(Stage):
+    """The end of every adaptation without `auto`."""
+
+    name, order = "calibration", 90
+
+    @property
+    def is_chosen(self) -> bool:
+        return bool(self.options.stages) and "auto" not in self.options.stages
+
+    def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
+        new, former = job.embed(system), job.former()
+        with job.new.run.console.stage(f"calibration, {job.new.name}"):
+            calibrated = self_calibrated(system, former, new, job.adapted_on or (lambda _: system))
+        if calibrated:
+            job.note("Calibrated for the new audio without labels.")
+            return calibrated
+        job.note(f"{TOO_FEW} No calibration is fitted.")
+        return _without_clusters(system, job, new)
+
+
+def _without_clusters(system: IVectorSystem, job: Adaptation, new: Embeddings) -> IVectorSystem:
+    """Only a fusion's calibration holds in a new domain, and only if no `ScorerStage` has changed its back ends."""
+    if not (system.calibrated and is_fused(system)) or job.adapted_on or job.recoloured:
+        return marked_calibrated(system, False)
+    return system if system is job.former() else confined(system, job.former(), new)

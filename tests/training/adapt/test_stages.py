@@ -4,9 +4,11 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import soundfile
 import torch
-from helpers import ROOT
+from helpers import ROOT, train_with
 
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.core.options import CONF
@@ -56,3 +58,11 @@ def test_the_record_of_what_trained_t_lasts_until_t_changes(trained, corpus):
     system = IVectorSystem.load(trained / "model")
     assert system.adapt(corpus / "adapt", "center").info["subspace_data"] == system.info["subspace_data"] != []
     assert system.adapt(corpus / "adapt", "map", options={"adapt.iterations": 1}).info["subspace_data"] == []
+
+
+def test_a_stereo_call_among_the_new_audio_is_left_out_and_listed(trained, corpus, recordings, tmp_path):
+    new = shutil.copytree(corpus / "adapt", tmp_path / "new")
+    sides = [soundfile.read(recordings[number])[0][:12000] for number in (0, 4)]
+    soundfile.write(new / "call.wav", np.stack(sides, 1), 8000)
+    train_with(f"model={trained}/model", "+adapt=auto", f"data.adapt={new}", f"out={tmp_path}/run")
+    assert "call.wav" in (tmp_path / "run/skipped.txt").read_text() and (tmp_path / "run/model").is_dir()
