@@ -1,12 +1,11 @@
 """Adapting a system to a new domain, without labels."""
 
-from ivector_torch.adaptation.backend import Shift, adapt_by_evidence, coral, measure_shift
+from ivector_torch.adaptation.backend import Shift, coral, measure_shift
 from ivector_torch.adaptation.subspace import AdaptOptions, adapt_subspace, concatenate_subspaces
 
 __all__ = [
     "AdaptOptions",
     "Shift",
-    "adapt_by_evidence",
     "adapt_subspace",
     "concatenate_subspaces",
     "coral",

@@ -35,6 +35,7 @@ from ivector_torch.gmm import Aligner
 from ivector_torch.model import scoring
 from ivector_torch.model.analyzer import Batch
 from ivector_torch.model.combiners import Combiner, GenderRouter, Pairs, WeightedSum
+from ivector_torch.model.domain import Domain
 from ivector_torch.model.embedders import CovarianceExtractor, Embedder, Embeddings, only_ivectors
 from ivector_torch.model.extraction import (
     analyzer_of,
@@ -80,6 +81,7 @@ class IVectorSystem(Model):
         False  # whether several enrolments are scored one by one, and not by each scorer's own rule
     )
     ceiling: Ceiling | None = None  # the guard, which limits calibrated scores after all else
+    domain: Domain | None = None  # where an adapted system answers, and what answers outside it
 
     def __post_init__(self) -> None:
         require(len(self.subsystems), "a system needs at least one subsystem")
@@ -346,11 +348,11 @@ class IVectorSystem(Model):
 
     def enroll(self, embeddings: Embeddings, groups: Tensor | None = None) -> scoring.SpeakerModels:
         """Speakers' models for `score`. `groups` [N] gives each recording's speaker, from 0; by default each is one."""
-        return scoring.enroll_speakers(self, embeddings, groups)
+        return (self.domain.enroll if self.domain else scoring.enroll_speakers)(self, embeddings, groups)
 
     def score(self, models: scoring.SpeakerModels, tests: Embeddings, pairs: Pairs = None) -> Tensor:
         """The scores [models, tests], or those of some `pairs`: a tensor of models' positions, and one of tests'."""
-        return scoring.score_trials(self, models, tests, pairs)
+        return (self.domain.score if self.domain else scoring.score_trials)(self, models, tests, pairs)
 
     @torch.no_grad()
     def cluster(
@@ -457,6 +459,7 @@ class IVectorSystem(Model):
         return copy.deepcopy(self).to(device).requires_grad_(False).eval()
 
     def _check_stored(self) -> None:
+        require(self.domain is None or self.domain.fits(self.subsystems), "its domain is of other views")
         read = [len(distance.projection.mean) for distance in self.ceiling.distances] if self.ceiling else []
         require(read == [view.dimension for view in self.embedders[: len(read)]], "the ceiling is of other embedders")
         require(len({embedder.reads_audio for embedder in self.embedders}) == 1, "only some parts read audio")

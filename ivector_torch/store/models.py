@@ -28,7 +28,7 @@ from ivector_torch.core.parallel import protect_forked_children
 from ivector_torch.frontend import detector, frontend, kaldi, mfcc, silero
 from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
 from ivector_torch.io import atomic
-from ivector_torch.model import baselines, combiners, embedders, network
+from ivector_torch.model import baselines, combiners, domain, embedders, network
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import Subsystem
 from ivector_torch.store import parts
@@ -51,6 +51,7 @@ TYPES: dict[str, Any] = {"Verifier": IVectorSystem} | {
         *(kaldi.KaldiFrontend, kaldi.KaldiFrontendOptions, kaldi.KaldiMfccOptions, kaldi.KaldiVadOptions),
         *(projection.Projection, projection.Cosine, plda.PLDA, svm.SVM, ceiling.Ceiling, ceiling.Distance),
         *(norm.ScoreNorm, norm.EmbeddingNorm, norm.NormOptions),
+        *(domain.Domain, domain.Region, domain.Reweighted, domain.Voices),
         *(baselines.GMMUBM, baselines.SupervectorSVM, baselines.JFA),
     )
 }
@@ -86,6 +87,7 @@ def take_apart(root: Any) -> tuple[Any, dict[str, Tensor]]:
             if type(value) not in _TYPE_NAMES:
                 raise InputError(f"{name}: a {type(value).__name__} cannot be stored; only the package's own can")
             arguments = arguments_of(value) if isinstance(value, Model) else vars(value)
+            arguments = {key: part for key, part in arguments.items() if key != "info"}  # it stands outside the tree
             return {"type": _TYPE_NAMES[type(value)]} | {k: describe(v, f"{name}.{k}") for k, v in arguments.items()}
         return value
 
@@ -149,7 +151,7 @@ def require_replaceable(folder: Path) -> None:
 
 
 def save_model(folder: Path, system: IVectorSystem) -> None:
-    write_model(folder, *take_apart(IVectorSystem(**arguments_of(system) | {"info": {}})), system.info)
+    write_model(folder, *take_apart(IVectorSystem(**arguments_of(system))), system.info)
 
 
 def write_model(folder: Path, tree: dict[str, Any], tensors: dict[str, Tensor], info: dict[str, Any]) -> None:

@@ -18,6 +18,7 @@ from ivector_torch.backend import PLDA, EmbeddingNorm, ScoreNorm
 from ivector_torch.core.errors import UnknownToThisRelease
 from ivector_torch.core.model import Model, require, require_shapes
 from ivector_torch.model.combiners import GENDERS, Combiner, GenderRouter, WeightedSum
+from ivector_torch.model.domain import Domain, Reweighted
 from ivector_torch.model.embedders import Embedder, PrecomputedEmbedder, Role
 from ivector_torch.model.scoring import marked_calibrated
 from ivector_torch.model.system import IVectorSystem
@@ -89,7 +90,10 @@ def checked_model(model: M) -> M:
             require(value.is_floating_point() != declared.integers, f"{label} is of type {value.dtype}")
         if declared.positive and value is not None:
             require(torch.as_tensor(value, dtype=torch.float64).min() > 1 / _LARGEST, f"{label} is not positive")
-    converts = isinstance(model, IVectorSystem | Subsystem | Embedder | WeightedSum | GenderRouter)  # between its parts
+    # These convert between their parts.
+    converts = isinstance(
+        model, IVectorSystem | Subsystem | Embedder | WeightedSum | GenderRouter | Domain | Reweighted
+    )
     precisions = {dtype for part in ([model] if converts else model.modules()) for dtype in _precisions_of(part)}
     require(len(precisions) < 2, f"the tensors of {type(model).__name__} differ in type")
     require_shapes(model, model._sizes())
