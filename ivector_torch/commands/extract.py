@@ -90,7 +90,11 @@ def _write_online(job: Job, system: IVectorSystem, dataset: Dataset, config: Con
 def _online_matrices(system: IVectorSystem, dataset: Dataset, config: Config) -> Iterator[tuple[str, np.ndarray]]:
     decoded = dataset.map_recordings(f"online extraction, {dataset.name}", lambda recording: recording)
     for batch in in_batches(decoded, lambda pair: pair[1].seconds):
-        matrices = online_matrices(system, [recording for _, recording in batch], config.period, config.half_life)
+        recordings = [recording for _, recording in batch]
+        try:
+            matrices = list(online_matrices(system, recordings, config.period, config.half_life))
+        except UnusableAudio as problem:  # A long recording, which comes alone, is decoded only now.
+            matrices = [problem]
         for (utterance, _), matrix in zip(batch, matrices, strict=True):
             if isinstance(matrix, UnusableAudio):
                 dataset.problems[utterance.id] = located(utterance, matrix)

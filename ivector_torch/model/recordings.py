@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,15 +14,7 @@ from ivector_torch.core.memory import send_all
 from ivector_torch.frontend.filters import remove_offset, resample_all
 from ivector_torch.io.audio.channels import to_mono, to_parties
 from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.audio.read import (
-    RATES,
-    own_channels,
-    read_audio,
-    read_blocks,
-    read_encoded,
-    read_encoded_channels,
-    read_header,
-)
+from ivector_torch.io.audio.read import RATES, own_channels, read_audio, read_blocks, read_encoded, read_header
 
 if TYPE_CHECKING:  # the list readers import Arrow, which is slow
     from ivector_torch.io.lists.listings import StoredFeatures
@@ -109,13 +101,9 @@ def decode(
 ) -> Recording | LongRecording:
     if isinstance(audio, Recording):
         return audio
-    if isinstance(audio, Tensor | np.ndarray):
-        rate = _checked_rate(sample_rate, name)
-        return Recording(name, to_mono(_channels_of(audio, name), rate, channel, name), rate)
     if not isinstance(audio, str | os.PathLike | Clip):
-        if not is_single(audio):
-            raise InputError(f"{name}: expected a path, a Clip, bytes, a file object or samples, not {type(audio)}")
-        return Recording(name, *read_encoded(audio, name, channel))
+        samples, rate = _in_memory(audio, name, sample_rate)
+        return Recording(name, to_mono(samples, rate, channel, name), rate)
     clip = as_clip(audio, channel)
     is_small = not clip.is_command and os.path.isfile(clip.path) and os.path.getsize(clip.path) < _SHORT_FILE_BYTES
     is_short = is_small or (clip.end is not None and clip.end - clip.start <= PIECE_SECONDS)
@@ -132,12 +120,9 @@ def speech_channels(
     if isinstance(audio, str | os.PathLike | Clip):
         if (clip := as_clip(audio, channel)).channel is None:
             sides = [clip._replace(channel=side, without_crosstalk=True) for side in own_channels(clip)]
-    elif channel is None and isinstance(audio, Tensor | np.ndarray):
-        rate = _checked_rate(sample_rate, name)
-        sides = [Recording(name, side, rate) for side in to_parties(_channels_of(audio, name), rate, name)]
-    elif channel is None and is_single(audio):
-        samples, rate = read_encoded_channels(cast(bytes, audio), name)
-        return speech_channels(samples, name, rate)
+    elif channel is None:
+        samples, rate = _in_memory(audio, name, sample_rate)
+        sides = [Recording(name, side, rate) for side in to_parties(samples, rate, name)]
     loaded = [load(side, name, sample_rate, channel) for side in sides]
     if not (usable := [side for side in loaded if not isinstance(side, UnusableAudio)]):
         raise cast(UnusableAudio, loaded[0])
@@ -150,23 +135,23 @@ def as_clip(audio: str | os.PathLike[str] | Clip, channel: int | None) -> Clip:
     return clip._replace(path=os.fspath(clip.path), channel=channel if clip.channel is None else clip.channel)
 
 
-def _checked_rate(sample_rate: int | None, name: str) -> int:
+def _in_memory(audio: Any, name: str, sample_rate: int | None) -> tuple[Tensor, int]:
+    """[channels, samples] as floats or int16, and their rate: of samples, or of a file's content."""
+    if is_single(audio):
+        return read_encoded(audio, name)
+    if not isinstance(audio, Tensor | np.ndarray):
+        raise InputError(f"{name}: expected a path, a Clip, bytes, a file object or samples, not {type(audio)}")
     if isinstance(sample_rate, Sequence) or len(getattr(sample_rate, "shape", ())):
         raise InputError("sample_rate must be one number. Give a padded batch its lengths as lengths=")
     if (rate := int(sample_rate or 0)) not in RATES:
         raise InputError(f"{name}: samples need sample_rate=, from {RATES[0]} to {RATES[-1]} Hz")
-    return rate
-
-
-def _channels_of(audio: Tensor | np.ndarray, name: str) -> Tensor:
-    """[channels, samples], as floats or int16."""
     samples = torch.atleast_2d(audio if isinstance(audio, Tensor) else torch.from_numpy(audio.copy()))
     if samples.dim() != 2 or len(samples) > _MAX_CHANNELS:
         raise InputError(f"{name}: expected [samples] or [channels, samples], not {list(samples.shape)}")
     if not samples.is_floating_point() and samples.dtype != torch.int16:
         limits = torch.iinfo(samples.dtype)
         samples = (samples.float() - (limits.max + limits.min + 1) / 2) / ((limits.max - limits.min + 1) / 2)
-    return samples
+    return samples, rate
 
 
 def load_features(stored: "StoredFeatures") -> StaticFeatures | UnusableAudio:

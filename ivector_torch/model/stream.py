@@ -11,8 +11,8 @@ Online i-vectors take shorter windows that overlap less, and those of many recor
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count, islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -184,45 +184,37 @@ def online_matrices(
     audio up to frame i × `period`.
     """
     sums = _RunningSums(system, half_life or math.inf, measures_band=False)
-    ends, lengths = [[0] for _ in recordings], [0] * len(recordings)  # of the windows and of the recordings, in samples
-
-    def blocks(position: int, recording: Recording | LongRecording) -> Iterator[Tensor]:
-        for block in recording.blocks(_BLOCK_SECONDS) if isinstance(recording, LongRecording) else [recording.samples]:
-            lengths[position] += len(block)
-            yield block
-
-    def windows() -> Iterator[_Window]:
-        for position, recording in enumerate(recordings):
-            for end, window in _online_windows(blocks(position, recording), recording.rate):
-                ends[position].append(end)
-                yield window
-
-    listed, traced = windows(), [torch.zeros(0, sum(embedder.dimension for embedder in system.embedders))]
-    while batch := list(islice(listed, _BATCH_WINDOWS)):
+    lengths: list[int] = []  # in samples. That of a long recording is known only once it has been read
+    windows = chain.from_iterable(_online_windows(recording, lengths) for recording in recordings)
+    traced = [torch.zeros(0, sum(embedder.dimension for embedder in system.embedders))]
+    while batch := list(islice(windows, _BATCH_WINDOWS)):
         traced.append(torch.cat(sums.embeddings(sums.add(batch)).items, 1).float().cpu())
-    traces = torch.cat(traced).split([len(changes) - 1 for changes in ends])
-    for recording, vectors, changes, length in zip(recordings, traces, ends, lengths, strict=True):
-        # Speech may begin after the last change.
-        if not vectors.any() and (problems := sums.analyzer([recording]).problems):
-            yield problems[0]
-            continue
+    vectors = torch.cat(traced)
+    for recording, length in zip(recordings, lengths, strict=True):
+        changes = torch.tensor([0, *_online_changes(recording.rate, 0, length)])
+        trace, vectors = pad(vectors[: len(changes) - 1], (0, 0, 1, 0)), vectors[len(changes) - 1 :]
         frame_ends = torch.arange(_KALDI_FRAME, 1000 * length // recording.rate + 1, period * _KALDI_HOP)  # in ms
-        latest = torch.searchsorted(1000 * torch.tensor(changes), frame_ends * recording.rate, right=True) - 1
-        yield pad(vectors, (0, 0, 1, 0))[latest]
+        rows = trace[torch.searchsorted(1000 * changes, frame_ends * recording.rate, right=True) - 1]
+        yield rows if trace.any() else sums.analyzer([recording]).problems.get(0, rows)  # Speech may begin late.
 
 
-def _online_windows(blocks: Iterable[Tensor], rate: int) -> Iterator[tuple[int, _Window]]:
-    """Each window, after the sample at which it ends."""
-    size, step = (ticks * rate // _TICKS_PER_SECOND for ticks in (_ONLINE_START[-1], _ONLINE_STEP))
-    first_ends = [ticks * rate // _TICKS_PER_SECOND for ticks in _ONLINE_START]
-    ends = chain(first_ends, count(size + step, step))
-    end, length, kept = next(ends), 0, None
-    for block in blocks:
+def _online_changes(rate: int, start: int, stop: int) -> list[int]:
+    """The samples at which online i-vectors change, after `start` and up to `stop`."""
+    later = range(_ONLINE_START[-1] + _ONLINE_STEP, stop * _TICKS_PER_SECOND // rate + 2, _ONLINE_STEP)
+    return [end for tick in (*_ONLINE_START, *later) if start < (end := tick * rate // _TICKS_PER_SECOND) <= stop]
+
+
+def _online_windows(recording: Recording | LongRecording, lengths: list[int]) -> Iterator[_Window]:
+    """One up to each change. At its end, the recording's length is added to `lengths`."""
+    rate, length, kept = recording.rate, 0, None
+    first, *_, size = (tick * rate // _TICKS_PER_SECOND for tick in _ONLINE_START)
+    for block in recording.blocks(_BLOCK_SECONDS) if isinstance(recording, LongRecording) else [recording.samples]:
         length, kept = length + len(block), block if kept is None else torch.cat([kept[-size:], block])
-        while end <= length:
-            samples, start = kept[: len(kept) - (length - end)][-size:], (size - step) / rate if end > size else 0
-            yield end, _Window(Recording("stream", samples, rate), start, math.inf, end >= size, end == first_ends[0])
-            end = next(ends)
+        for end in _online_changes(rate, length - len(block), length):
+            samples = Recording("stream", kept[: len(kept) - (length - end)][-size:], rate)
+            start = (_ONLINE_START[-1] - _ONLINE_STEP) / _TICKS_PER_SECOND if end > size else 0
+            yield _Window(samples, start, settles=end >= size, is_first=end == first)
+    lengths.append(length)
 
 
 class _RunningSums:

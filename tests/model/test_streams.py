@@ -67,6 +67,12 @@ def test_neither_the_chunks_nor_reading_change_the_result(system, voices, rate, 
     close(stream.vector, expected)
 
 
+def test_a_trace_gives_the_vector_as_it_was(system, voices):
+    samples, positions = np.concatenate(voices), [0, 3 * RATE + 5, 9 * RATE, 14 * RATE]
+    expected = [streamed(system, samples[:position], 4000).vector for position in positions]
+    close(system.stream(RATE).trace(samples, positions), torch.stack(expected))
+
+
 def test_forgetting_follows_its_equation(system, voices):
     """A frame weighs 2^(−a / h) after a seconds of speech, and w = (I + Σ N TᵀΣ⁻¹T)⁻¹ Σ TᵀΣ⁻¹F."""
     samples, half_life = np.concatenate([voices[0][: 3 * RATE], voices[1][: 3 * RATE]]), 2.0

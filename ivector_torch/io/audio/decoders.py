@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import soundfile
@@ -156,15 +156,19 @@ def _byte(file: soundfile.SoundFile) -> int:
     return os.lseek(file.name, 0, os.SEEK_CUR) if isinstance(file.name, int) else file.name.tell()
 
 
-def measure(encoded: Encoded, enough_seconds: float) -> tuple[int, int, float]:
-    """The sample rate, the channels and about the seconds, without decoding. Counting stops at `enough_seconds`."""
+class Measured(NamedTuple):
+    """What is known of a recording before FFmpeg decodes it."""
+
+    rate: int
+    channels: int
+    length: int  # samples, perhaps with the encoder's padding
+
+
+def measure(encoded: Encoded) -> Measured:
     with encoded.decoding():
-        packet, end = next(packets := _packets(encoded))
-        rate, channels = packet.stream.codec_context.sample_rate, packet.stream.codec_context.channels
-        for _, end in packets:
-            if end > enough_seconds:
-                break
-    return rate, channels, max(end, 0.0)
+        codec = next(packets := _packets(encoded))[0].stream.codec_context
+        rate, channels = codec.sample_rate, codec.channels
+        return Measured(rate, channels, round(rate * max(chain([0], (start for _, start in packets)))))
 
 
 def decode(encoded: Encoded, rate: int) -> Iterator[np.ndarray]:

@@ -1,6 +1,5 @@
 """Reading the mono samples of a clip, whole or in blocks."""
 
-import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivector_torch.core.errors import InputError
 from ivector_torch.io.audio import decoders
 from ivector_torch.io.audio.channels import BLOCK_SAMPLES, Parties, choose_channel, find_parties, mute, require_finite
 from ivector_torch.io.audio.clips import Clip, open_clip, open_data
-from ivector_torch.io.audio.decoders import PcmFile, open_pcm
+from ivector_torch.io.audio.decoders import Measured, PcmFile, open_pcm
 from ivector_torch.io.audio.encoded import SPOOL, Decoded, Encoded, write_unshared
 
 T = TypeVar("T")
@@ -33,14 +31,6 @@ class Header(NamedTuple):
     channels: int = 1
 
 
-class _Compressed(NamedTuple):
-    """What is known of a recording before FFmpeg decodes it."""
-
-    rate: int
-    length: int  # samples
-    channels: int
-
-
 class _Span(NamedTuple):
     """A range of samples in a recording that is ready to be read."""
 
@@ -55,7 +45,7 @@ class _Span(NamedTuple):
 
 def read_header(clip: Clip) -> Header:
     with open_clip(clip) as encoded, open_pcm(encoded) as pcm:
-        sound = pcm or _measure(encoded, clip)
+        sound = pcm or _measure(encoded)
         start, stop = _bounds(sound, clip, encoded)
         return Header(sound.rate, (stop - start) / sound.rate, encoded.stamp, sound.channels)
 
@@ -74,18 +64,13 @@ def own_channels(clip: Clip) -> list[int]:
 
 def read_audio(clip: Clip) -> tuple[Tensor, int]:
     """Mono samples, as int16 or as float32 with full scale at 1, and their rate."""
-    with open_clip(clip) as encoded:
-        return _read_whole(encoded, clip)
+    with open_clip(clip) as encoded, _open_span(encoded, clip, is_read_again=clip.without_crosstalk) as span:
+        samples = _read_channel(span, _channel_of(span, clip, encoded), encoded.name)
+        return mute(samples, _crosstalk_of(span, clip, encoded)), span.sound.rate
 
 
-def read_encoded(data: bytes | IO[bytes], name: str = "audio", channel: int | None = None) -> tuple[Tensor, int]:
-    """`read_audio` for the content of an audio file, in memory or in a file object."""
-    with open_data(data, name) as encoded:
-        return _read_whole(encoded, Clip(name, channel=channel))
-
-
-def read_encoded_channels(data: bytes | IO[bytes], name: str) -> tuple[Tensor, int]:
-    """`read_encoded` for all channels: [channels, samples]."""
+def read_encoded(data: bytes | IO[bytes], name: str = "audio") -> tuple[Tensor, int]:
+    """All channels [channels, samples] of the content of an audio file, in memory or in a file object."""
     with open_data(data, name) as encoded, _open_span(encoded, Clip(name), is_read_again=False) as span:
         return torch.from_numpy(span.sound.read(span.start, span.stop)).T, span.sound.rate
 
@@ -93,19 +78,11 @@ def read_encoded_channels(data: bytes | IO[bytes], name: str) -> tuple[Tensor, i
 def read_blocks(clip: Clip, seconds: float) -> Iterator[Tensor]:
     """The samples of `read_audio` in consecutive blocks of round(seconds * rate). The last may be shorter."""
     with open_clip(clip) as encoded, _open_span(encoded, clip, is_read_again=True) as span:
-        size = round(seconds * span.sound.rate)
-        if size < 1:
-            raise InputError(f"{encoded.name}: a block of {seconds} s holds no samples")
+        size = max(1, round(seconds * span.sound.rate))
         channel, crosstalk = _channel_of(span, clip, encoded), _crosstalk_of(span, clip, encoded)
         for start in range(span.start, span.stop, size):
             samples = _read_channel(_Span(span.sound, start, min(start + size, span.stop)), channel, encoded.name)
             yield mute(samples, crosstalk, start - span.start)
-
-
-def _read_whole(encoded: Encoded, clip: Clip) -> tuple[Tensor, int]:
-    with _open_span(encoded, clip, is_read_again=clip.without_crosstalk) as span:
-        samples = _read_channel(span, _channel_of(span, clip, encoded), encoded.name)
-        return mute(samples, _crosstalk_of(span, clip, encoded)), span.sound.rate
 
 
 def _read_channel(span: _Span, channel: int, name: str) -> Tensor:
@@ -139,10 +116,10 @@ def _parties_of(span: _Span, clip: Clip, encoded: Encoded, in_doubt: bool = Fals
 @contextmanager
 def _open_span(encoded: Encoded, clip: Clip, is_read_again: bool) -> Iterator[_Span]:
     with open_pcm(encoded) as pcm:
-        sound = pcm or _measure(encoded, clip)
+        sound = pcm or _measure(encoded)
         start, stop = _bounds(sound, clip, encoded)  # refuses before anything is decoded
-        is_kept = is_read_again or not _is_whole(clip) or sound.length > _SHORT_SECONDS * sound.rate
-        if isinstance(sound, _Compressed):
+        is_kept = is_read_again or clip.start > 0 or clip.end is not None or sound.length > _SHORT_SECONDS * sound.rate
+        if isinstance(sound, Measured):
             yield _span_of(_decode(encoded, decoders.decode(encoded, sound.rate), sound.rate, is_kept), clip, encoded)
         elif sound.format == "OGG":  # Seeking in it is slow, and gives other samples than reading through.
             yield _span_of(_decode(encoded, _Span(sound, 0, sound.length).blocks(), sound.rate, is_kept), clip, encoded)
@@ -160,7 +137,7 @@ def _span_of(sound: PcmFile | Decoded, clip: Clip, encoded: Encoded) -> _Span:
     return _Span(sound, start, stop)
 
 
-def _bounds(sound: PcmFile | Decoded | _Compressed, clip: Clip, encoded: Encoded) -> tuple[int, int]:
+def _bounds(sound: PcmFile | Decoded | Measured, clip: Clip, encoded: Encoded) -> tuple[int, int]:
     """The clip's first sample, and the one after its last."""
     rate, length = sound.rate, sound.length
     if rate not in RATES:
@@ -174,18 +151,8 @@ def _bounds(sound: PcmFile | Decoded | _Compressed, clip: Clip, encoded: Encoded
     return start, stop
 
 
-def _is_whole(clip: Clip) -> bool:
-    return clip.start == 0 and clip.end is None
-
-
-def _measure(encoded: Encoded, clip: Clip) -> _Compressed:
-    enough_seconds = MAX_HOURS * 3600 + 2 * _PADDING_SECONDS if _is_whole(clip) else math.inf
-
-    def measure() -> _Compressed:
-        rate, channels, seconds = decoders.measure(encoded, enough_seconds)
-        return _Compressed(rate, round(seconds * rate), channels)
-
-    return _remembered(encoded, ("length", enough_seconds), measure)
+def _measure(encoded: Encoded) -> Measured:
+    return _remembered(encoded, "length", lambda: decoders.measure(encoded))
 
 
 def _decode(encoded: Encoded, blocks: Iterator[np.ndarray], rate: int, is_kept: bool, part: Hashable = None) -> Decoded:

@@ -24,8 +24,8 @@ from ivector_torch.io.audio import read as audio
 from ivector_torch.io.audio.channels import to_mono
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.encoded import is_audio
-from ivector_torch.io.audio.read import own_channels, read_audio, read_blocks, read_encoded, read_header
-from ivector_torch.model.recordings import speech_channels
+from ivector_torch.io.audio.read import own_channels, read_audio, read_blocks, read_header
+from ivector_torch.model.recordings import decode, speech_channels
 
 RATE = 16000
 SECONDS = 4
@@ -47,6 +47,11 @@ class Pipe(io.BytesIO):
 
     def seekable(self):
         return False
+
+
+def read_encoded(data, name="audio", channel=None):
+    recording = decode(data, name, None, channel)
+    return recording.samples, recording.rate
 
 
 def encode(container, codec, samples=VOICE, rate=RATE, streamed=False, tracks=1, skipped=(0, 0), title=None, **options):
@@ -132,11 +137,11 @@ def saved(tmp_path):
 @pytest.fixture
 def decodings(monkeypatch):
     """The names of the recordings that PyAV has decoded, once for each time."""
-    names, decode = [], decoders.decode
+    names, original = [], decoders.decode
 
     def counted(encoded, rate):
         names.append(os.path.basename(encoded.name))
-        yield from decode(encoded, rate)
+        yield from original(encoded, rate)
 
     monkeypatch.setattr(decoders, "decode", counted)
     return names
