@@ -14,7 +14,6 @@ from pydantic import Field
 from torch import Tensor
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.linalg import fitting
 from ivector_torch.core.options import CONF, Count, NonNegative, option_set
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.gmm import Aligner
@@ -159,22 +158,6 @@ def concatenate_subspaces(source: Subspace, new: Subspace, variances: Literal["n
     matrix = torch.cat([source.matrix, new.matrix], 2)
     chosen = new if variances == "new" else source
     return source.replace(matrix=matrix, variances=chosen.variances.clone(), readout=None)
-
-
-@fitting
-def strongest_directions(subspace: Subspace, count: int) -> Tensor:
-    """The orthonormal directions of w [R, count] that move the Gaussians' means furthest.
-
-    The halves of a concatenated T overlap. What tells them apart is mostly noise, which whitening would magnify.
-    """
-    gram = subspace.precisions(_frames_behind(subspace)[None]).dense()[0].double()
-    directions = torch.linalg.eigh(gram).eigenvectors[:, -count:].flip(1)
-    return directions * directions.gather(0, directions.abs().argmax(0, keepdim=True)).sign()  # alike on every device
-
-
-def _frames_behind(subspace: Subspace) -> Tensor:
-    """[C]: the frames that it was trained on."""
-    return torch.full_like(subspace.variances[:, 0], _ASSUMED_FRAMES) if subspace.counts is None else subspace.counts
 
 
 def adapt_subspace(
