@@ -65,8 +65,7 @@ def publish(
     measured = [result for result in results if result.metrics]
     if measured:
         console.say("\n" + format_table(_results_table(measured)) + "\n")
-    shifts = system.info.get("shifts", {}) if system else {}
-    page = render_report(trials, measured, console.objectives, console.timings, notes, shifts)
+    page = render_report(trials, measured, console.objectives, console.timings, notes)
     out.stage("report.html").write_text(page, encoding="utf-8")
     if trials is not None and with_scores:
         systems = [result for result in reversed(results) if result.name != COSINE]

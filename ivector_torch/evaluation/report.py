@@ -58,7 +58,6 @@ def render_report(
     objectives: Mapping[str, Sequence[float]],
     timings: Mapping[str, float],
     notes: Sequence[str],
-    shifts: Mapping[str, Any],
 ) -> str:
     """`results` are those that have metrics."""
     charts, condition_charts = {}, {}
@@ -71,7 +70,6 @@ def render_report(
         condition_charts = _condition_charts(trials, scores)
     return template("report.html").render(
         notes=notes,
-        shifts=shifts,
         results=results,
         presets=PRESETS,
         charts=charts,

@@ -121,14 +121,18 @@ def open_call(
 @contextmanager
 def _temporary_cache() -> Iterator[Path]:
     """It holds people's voice prints. Those that a killed call left are removed first: its lock died with it."""
-    for abandoned in Path(tempfile.gettempdir()).glob(f"{_TEMPORARY_PREFIX}*/cache"):
+    for cache in Path(tempfile.gettempdir()).glob(f"{_TEMPORARY_PREFIX}*/cache"):
         with suppress(InputError, OSError):  # It is in use, or another user's.
-            with locked(abandoned.with_name("lock"), "in use"):
-                shutil.rmtree(abandoned)
-            shutil.rmtree(abandoned.parent)
-    with tempfile.TemporaryDirectory(prefix=_TEMPORARY_PREFIX) as folder, locked(Path(folder, "lock"), "in use"):
-        (cache := Path(folder, "cache")).mkdir()  # only now, so that nobody finds it unlocked
-        yield cache
+            with locked(cache.with_name("lock"), "in use"):
+                pass  # Its call has ended, and may be removing it at this very moment.
+            shutil.rmtree(cache.parent, ignore_errors=True)
+    folder = Path(tempfile.mkdtemp(prefix=_TEMPORARY_PREFIX))
+    try:
+        with locked(folder / "lock", "in use"):
+            (folder / "cache").mkdir()  # only now, so that nobody finds it unlocked
+            yield folder / "cache"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def without_adaptation(recipe: Recipe) -> Recipe:

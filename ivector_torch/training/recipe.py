@@ -146,7 +146,6 @@ def with_history(
     datasets: Sequence[Dataset],
     subspace_data: Sequence[str],
     notes: Sequence[str] = (),
-    shifts: Mapping[str, Any] | None = None,
 ) -> IVectorSystem:
     """`subspace_data` holds the id digests of the datasets that T was trained on, unless it has seen others since."""
     info: dict[str, Any] = {
@@ -155,7 +154,6 @@ def with_history(
         "precision": datasets[0].run.precision,
         "subspace_data": list(subspace_data),
         "notes": list(notes),
-        "shifts": {moment: dataclasses.asdict(shift) for moment, shift in (shifts or {}).items()},
     }
     if "credit" in earlier:  # for the speech that trained it, whose licence may ask for that
         info["credit"] = earlier["credit"]

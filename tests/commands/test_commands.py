@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 from importlib.metadata import version
 
@@ -20,7 +21,7 @@ from helpers import ROOT, SMALL, close, command_module, metrics_of, scores_of
 from ivector_torch import IVectorSystem, commands
 from ivector_torch.commands.cli import explained_keys, help_text
 from ivector_torch.runs.console import Console
-from ivector_torch.training.inputs import open_call
+from ivector_torch.training.inputs import _temporary_cache, open_call
 from ivector_torch.training.recipe import flattened
 
 
@@ -177,3 +178,18 @@ IVectorSystem.load({str(trained / "model")!r}).adapt({str(corpus / "adapt")!r})"
         with open_call([], None, None, False, None):
             assert running.run.cache.folder.exists() and not list(tmp_path.rglob("*.safetensors"))
     assert not list(tmp_path.glob("ivector_torch-*"))
+
+
+def test_calls_that_start_and_end_at_once_leave_each_others_caches_alone(tmp_path, monkeypatch):
+    """A lock belongs to its open file, so threads meet here exactly as processes do."""
+
+    def calls(_):
+        for _ in range(100):
+            with _temporary_cache() as cache:
+                (cache / "entry").write_text("vectors")
+                assert (cache / "entry").read_text() == "vectors"
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(calls, range(4)))
+    assert not list(tmp_path.rglob("entry"))
