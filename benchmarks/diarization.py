@@ -15,7 +15,7 @@ from benchmarks.interfaces import cell
 from benchmarks.measure import Measurement, duration, isolated, on_cores, run_command
 from benchmarks.peers.kaldi_diarization import KaldiDiarization, cpu_seconds_of_children
 from benchmarks.workload import RATE
-from ivector_torch.io.lists.rttm import read_rttm
+from ivector_torch.io.lists.rttm import read_references
 from ivector_torch.runs.console import format_table
 
 _CALLS = "windows", "diarize"
@@ -32,8 +32,8 @@ def run(arguments: Namespace, scratch: Path) -> bool:
 def _command(model: Path | str, device: str, data: Path, out: Path) -> Measurement:
     before = cpu_seconds_of_children()
     with on_cores(1):
-        found = run_command("diarize", f"device={device}", f"model='{model}'", data_eval=data, out=out)
-    return found._replace(seconds=cpu_seconds_of_children() - before)
+        measured = run_command("diarize", f"device={device}", f"model='{model}'", data_eval=data, out=out)
+    return measured._replace(seconds=cpu_seconds_of_children() - before)
 
 
 def _lengths(arguments: Namespace, model: Path | str, scratch: Path) -> list[list[str]]:
@@ -41,11 +41,11 @@ def _lengths(arguments: Namespace, model: Path | str, scratch: Path) -> list[lis
     rows = [["minutes", "system.windows", "system.diarize", "ivector-torch diarize"]]
     for minutes in arguments.minutes:
         path = isolated("diarization", "write_recording", arguments.data, minutes, scratch)
-        found = [
+        measured = [
             *(isolated("diarization", "call", model, arguments.device, name, path, threads=1) for name in _CALLS),
             _command(model, arguments.device, path, scratch / f"out{minutes}"),
         ]
-        rows.append([str(minutes), *map(cell, found)])
+        rows.append([str(minutes), *map(cell, measured)])
         path.unlink()
     return rows
 
@@ -87,7 +87,7 @@ def _conversations(arguments: Namespace, model: Path | str, scratch: Path) -> li
     if arguments.kaldi:
         with on_cores(1):
             kaldi = {
-                data: KaldiDiarization(arguments.kaldi, data, read_rttm(out / "diarization.rttm"), out / "kaldi")
+                data: KaldiDiarization(arguments.kaldi, data, read_references(out / "diarization.rttm"), out / "kaldi")
                 for data, out in outs.items()
             }
             setting = KaldiDiarization.best_setting([kaldi[data] for data in arguments.dev])

@@ -18,7 +18,7 @@ from scipy import ndimage, signal
 from ivector_torch.core.trials import Turn
 from ivector_torch.io.audio.read import read_audio
 from ivector_torch.io.lists.corpus import read_corpus
-from ivector_torch.io.lists.rttm import write_rttm
+from ivector_torch.io.lists.rttm import rttm_lines
 from ivector_torch.io.lists.table import listed, read_table
 
 SPEAKER_COUNTS = 2, 2, 3, 4, 1
@@ -73,7 +73,7 @@ def main() -> None:
 
     table = read_table(arguments.truth)
     table.require_width(4, 4, "utterance speaker session group")
-    clips = {listed(one.id): one.source for one in read_corpus(arguments.data, labels=False).utterances}
+    clips = {listed(u.id): u.source for u in read_corpus(arguments.data, labels=False).utterances}
     sessions = defaultdict(lambda: defaultdict(list))
     for utterance, speaker, session in zip(*map(table.text, range(3)), strict=True):
         sessions[speaker][session].append(clips[utterance])
@@ -82,14 +82,14 @@ def main() -> None:
     for number in range(arguments.count):
         random, name = np.random.default_rng([number, arguments.seconds]), f"talk{number:02}"
         present = random.choice(sorted(sessions), SPEAKER_COUNTS[number % len(SPEAKER_COUNTS)], replace=False).tolist()
-        heard = [list(map(read_audio, max(sessions[one].values(), key=len)[:MOST_UTTERANCES])) for one in present]
-        if len(rates := {rate for own in heard for _, rate in own}) > 1:
+        heard = [list(map(read_audio, max(sessions[who].values(), key=len)[:MOST_UTTERANCES])) for who in present]
+        if len(rates := {rate for said in heard for _, rate in said}) > 1:
             parser.error(f"{arguments.data}: the recordings need one sample rate")
         (rate,) = rates
-        voices = equalised([np.concatenate([samples.double().numpy() for samples, _ in own]) for own in heard], rate)
+        voices = equalised([np.concatenate([samples.double().numpy() for samples, _ in said]) for said in heard], rate)
         audio, reference[name] = converse(dict(zip(present, voices, strict=True)), arguments.seconds, rate, random)
         soundfile.write(arguments.out / f"{name}.wav", in_a_room(audio, rate, random), rate)
-    write_rttm(arguments.out / "reference.rttm", reference)
+    (arguments.out / "reference.rttm").write_text("".join(map(rttm_lines, reference, reference.values())), "utf-8")
 
 
 if __name__ == "__main__":

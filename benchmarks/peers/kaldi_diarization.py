@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.measure import run_kaldi
-from ivector_torch.core.trials import Turn
+from ivector_torch.core.trials import Reference, Turn
 from ivector_torch.evaluation.der import DiarizationErrors, diarization_errors
-from ivector_torch.io.lists.rttm import read_rttm
+from ivector_torch.io.lists.rttm import read_references
 
 _WINDOW, _PERIOD = 1.5, 0.75  # in seconds, as in the recipe
 _MODEL_FILES = "mfcc.conf", "delta_opts", "final.dubm", "final.ie", "mean.vec", "transform.mat", "plda"
@@ -27,13 +27,13 @@ def cpu_seconds_of_children() -> float:
 class KaldiDiarization:
     """Of a data directory with reference.rttm. `model` holds what `benchmarks.job.KaldiRecipe` trains."""
 
-    def __init__(self, model: Path, data: Path, speech: Mapping[str, Sequence[Turn]], folder: Path) -> None:
+    def __init__(self, model: Path, data: Path, speech: Mapping[str, Reference], folder: Path) -> None:
         """This extracts the windows' i-vectors."""
         folder.mkdir()
         for name in _MODEL_FILES:
             (folder / name).symlink_to((model / name).absolute())
-        self._folder, self._reference = folder, read_rttm(data / "reference.rttm")
-        listed = [(recording, *window) for recording, turns in sorted(speech.items()) for window in _windows(turns)]
+        self._folder, self._reference = folder, read_references(data / "reference.rttm")
+        listed = [(recording, *window) for recording in sorted(speech) for window in _windows(speech[recording].turns)]
         self._windows = {f"w{number:07}": window for number, window in enumerate(listed)}
         segments = [
             f"{name} {recording} {start:.2f} {end:.2f}\n" for name, (recording, start, end) in self._windows.items()
@@ -63,7 +63,7 @@ class KaldiDiarization:
     def best_setting(development: Sequence["KaldiDiarization"]) -> tuple[float, float]:
         """The target energy and the threshold with the least mean DER."""
         settings = itertools.product(_TARGET_ENERGIES, _THRESHOLDS)
-        return min(settings, key=lambda setting: sum(one.result(*setting)[0] for one in development))
+        return min(settings, key=lambda setting: sum(talks.result(*setting)[0] for talks in development))
 
     def result(self, energy: float, threshold: float) -> tuple[float, float]:
         """The DER, and the CPU seconds from the audio to the labels."""
@@ -74,14 +74,16 @@ class KaldiDiarization:
         seconds = self._run(
             f"agglomerative-cluster --threshold={threshold} ark:scores{energy} ark:reco2utt ark,t:labels"
         )
-        found: dict[str, list[Turn]] = {recording: [] for recording in self._reference}
+        given: dict[str, list[Turn]] = {recording: [] for recording in self._reference}
         for name, label in sorted(map(str.split, (self._folder / "labels").read_text().splitlines())):
             recording, start, end = self._windows[name]
-            if (turns := found[recording]) and turns[-1].end > start:  # Overlapping windows meet in the middle.
+            if (turns := given[recording]) and turns[-1].end > start:  # Overlapping windows meet in the middle.
                 start = (start + turns[-1].end) / 2
                 turns[-1] = turns[-1]._replace(end=start)
             turns.append(Turn(start, end, label))
-        errors = DiarizationErrors.total(diarization_errors(own, found[name]) for name, own in self._reference.items())
+        errors = DiarizationErrors.total(
+            diarization_errors(truth, given[name]) for name, truth in self._reference.items()
+        )
         return errors.rates()["der"], self._seconds + self._scoring_seconds[energy] + seconds
 
     def _run(self, *lines: str) -> float:

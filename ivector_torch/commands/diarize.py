@@ -1,40 +1,36 @@
 """Say who spoke when. It writes DIR/diarization.rttm, and a timeline for each recording in DIR/report.html.
 
 ivector-torch diarize data.eval=TALK.wav out=DIR
-ivector-torch diarize data.eval=DATA speakers=FILE num_speakers=2 out=DIR
+ivector-torch diarize data.eval=DATA speakers=FILE max_speakers=2 "export=[srt,csv]" out=DIR
 
-If DATA has a reference.rttm, DIR/metrics.json gets the diarization error rate.
+With a reference, such as DATA/reference.rttm, DIR/metrics.json gets the diarization error rate.
 """
 
 import json
-from dataclasses import field
+import re
+import zlib
+from dataclasses import field, replace
+from typing import Annotated, Literal
 
-from ivector_torch.commands.claim import Claim, file_checksum, fingerprint
-from ivector_torch.commands.job import Job, JobOptions, chosen_model, open_job
-from ivector_torch.commands.outputs import METRIC_FILES, SKIPPED, list_skipped, required
-from ivector_torch.core.errors import InputError, first_few
-from ivector_torch.core.options import Count, option_set
-from ivector_torch.core.trials import Turn
-from ivector_torch.diarization.turns import diarize, require_diarizable
-from ivector_torch.evaluation.der import (
-    COLLAR_SECONDS,
-    DiarizationErrors,
-    Diarized,
-    diarization_errors,
-    render_timelines,
-)
-from ivector_torch.io.lists.corpus import Corpus, ReadingOptions, read_corpus
-from ivector_torch.io.lists.rttm import read_reference, require_distinct_fields, write_rttm
-from ivector_torch.model.extraction import analyzer_of
+from pydantic import Field
+
+from ivector_torch.commands.claim import file_checksum
+from ivector_torch.commands.job import Job, JobOptions, open_job
+from ivector_torch.commands.outputs import METRIC_FILES, SKIPPED, required
+from ivector_torch.core.errors import first_few
+from ivector_torch.core.options import Count, Fraction, option_set
+from ivector_torch.core.trials import Reference, Turn
+from ivector_torch.diarization.turns import MOST_SPEAKERS, Diarizer
+from ivector_torch.evaluation import der
+from ivector_torch.io.lists import rttm
+from ivector_torch.io.lists.conversations import RESULT, Conversation, read_conversations
+from ivector_torch.io.lists.corpus import Corpus, ReadingOptions
+from ivector_torch.model.recordings import speech_channels
 from ivector_torch.model.speakers import Speakers
-from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
-from ivector_torch.store import models
 
-RTTM, REFERENCE = "diarization.rttm", "reference.rttm"
 METRICS, REPORT = METRIC_FILES
-
-Turns = dict[str, list[Turn]]  # by utterance id
+_LONGEST_FILE_NAME = 180  # in bytes, which leaves room for a checksum, a suffix and the mark of a partial file
 
 
 @option_set
@@ -45,82 +41,95 @@ class DiarizeData(ReadingOptions):
 @option_set
 class Config(JobOptions):
     data: DiarizeData = field(default_factory=DiarizeData)
+    num_speakers: Count | None = None  # in each recording. None: what the data's lists say, or as many as are found
+    min_speakers: Count | None = None  # the least that each recording gets
+    max_speakers: Count | None = None  # the most
     speakers: str | None = None  # the file of enrolled speakers, whose voices then carry their names
-    num_speakers: Count | None = None  # in each recording. None: as many as are found
-    overwrite: bool = False  # replace other results in `out`
+    unknown_prior: Fraction = 0.5  # the probability, before listening, that a voice is none of the enrolled
+    export: tuple[Literal["srt", "vtt", "textgrid", "audacity", "csv"], ...] = ()  # further files, in DIR/turns
+    reference: str | None = None  # an RTTM file or a folder of them. None: those with the data, if any
+    uem: str | None = None  # a UEM file or a folder of them: the regions to score. None: those with the data, if any
+    collar: Annotated[float, Field(ge=0, le=60)] = der.COLLAR_SECONDS  # seconds forgiven on each side of a boundary
 
 
 def run(config: Config) -> None:
-    data, model = required(config.data.eval, "data.eval", "the recordings to diarize"), chosen_model(config.model)
-    known = None if config.speakers is None else required(config.speakers, "speakers", "the file of enrolled speakers")
+    data = required(config.data.eval, "data.eval", "the recordings to diarize")
+    known, reference, uem = (
+        None if (path := getattr(config, key)) is None else required(path, key, "a file")
+        for key in ("speakers", "reference", "uem")
+    )
+    counts = config.num_speakers, config.min_speakers, config.max_speakers
     with open_job(config) as job:
-        system, stored = job.load(model), models.checksum(model)
-        speakers = Speakers.load(known, system) if known else None
-        require_diarizable(system, speakers, config.num_speakers)
-        corpus = read_corpus(data, config.data, labels=False, must_exist=False)
-        if corpus.kind != "audio":
-            raise InputError(f"{data}: holds {corpus.kind}, and diarization needs audio")
-        require_distinct_fields(utterance.id for utterance in corpus.utterances)
-        require_distinct_fields(speakers.names if speakers else ())
-        reference, notes = _reference_of(corpus)
-        dataset = Dataset.of("data.eval", corpus, job.run)
-        inputs = fingerprint("diarize", stored, dataset.key, known and file_checksum(known), config.num_speakers)
-        job.claim(Claim("diarize", inputs, (RTTM, *METRIC_FILES, SKIPPED), [model, data, known], stored))
-        if job.run.world.leads:
-            analyzer_of(system).warn_if_narrow(dataset.rates)
-        if not (turns := _diarize_all(system, dataset, speakers, config.num_speakers)):
+        speakers = Speakers.load(known, job.system) if known else None
+        diarizer = Diarizer(job.system, speakers, *counts, config.unknown_prior)
+        rttm.require_distinct_fields(speakers.names if speakers else ())
+        talks, notes = read_conversations(data, config.data, reference, uem)
+        if any(counts) and any(talk.counts for talk in talks.values()):
+            notes.append("The numbers of speakers in the data's lists are not used, since the command gives its own")
+        job.console.say(*notes)
+        dataset = Dataset.of("data.eval", Corpus(data, [talk.utterance for talk in talks.values()]), job.run)
+        exports = {(name, form): _export_name(talks[name].file_id, form) for name in talks for form in config.export}
+        parts = [(talk.segments, talk.counts) for talk in talks.values()]
+        inputs = dataset.key, parts, known and (file_checksum(known), config.unknown_prior), counts
+        files = RESULT, *METRIC_FILES, SKIPPED, *exports.values()
+        job.claim_results("diarize", files, *inputs, reads=[data, known, reference, uem])
+        dataset.warn_if_narrow(job.system)
+        done = dataset.map_utterances("diarization", lambda utterance: _diarize(diarizer, talks[utterance.id]))
+        turns = dict(pair for share in job.run.world.gather([(u.id, said) for u, said in done]) for pair in share)
+        if not turns:
             dataset.require_all_usable()
-        if job.run.world.leads:
-            _publish(job, dataset, turns, reference, notes)
+        if job.leads:
+            _publish(job, dataset, talks, turns, exports, config.collar, notes)
 
 
-def _reference_of(corpus: Corpus) -> tuple[Turns, list[str]]:
-    """The true turns, and notes on what they and the corpus do not share."""
-    paths = sorted(corpus.folder.glob("".join(f"[{letter}{letter.upper()}]" for letter in REFERENCE)))
-    if not paths:
-        return {}, []
-    path, ids = paths[-1], [utterance.id for utterance in corpus.utterances]
-    (reference, others), notes = read_reference(path, ids), []
-    if unscored := [name for name in ids if name not in reference]:
-        notes.append(f"Not scored, since {path} has no turns for them: {first_few(unscored)}")
-    if others and (corpus.path.is_dir() or unscored):  # One file may be a part of the folder that the reference is for.
-        notes.append(f"Not scored, since only {path} has them: {first_few(others)}")
-    return reference, notes
+def _diarize(diarizer: Diarizer, talk: Conversation) -> list[Turn]:
+    """In the recording's times. Several rows of a manifest may count the same people, or different ones."""
+    if talk.counts and not (diarizer.num_speakers or diarizer.min_speakers or diarizer.max_speakers):
+        diarizer = replace(diarizer, min_speakers=max(talk.counts), max_speakers=min(sum(talk.counts), MOST_SPEAKERS))
+    turns = diarizer(speech_channels(talk.clip), talk.segments)
+    return [Turn(round(start + talk.offset, 3), round(end + talk.offset, 3), name) for start, end, name in turns]
 
 
-def _diarize_all(system: IVectorSystem, dataset: Dataset, speakers: Speakers | None, count: int | None) -> Turns:
-    """Of the usable recordings, in the corpus's order."""
-    done = dataset.map_recordings("diarization", lambda recording: diarize(system, recording, speakers, count))
-    shares = dataset.run.world.gather({utterance.id: turns for utterance, turns in done})
-    turns = {name: turns for share in shares for name, turns in share.items()}
-    return {utterance.id: turns[utterance.id] for utterance in dataset.utterances if utterance.id in turns}
+def _export_name(file_id: str, form: str) -> str:
+    """One name in one folder, whatever the id holds."""
+    name = re.sub(r"^\.|[/\\:*?<>|]", lambda match: f"%{ord(match[0]):02X}", file_id)
+    if len(encoded := name.encode(errors="backslashreplace")) > _LONGEST_FILE_NAME:
+        name = f"{zlib.crc32(encoded):08x}-{encoded[-_LONGEST_FILE_NAME:].decode(errors='ignore')}"
+    return f"turns/{name}{rttm.EXPORT_SUFFIXES[form]}"
 
 
-def _publish(job: Job, dataset: Dataset, turns: Turns, reference: Turns, notes: list[str]) -> None:
+def _publish(
+    job: Job,
+    dataset: Dataset,
+    talks: dict[str, Conversation],
+    turns: dict[str, list[Turn]],
+    exports: dict[tuple[str, str], str],
+    collar: float,
+    notes: list[str],
+) -> None:
     """An unusable recording that has a reference counts as missed speech."""
-    out, console, problems = job.out, job.run.console, list(map(str, dataset.problems.values()))
-    errors = {name: diarization_errors(own, turns.get(name, [])) for name, own in reference.items()}
-    rates = {name: own.rates() for name, own in errors.items()}
-    total = DiarizationErrors.total(errors.values()).rates() if errors else None
-    seconds = {entry.utterance.id: entry.header.seconds for entry in dataset.entries}
-    shown = [
-        Diarized(name, seconds[name], own, reference.get(name, []), rates.get(name)) for name, own in turns.items()
-    ]
-    write_rttm(out.stage(RTTM), turns)
-    out.stage(REPORT).write_text(render_timelines(shown, total, notes, problems), "utf-8", "backslashreplace")
-    list_skipped(out, console, problems)
-    for note in notes:
-        console.say(note)
+    references = {name: talk.reference for name, talk in talks.items() if talk.reference}
+    errors = {name: der.diarization_errors(truth, turns.get(name, []), collar) for name, truth in references.items()}
+    rates = {name: error.rates() for name, error in errors.items()}
+    total = der.DiarizationErrors.total(errors.values()).rates() | {"collar_seconds": collar} if errors else None
+    seconds = {entry.utterance.id: entry.header.seconds + talks[entry.utterance.id].offset for entry in dataset.entries}
+    shown, lines = [], []
+    for name in filter(turns.__contains__, talks):
+        truth = references.get(name, Reference([]))
+        shown.append(der.Diarized(name, seconds[name], turns[name], truth.turns, rates.get(name)))
+        lines.append(rttm.rttm_lines(talks[name].file_id, turns[name], truth.channel))
+    job.out.stage(RESULT).write_text("".join(lines), "utf-8", "backslashreplace", "\n")
+    page = der.render_timelines(shown, total, notes, list(map(str, dataset.problems.values())))
+    job.out.stage(REPORT).write_text(page, "utf-8", "backslashreplace")
+    for (name, form), file in exports.items():
+        if name in turns:
+            rttm.export_turns(job.out.stage(file), form, turns[name], seconds[name])
     if total:
-        metrics = total | {"collar_seconds": COLLAR_SECONDS, "recordings": rates}
-        out.stage(METRICS).write_text(json.dumps(metrics, indent=1) + "\n")
-        console.say(
-            "DER {der:.1%}: {missed:.1%} missed, {false_alarm:.1%} false speech, {confusion:.1%} confusion".format(
-                **total
-            )
-        )
-    out.commit()
-    if len(turns) == 1:
-        voices = list(dict.fromkeys(turn.speaker for own in turns.values() for turn in own))
-        console.say(f"Speakers ({len(voices)}): {first_few(voices, limit=10)}")
-    console.say(f"Wrote {', '.join([RTTM, REPORT, *[METRICS] * bool(total)])} to {out.path}")
+        job.out.stage(METRICS).write_text(json.dumps(total | {"recordings": rates}, indent=1) + "\n")
+        summary = "DER {der:.1%}: {missed:.1%} missed, {false_alarm:.1%} false speech, {confusion:.1%} confusion"
+        job.console.say(summary.format(**total))
+    if len(shown) == 1:
+        voices = list(dict.fromkeys(turn.speaker for turn in shown[0].turns))
+        job.console.say(f"Speakers ({len(voices)}): {first_few(voices, limit=10)}")
+    written = [RESULT, REPORT, *[METRICS] * bool(total), *["turns/"] * bool(exports)]
+    job.finish(dataset, f"{', '.join(written)} to {job.out.path}")

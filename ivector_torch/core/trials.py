@@ -1,5 +1,6 @@
 """Who is who: lists of trials, held as arrays so that millions fit, and speakers' turns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from itertools import compress
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+
+Span = tuple[float, float]  # a start and an end, in seconds
 
 
 class Label(IntEnum):
@@ -74,3 +77,12 @@ class Turn(NamedTuple):
     start: float  # in seconds from the start of the recording
     end: float
     speaker: str
+
+
+class Reference(NamedTuple):
+    """Who really spoke in one recording, and where that is scored."""
+
+    turns: Sequence[Turn]
+    unscored: Sequence[Span] = ()  # NIST's NOSCORE records
+    regions: Sequence[Sequence[Span]] = ()  # only what lies in a span of each list is scored, such as a UEM's
+    channel: str = "1"  # as its RTTM file has it. md-eval scores each channel by itself

@@ -1,71 +1,48 @@
 """From a recording to short cells of speech, each with a vector that describes the voice around it."""
 
-import dataclasses
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import one_hot, pad
 
-from ivector_torch.backend import PLDA, Projection
-from ivector_torch.core.linalg import fitting
+from ivector_torch.backend import PLDA, Scorer
+from ivector_torch.core.errors import UnusableAudio
+from ivector_torch.core.frames import Frames
+from ivector_torch.core.linalg import fitting, sum_by
 from ivector_torch.core.memory import send
-from ivector_torch.model.analyzer import Piece
-from ivector_torch.model.embedders import embedder_analyzer, extractors_among
-from ivector_torch.model.extraction import speech_check_of
+from ivector_torch.core.trials import Span
+from ivector_torch.model import windows
+from ivector_torch.model.analyzer import no_speech
+from ivector_torch.model.embedders import Embedder, IVectorExtractor
+from ivector_torch.model.extraction import speech_check_of, vector_embedders
 from ivector_torch.model.recordings import LongRecording, Recording
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.views import Subsystem
-from ivector_torch.model.windows import analyse_one, cell_sums, frame_times, ivectors_of, sums_between
 
+Channels = Sequence[Recording | LongRecording]  # each with its own speech, on one clock
 
-@dataclass(frozen=True)
-class Settings:
-    """Chosen on the development conversations of docs/diarization.md. scripts/tune_diarization.py searches again."""
-
-    cell_seconds: float = 0.5  # Speech is cut into cells of about this length, and each cell gets one speaker.
-    window_seconds: float = 1.4  # A cell's vector comes from the cells whose middles lie in a window around its own.
-    pause_seconds: float = 0.15  # A longer pause ends a window, and is a likely place for another speaker to begin.
-    emphasis: float = 0.5  # Each direction of the PLDA is scaled by its between-speaker variance to this power.
-
-    block_seconds: float = 150.0  # So much speech is clustered at once. The speakers of the blocks are then linked.
-    initial_seconds: float = 5.0  # A block starts with a cluster for every so much speech.
-    kept_per_round: float = 0.7  # Between two runs of VBx, merges leave at least this share of the clusters.
-    # The mean of n seconds of one voice lies at a squared distance of about noise_seconds / n from the true voice.
-    noise_seconds: float = 1.0
-    least_distance: float = 0.24  # Clusters merge if their squared distance, less that noise, is below this,
-    split_distance: float = 6.0  # plus this over the dimension: in few dimensions, halves of one voice lie far apart.
-    # With less speech than is ample they do too, so this times (1 / seconds − 1 / ample_seconds) is also added.
-    short_distance: float = 5.0
-    ample_seconds: float = 20.0
-    linking_distance: float = 0.16  # The same across blocks, where no search for a split has widened the distances.
-    least_share: float = 0.03  # Of a block's speech. A smaller cluster is mostly a repeated word, and not a voice.
-
-    iterations: int = 2  # Of VBx, in each run.
-    evidence_per_second: float = 60.0  # This scales the log-likelihoods, as VBx's F_A does.
-    prior_seconds: float = 2.0  # The prior on a voice weighs as much as this much speech, as VBx's F_B / F_A does.
-    stay_in_speech: float = 0.98  # The probability that a cell keeps the last speaker; otherwise one is drawn anew.
-    stay_over_pause: float = 0.8
-
-    # Voices closer than this are scored by the whole system, each on a sample. They merge if the log-likelihood ratio
-    # reaches the least one, which grows with their distance beyond `least_distance`.
-    doubtful_distance: float = 0.48
-    sample_seconds: float = 15.0
-    least_ratio: float = -0.5
-    ratio_per_distance: float = 25.0
-    uncalibrated_distance: float = 0.31  # For a system without such ratios, voices merge below this.
-    single_view_share: float = 0.8  # Voices lie closer in a system with one view, so its distances are this share.
-
-    bridged_seconds: float = 1.3  # A turn goes on through a pause of up to this length.
-    margin_seconds: float = 0.1  # A turn reaches so far into the pauses around it.
-
-    def for_single_view(self) -> "Settings":
-        names = "least_distance", "linking_distance", "doubtful_distance", "uncalibrated_distance"
-        return replace(self, **{name: self.single_view_share * getattr(self, name) for name in names})
-
-
-_ENOUGH_VIEWS = 4
+CHANNEL_SECONDS = 2.0**24  # Each channel's cells come so much later than the last one's, so all are one sequence.
+_CHANNEL_WEIGHT = 0.5  # A cell's channel is a further dimension: strong evidence, though a voice may be on several.
+PAUSE_SECONDS = 0.15  # A longer pause ends a phrase. No window crosses it, and another speaker may well begin there.
+_CELL_SECONDS = 0.5  # Speech is cut into cells of about this length, and each cell gets one speaker.
+_WINDOW_SECONDS = 1.4  # A cell's vector comes from the cells whose middles lie in a window around its own.
+_EMPHASIS = 0.3  # Each direction of a PLDA is scaled by its between-speaker variance to this power.
 _LEAST_BETWEEN_VARIANCE = 0.5  # Our PLDAs are smoothed to this, and an imported one is not.
+
+
+class CellSums(NamedTuple):
+    """One view's statistics, which give the i-vector of any set of cells."""
+
+    extractor: IVectorExtractor
+    scorer: Scorer
+    sums: Tensor  # [T, C + R]
+
+    def voices(self, labels: Tensor, count: int) -> Tensor:
+        """[count, K]: the i-vector of all the cells with each label, as the back end sees it."""
+        ivectors = windows.ivectors_of(self.extractor, sum_by(self.sums, labels, count))
+        return voice_coordinates(self.scorer, ivectors, _EMPHASIS)
 
 
 @dataclass(frozen=True)
@@ -73,6 +50,7 @@ class Cells:
     starts: Tensor  # [T], in seconds, on the CPU
     ends: Tensor  # [T]
     vectors: Tensor  # [T, K], of unit length, about the recording's mean
+    views: tuple[CellSums, ...] = ()  # none unless the vectors are i-vectors
 
     @property
     def seconds(self) -> Tensor:
@@ -82,8 +60,62 @@ class Cells:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, which: slice) -> "Cells":
-        return Cells(self.starts[which], self.ends[which], self.vectors[which])
+    def __getitem__(self, span: slice) -> "Cells":
+        views = tuple(view._replace(sums=view.sums[span]) for view in self.views)
+        return Cells(self.starts[span], self.ends[span], self.vectors[span], views)
+
+
+@fitting
+def speech_cells(system: IVectorSystem, channels: Channels, segments: Sequence[Span] = ()) -> Cells:
+    """Of each channel in turn. Silero finds the speech within any `segments`, whatever the system's own detector."""
+    chosen, all_embedders = _chosen_views(system), vector_embedders(system)
+    embedders, views = [all_embedders[number] for number in chosen], [system.subsystems[number] for number in chosen]
+    detector, pieces, problems = speech_check_of(system) or system.detector, [], []
+    for number, recording in enumerate(channels):
+        try:
+            for features in windows.timed_frames(embedders, recording, detector):
+                if (bounds := _cut(windows.frame_times(features[0]), segments)).numel():
+                    pieces.append([*(bounds + number * CHANNEL_SECONDS), *_measured(embedders, features, bounds)])
+        except UnusableAudio as problem:
+            problems.append(problem)
+    if not pieces:
+        raise problems[0] if problems else no_speech(channels[0].name)
+    starts, ends, *columns = map(torch.cat, zip(*pieces, strict=True))
+    del pieces
+    coordinates, sums = [], []
+    for view, values in zip(views, columns, strict=True):
+        # A recording has one channel, so its windows take the back end that was trained without simulated ones.
+        if extractor := view.embedder.extractor:
+            sums.append(CellSums(extractor, view.scorer, values))
+            values = _window_offsets(extractor, values, *_window_cells(starts, ends))
+            values = values + view.scorers[-1].projection.mean if hasattr(view.scorer, "projection") else values
+        coordinates.append(voice_coordinates(view.scorers[-1], values, _EMPHASIS))
+    vectors = centred_directions(coordinates, send(ends - starts, system.device).float())
+    if (numbers := (ends / CHANNEL_SECONDS).long()).any():
+        vectors = torch.cat([vectors, send(_CHANNEL_WEIGHT * one_hot(numbers), vectors.device).to(vectors)], 1)
+    # Whole voices are compared in the views that serve in any band, which know the most channels.
+    judges = [view for view in sums if view.extractor.role.scores_narrow_band and not view.extractor.role.is_telephone]
+    return Cells(starts, ends, vectors, tuple(judges or sums))
+
+
+def _measured(embedders: Sequence[Embedder], features: Sequence[Frames], bounds: Tensor) -> Iterator[Tensor]:
+    """For each embedder the sums of the cells with these `bounds` [2, T], or else the vectors of their windows."""
+    has_plain_view = not all(embedder.role.is_robust for embedder in embedders)
+    first, last = _window_cells(*bounds)
+    for embedder, frames in zip(embedders, features, strict=True):
+        if extractor := embedder.extractor:
+            frames = _less_phrase_means(frames) if has_plain_view and embedder.role.is_robust else frames
+            yield windows.cell_sums(extractor, frames, *windows.rows_at(frames, bounds))
+        else:
+            yield windows.embed_spans(embedder, frames, torch.stack([bounds[0, first], bounds[1, last - 1]]))
+
+
+def _chosen_views(system: IVectorSystem) -> list[int]:
+    """A pretrained network needs no help. Of several views, the large ones of the wide band add more time than use."""
+    roles = [embedder.role for embedder in system.embedders]
+    pretrained = [number for number, embedder in enumerate(system.embedders) if embedder.is_pretrained]
+    quick = [n for n, role in enumerate(roles) if (role.is_small or role.scores_narrow_band) and role.scores_wide_band]
+    return pretrained or quick or list(range(len(roles)))
 
 
 def pauses_before(starts: Tensor, ends: Tensor) -> Tensor:
@@ -91,73 +123,67 @@ def pauses_before(starts: Tensor, ends: Tensor) -> Tensor:
     return starts - pad(ends, (1, 0), value=-torch.inf)[:-1]
 
 
-@fitting
-def speech_cells(system: IVectorSystem, recording: Recording | LongRecording, settings: Settings) -> Cells:
-    """Silero says where the speech is, also for a system that was trained with another detector."""
-    parts = _subsystems_for_cells(system)
-    analyzer = embedder_analyzer([part.embedder for part in parts], speech_check_of(system) or system.detector)
-    analyzer = dataclasses.replace(analyzer, measures_band=False)
-    found = [_cells_of(parts, piece, settings) for piece in analyse_one(analyzer, recording).pieces]
-    starts, ends, *views = (torch.cat(column) for column in zip(*found, strict=True))
-    del found
-    return Cells(starts, ends, centred_directions(views, send(ends - starts, system.device).float()))
+def _cut(times: Tensor, segments: Sequence[Span]) -> Tensor:
+    """Each unbroken run of frames becomes equal cells. Returns their starts and their ends, [2, T]."""
+    times = times[torch.searchsorted(times.new_tensor(segments or [(0, torch.inf)]).flatten(), times) % 2 == 1]
+    hop = float(times.diff().median()) if len(times) > 1 else 0.01  # A user's front end does not state its hop.
+    begins_run = pauses_before(times, times) > 1.5 * hop
+    run_starts, run_ends = times[begins_run] - hop / 2, times[begins_run.roll(-1)] + hop / 2
+    counts = ((run_ends - run_starts) / _CELL_SECONDS).round().clamp_min(1).long()
+    runs = torch.repeat_interleave(counts)
+    places = torch.arange(len(runs)) - (counts.cumsum(0) - counts)[runs]
+    return run_starts[runs] + torch.stack([places, places + 1]) * ((run_ends - run_starts) / counts)[runs]
 
 
-def _subsystems_for_cells(system: IVectorSystem) -> list[Subsystem]:
-    """The default system's four small views tell one recording's voices apart nearly as well as all its views do."""
-    small = [view for view in system.subsystems if view.embedder.role.is_small]
-    return small if len(small) >= _ENOUGH_VIEWS else list(system.subsystems)
+def _window_cells(starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """Each cell's window runs from the first of these cells [T] up to the second."""
+    # Each pause is stretched to a whole window's length, so that no window reaches across it.
+    middles = (starts + ends) / 2 + _WINDOW_SECONDS * (pauses_before(starts, ends) > PAUSE_SECONDS).cumsum(0)
+    half = _WINDOW_SECONDS / 2
+    return torch.searchsorted(middles, middles - half), torch.searchsorted(middles, middles + half)
 
 
-def centred_directions(views: list[Tensor], weights: Tensor) -> Tensor:
-    """Each view's vectors [..., T, R] lose their mean under `weights` [..., T], and then all views count alike.
+def _less_phrase_means(frames: Frames) -> Frames:
+    """The recording's mean would leave in each speaker's own microphone, which a robust view is there to ignore."""
+    times = windows.frame_times(frames)
+    phrases = (pauses_before(times, times) > PAUSE_SECONDS).cumsum(0) - 1
+    sizes = send(phrases.bincount(), frames.values.device)
+    means = sum_by(frames.values, phrases, len(sizes)) / sizes[:, None]
+    return Frames(frames.values - means[send(phrases, means.device)], frames.lengths, frames.times)
+
+
+def _window_offsets(extractor: IVectorExtractor, sums: Tensor, first: Tensor, last: Tensor) -> Tensor:
+    """[T, R]: about how far each window's i-vector lies from the whole recording's.
+
+    All windows share one precision matrix, that of a window with the recording's mix of sounds, which saves a
+    factorisation for each. The statistics are first centred on the recording, so that its channel adds no error.
+    """
+    subspace = extractor.subspace
+    counts, projected = sums.split([len(subspace.matrix), subspace.rank], 1)
+    whole = subspace.precisions(counts.sum(0, keepdim=True)).solve(projected.sum(0, keepdim=True)).values
+    explained = torch.einsum("cd,cdr->cr", subspace.offsets(whole)[0] / subspace.variances, subspace.matrix)
+    totals = windows.sums_between(torch.cat([counts.sum(1, True), projected - counts @ explained], 1), first, last)
+    usual_frames = totals[:, 0].mean()
+    precision = subspace.precisions(counts.sum(0, keepdim=True) * usual_frames / counts.sum()).dense()[0]
+    scaled = totals[:, 1:] * usual_frames / totals[:, :1].clamp_min(1)
+    return subspace.read_out(torch.linalg.solve(precision, scaled, left=False))
+
+
+def voice_coordinates(scorer: Scorer, vectors: Tensor, emphasis: float) -> Tensor:
+    """The vectors [N, R] as the back end sees them, with more weight on the directions that tell speakers apart."""
+    if isinstance(scorer, PLDA):
+        coordinates, between_variances = scorer.diagonal_coordinates(vectors)
+        return (coordinates * between_variances.clamp_min(_LEAST_BETWEEN_VARIANCE) ** emphasis).float()
+    return (scorer.projection(vectors) if hasattr(scorer, "projection") else vectors).float()
+
+
+def centred_directions(views: list[Tensor], weights: Tensor, share: float = 1.0) -> Tensor:
+    """Each view's vectors [..., T, R] lose a `share` of their mean under `weights` [..., T], and then count alike.
 
     The mean holds the room and the microphone that the speakers share. This overwrites the views.
     """
-    shares = (weights / weights.sum(-1, keepdim=True))[..., None, :]
+    shares = (share * weights / weights.sum(-1, keepdim=True))[..., None, :]
     for vectors in views:
         vectors -= shares @ vectors
         vectors /= vectors.norm(dim=-1, keepdim=True).clamp_min(1e-12) * len(views) ** 0.5
     return torch.cat(views, -1)
-
-
-def voice_coordinates(subsystem: Subsystem, ivectors: Tensor, emphasis: float) -> Tensor:
-    """The i-vectors [N, R] as the back end sees them, with more weight on the directions that tell speakers apart.
-
-    A recording has one channel, so a back end that was trained without simulated channels suits it better.
-    """
-    scorer = subsystem.scorers[-1]
-    if isinstance(scorer, PLDA):
-        coordinates, between_variances = scorer.diagonal_coordinates(ivectors)
-        return (coordinates * between_variances.clamp_min(_LEAST_BETWEEN_VARIANCE) ** emphasis).float()
-    projection = getattr(scorer, "projection", None)
-    return (projection(ivectors) if isinstance(projection, Projection) else ivectors).float()
-
-
-def _cells_of(parts: list[Subsystem], piece: Piece, settings: Settings) -> list[Tensor]:
-    """The starts, the ends, and each view's vectors."""
-    extractors = extractors_among([part.embedder for part in parts])
-    frames = [piece.frames[one.frontend.identity] for one in extractors]
-    starts, ends = _cut(frame_times(frames[0]), extractors[0].frontend.hop_seconds, settings.cell_seconds)
-    # Each pause is stretched to a whole window's length, so that no window reaches across it.
-    pauses = (pauses_before(starts, ends) > settings.pause_seconds).cumsum(0)
-    middles, half = (starts + ends) / 2 + pauses * settings.window_seconds, settings.window_seconds / 2
-    first, last = torch.searchsorted(middles, middles - half), torch.searchsorted(middles, middles + half)
-    views = []
-    for subsystem, extractor, own in zip(parts, extractors, frames, strict=True):
-        sums = cell_sums(extractor, own, *torch.searchsorted(frame_times(own), torch.stack([starts, ends])))
-        ivectors = ivectors_of(extractor, sums_between(sums, first, last))
-        views.append(voice_coordinates(subsystem, ivectors, settings.emphasis))
-    return [starts, ends, *views]
-
-
-def _cut(times: Tensor, hop: float, cell_seconds: float) -> tuple[Tensor, Tensor]:
-    """Each unbroken run of frames becomes equal cells. Returns their starts and their ends."""
-    hop = max(hop, float(times.diff().min())) if len(times) > 1 else hop  # A user's front end does not state its hop.
-    begins_run = pauses_before(times, times) > 1.5 * hop
-    run_starts, run_ends = times[begins_run] - hop / 2, times[begins_run.roll(-1)] + hop / 2
-    counts = ((run_ends - run_starts) / cell_seconds).round().clamp_min(1).long()
-    runs = torch.repeat_interleave(counts)
-    places = torch.arange(len(runs)) - (counts.cumsum(0) - counts)[runs]
-    lengths = ((run_ends - run_starts) / counts)[runs]
-    return run_starts[runs] + places * lengths, run_starts[runs] + (places + 1) * lengths

@@ -1,25 +1,26 @@
 """From cells to speakers: too many agglomerative clusters, which VBx and merges then refine in turn.
 
-The method is that of Landini, Profant, Diez and Burget (2022), with spherical covariances: the vectors arrive in the
-PLDA's diagonal form, and are scaled by its between-speaker variances already.
-
-VBx alone keeps more speakers the longer a recording is, since any small difference becomes certain. So the number of
-speakers comes from the distance between voices, which does not grow with the length.
+VBx (Landini, Profant, Diez and Burget, 2022) is variational Bayes in a hidden Markov model whose states are the
+speakers. By itself it keeps more of them the longer a recording is, since any small difference becomes certain. So
+their number comes from one criterion: the log odds that two voices are one speaker's.
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from ivector_torch.backend.clustering import agglomerate
+from ivector_torch.backend.clustering import Dendrogram
 from ivector_torch.core.linalg import fitting, sum_by
 from ivector_torch.core.memory import send
 from ivector_torch.core.spans import spans
-from ivector_torch.diarization.cells import Cells, Settings, pauses_before
+from ivector_torch.diarization.cells import PAUSE_SECONDS, Cells, centred_directions, pauses_before
+
+_BLOCK_SECONDS = 300.0  # So much speech is clustered at once, which keeps the cost in proportion to the length.
+_ROOM_SHARE = 0.35  # So much of the voices' mean is taken for what they share. With few voices, it is mostly they.
+_AMPLE_SECONDS = 120.0  # More speech makes a difference no surer: what remains of it is how a voice varies.
 
 _STEPS = 16  # The recursion over time runs on all stretches of so many cells at once.
 _TOLERANCE = 1e-4
@@ -27,18 +28,108 @@ _LEAST_LOG_LIKELIHOOD = -30.0  # Relative to the best speaker's. It keeps the pr
 _LEAST_SHARE = 1e-6
 
 
+class Criterion(NamedTuple):
+    """The log odds that two voices are one speaker's are a weighted sum of `merge_evidence`. These are the weights."""
+
+    offset: float
+    distance: float  # squared, between the means of their cells
+    agreement: float  # the product of those means, less that of the recording's typical voice with itself, up to 0
+    brevity: float  # seconds ** −¾ of each voice, added: chance moves a short voice further
+    shortness: float  # the same of all the speech: centring on little speech widens all differences
+    cosine: float = 0.0  # between the i-vectors of all their cells, in the back end that ignores channels
+
+
+class Settings(NamedTuple):
+    """Chosen on the development conversations of docs/diarization.md. scripts/tune_diarization.py searches again."""
+
+    for_ivectors: Criterion = Criterion(-3.0, -6.7, 11.0, 10.7, 55.0, 13.0)
+    for_others: Criterion = Criterion(4.4, -18.7, 18.2, 20.6, 36.0)
+    initial_seconds: float = 5.0  # Clustering starts with a voice for every so much speech.
+    kept_per_round: float = 0.6  # Between two runs of VBx, merges leave at least this share of the voices.
+    iterations: int = 2  # of VBx, in each run
+    evidence_per_second: float = 60.0  # This scales the log-likelihoods, as VBx's F_A does.
+    prior_seconds: float = 2.0  # The prior on a voice weighs as much as this much speech, as VBx's F_B / F_A does.
+    stay_in_speech: float = 0.98  # The probability that a cell keeps the last speaker; otherwise one is drawn anew.
+    stay_over_pause: float = 0.8
+
+
+@fitting
+def label_cells(cells: Cells, least: int, most: int, settings: Settings) -> Tensor:
+    """Each cell's speaker [T], from 0. There are `least` to `most` of them, unless there are fewer cells."""
+    block_count = math.ceil(float(cells.seconds.sum()) / _BLOCK_SECONDS)
+    if block_count == 1:
+        return _refined(cells, _initial_labels(cells, least, settings), least, most, settings)
+    # A block may lack some of the speakers, but the blocks together must be able to reach their least number.
+    blocks, voice_count = [], 0
+    for span in spans(len(cells), math.ceil(len(cells) / block_count)):
+        block, least_here = cells[span], math.ceil(least / (block_count - 1))
+        labels = _refined(block, _initial_labels(block, least_here, settings), least_here, len(block), settings)
+        blocks.append(labels + voice_count)
+        voice_count += int(labels.max()) + 1
+    labels = torch.cat(blocks)
+    while (merged := _merged(cells, labels, least, most, settings)) is not None:
+        labels = merged  # VBx waits until the voices are few: its cost is their number times the length.
+    return _refined(cells, labels, least, most, settings)
+
+
+def _initial_labels(cells: Cells, least: int, settings: Settings) -> Tensor:
+    """Refining never splits a cluster, so these must be small enough to hold one voice each."""
+    count = 2 * least + math.ceil(float(cells.seconds.sum()) / settings.initial_seconds)
+    return send(Dendrogram(cells.vectors @ cells.vectors.T).cut(count=min(count, len(cells))), cells.vectors.device)
+
+
+def _refined(cells: Cells, labels: Tensor, least: int, most: int, settings: Settings) -> Tensor:
+    """Rounds of VBx and then merges, until there is nothing to merge."""
+    while True:
+        left, improved = resegment(cells, labels, settings).unique(return_inverse=True)
+        labels = improved if len(left) >= least else labels
+        if (merged := _merged(cells, labels, least, most, settings)) is None:
+            return labels
+        labels = merged
+
+
+def _merged(cells: Cells, labels: Tensor, least: int, most: int, settings: Settings) -> Tensor | None:
+    """The labels after one round of merges, in which the likeliest come first. None: no voices merge."""
+    if (count := int(labels.max()) + 1) <= least:
+        return None
+    evidence = merge_evidence(cells, labels)
+    tree = Dendrogram(evidence @ evidence.new_tensor(settings.for_ivectors if cells.views else settings.for_others))
+    wanted = max(least, int(settings.kept_per_round * count), min(most, int(tree.cut(0.0).max()) + 1))
+    return send(tree.cut(count=wanted), labels.device)[labels] if wanted < count else None
+
+
+def merge_evidence(cells: Cells, labels: Tensor) -> Tensor:
+    """[S, S, 6]: for each two voices, the terms of a `Criterion`."""
+    count = int(labels.max()) + 1
+    seconds = sum_by(cells.seconds, labels, count)
+    means = sum_by(cells.vectors * cells.seconds[:, None], labels, count) / seconds[:, None]
+    products, total = means @ means.T, seconds.sum()
+    energies, cosines = products.diagonal(), torch.zeros_like(products)
+    if cells.views:
+        voices = centred_directions([view.voices(labels, count) for view in cells.views], seconds, _ROOM_SHARE)
+        cosines = voices @ voices.T
+    distances = energies[:, None] + energies - 2 * products
+    agreements = (products - energies @ seconds / total).clamp_max(0)  # More only shows that both differ from a host.
+    brevities, shortness = (length.clamp_max(_AMPLE_SECONDS) ** -0.75 for length in (seconds, total))
+    terms = torch.ones_like(total), distances, agreements, brevities[:, None] + brevities, shortness, cosines
+    return torch.stack(torch.broadcast_tensors(*terms), -1)
+
+
 def resegment(cells: Cells, labels: Tensor, settings: Settings) -> Tensor:
-    """Improve the cells' speakers [T], which count from 0. A speaker may be left without cells."""
+    """Improve the cells' speakers [T], which count from 0, by VBx. A speaker may be left without cells.
+
+    The covariances are spherical: the vectors arrive whitened, and one second of speech has a variance of about 1.
+    """
     vectors, seconds = cells.vectors, cells.seconds[:, None]
-    follows_pause = send(pauses_before(cells.starts, cells.ends) > settings.pause_seconds, vectors.device)
+    follows_pause = send(pauses_before(cells.starts, cells.ends) > PAUSE_SECONDS, vectors.device)
     stay = torch.where(follows_pause, settings.stay_over_pause, settings.stay_in_speech).to(vectors)
     posteriors = one_hot(labels).to(vectors)
     for _ in range(settings.iterations):
         # The Gaussian posterior of each voice: its mean [S, K], and the trace of its covariance [S].
         weights = posteriors * seconds
         spoken = weights.sum(0)
-        voices = weights.T @ vectors / (spoken + settings.prior_seconds)[:, None]
-        uncertainties = settings.noise_seconds / (spoken + settings.prior_seconds)
+        uncertainties = 1 / (spoken + settings.prior_seconds)
+        voices = weights.T @ vectors * uncertainties[:, None]
         # The expected log-likelihood of each cell under each voice, without the terms that all voices share.
         fits = vectors @ voices.T - (voices.square().sum(1) + uncertainties) / 2
         shares = (spoken / spoken.sum()).clamp_min(_LEAST_SHARE)
@@ -80,118 +171,3 @@ def _predictions(likelihoods: Tensor, stay: Tensor, shares: Tensor) -> Tensor:
         if (entering - before).abs().max() < _TOLERANCE:
             break
     return torch.stack(predictions, 1).flatten(0, 1)[:count]
-
-
-_LARGEST_DISTANCE = 4  # The squared distance between two opposite unit vectors.
-_KEPT_IN_BLOCKS = 10  # Up to so many of a given number of speakers stay apart in each block, however close they are.
-
-
-class _Goal(NamedTuple):
-    """What merging must reach."""
-
-    least: int  # voices
-    most: float
-    distance: float  # Closer voices merge,
-    seconds: float  # and so does a voice with less speech than this.
-    is_counted: bool  # Whether the number of speakers is given.
-
-
-@fitting
-def find_speakers(cells: Cells, count: int | None, settings: Settings) -> Tensor:
-    """Each cell's speaker [T], from 0. With `count` there are that many, unless there are fewer cells."""
-    seconds, least = float(cells.seconds.sum()), count or 1
-    block_count = math.ceil(seconds / settings.block_seconds)
-    # A block may lack some of a given number of speakers, but the blocks together must be able to reach it.
-    least_in_block = min(least, max(_KEPT_IN_BLOCKS, math.ceil(least / block_count)))
-    least_seconds = 0 if count else settings.least_share * seconds / block_count
-    in_block = _Goal(least_in_block, math.inf, settings.least_distance, least_seconds, bool(count))
-    across_blocks = _Goal(least, math.inf, settings.linking_distance, 0, bool(count))
-
-    # Agglomerative clustering compares all pairs. Blocks keep its cost in proportion to the recording's length.
-    # `voices` are those of all the blocks so far, and `owners` says to which of them each local label belongs.
-    local_labels, owners = [], torch.zeros(0, dtype=torch.long, device=cells.vectors.device)
-    voices = Voices(cells.vectors[:0], cells.seconds[:0], cells.seconds[:0])
-    for span in spans(len(cells), math.ceil(len(cells) / block_count)):
-        labels = _refined(cells[span], _agglomerated(cells[span], in_block.least, settings), in_block, settings)
-        local_labels.append(labels + len(owners))
-        new = Voices.of(cells[span], labels, settings)
-        owners = torch.cat([owners, len(voices) + torch.arange(len(new), device=owners.device)])
-        voices, merged = voices.beside(new).merged(across_blocks)
-        owners = merged[owners]
-    return _refined(cells, owners[torch.cat(local_labels)], across_blocks._replace(most=count or math.inf), settings)
-
-
-def _agglomerated(cells: Cells, least: int, settings: Settings) -> Tensor:
-    """Refining never splits a cluster, so these must be small enough to hold one voice each."""
-    count = 2 * least + math.ceil(float(cells.seconds.sum()) / settings.initial_seconds)
-    return send(agglomerate(cells.vectors @ cells.vectors.T, count=min(count, len(cells))), cells.vectors.device)
-
-
-def _refined(cells: Cells, labels: Tensor, goal: _Goal, settings: Settings) -> Tensor:
-    """Rounds of VBx and then merges, until there is nothing to merge."""
-    while True:
-        left, improved = resegment(cells, labels, settings).unique(return_inverse=True)
-        if len(left) >= goal.least:
-            labels = improved
-        voices = Voices.of(cells, labels, settings)
-        in_this_round = goal._replace(least=max(goal.least, int(settings.kept_per_round * len(voices))))
-        fewer, merged = voices.merged(in_this_round)
-        if len(fewer) == len(voices):
-            return labels
-        labels = merged[labels]
-
-
-@dataclass(frozen=True)
-class Voices:
-    """Clusters of cells, as sums."""
-
-    sums: Tensor  # [S, K], of the vectors times their seconds
-    seconds: Tensor  # [S]
-    energies: Tensor  # [S]: the squared length of the mean less what chance adds to it, times the seconds
-
-    @staticmethod
-    def of(cells: Cells, labels: Tensor, settings: Settings) -> "Voices":
-        weights = one_hot(labels).to(cells.vectors) * cells.seconds[:, None]
-        sums, seconds = weights.T @ cells.vectors, weights.sum(0)
-        shortness = (1 / seconds.sum() - 1 / settings.ample_seconds).clamp_min(0)
-        by_chance = settings.split_distance / sums.shape[1] + settings.short_distance * shortness
-        excess = settings.noise_seconds + seconds * by_chance / 2
-        return Voices(sums, seconds, sums.square().sum(1) / seconds - excess)
-
-    @property
-    def totals(self) -> tuple[Tensor, ...]:
-        """They all add when voices merge. The distance to a merged voice is then the mean of those to its parts."""
-        return self.sums, self.seconds, self.energies
-
-    def __len__(self) -> int:
-        return len(self.seconds)
-
-    def beside(self, others: "Voices") -> "Voices":
-        return Voices(*map(torch.cat, zip(self.totals, others.totals, strict=True)))
-
-    def distances(self) -> Tensor:
-        """[S, S]: the squared distances between the voices, less what chance adds to them."""
-        means, own = self.sums / self.seconds[:, None], self.energies / self.seconds
-        return (own[:, None] + own - 2 * means @ means.T).fill_diagonal_(math.inf)
-
-    def merged(self, goal: _Goal) -> tuple["Voices", Tensor]:
-        """The voices after the closest two have merged again and again, and each old one's new number [S]."""
-        voices, owners = self, torch.arange(len(self), device=self.sums.device)
-        while len(voices) > goal.least and (pair := voices._closest(goal)):
-            (kept, gone), numbers = pair, torch.arange(len(voices), device=owners.device)
-            numbers = (numbers - (numbers > gone).long()).where(numbers != gone, kept)
-            voices = Voices(*(sum_by(values, numbers, len(voices) - 1) for values in voices.totals))
-            owners = numbers[owners]
-        return voices, owners
-
-    def _closest(self, goal: _Goal) -> list[int] | None:
-        """The two voices to merge next, in rising order. None: the goal is reached."""
-        is_brief = self.seconds < goal.seconds
-        distances = self.distances() - _LARGEST_DISTANCE * (is_brief[:, None] | is_brief)
-        if distances.min() > goal.distance and len(self) <= goal.most:
-            return None
-        if goal.is_counted:
-            # The number may stop the merges early or force more, so they go by the speech at stake, as in Ward's
-            # method: the halves of a large voice merge first, and two large voices that differ merge last.
-            distances = (distances - goal.distance) / (1 / self.seconds[:, None] + 1 / self.seconds)
-        return sorted(divmod(int(distances.argmin()), len(self)))

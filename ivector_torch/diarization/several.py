@@ -18,18 +18,20 @@ from ivector_torch.core.errors import warn
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import send
-from ivector_torch.diarization.cells import Settings, centred_directions, voice_coordinates
+from ivector_torch.diarization.cells import centred_directions, voice_coordinates
 from ivector_torch.frontend import BaseFrontend
 from ivector_torch.model.analyzer import Piece
-from ivector_torch.model.embedders import Embedder, Embeddings
+from ivector_torch.model.embedders import Embedder, Embeddings, extractors_among
 from ivector_torch.model.extraction import embed_recordings, measures_of
 from ivector_torch.model.recordings import Audio
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.windows import cell_sums, extractors_of, ivectors_of
+from ivector_torch.model.windows import cell_sums, ivectors_of
 
 _SHORTEST_EXCERPT, _LONGEST_EXCERPT = 1.0, 1.5  # in seconds of speech
 _MOST_EXCERPTS, _LEAST_PER_VOICE = 16, 2
 _SPLIT_BIAS = 2.0  # Choosing the best split of n excerpts adds about this over n to the squared distance.
+_DIMENSION_BIAS = 6.0  # So much over the dimension is added too: in few dimensions, halves of a voice lie far apart.
+_EMPHASIS = 0.5
 _RATIO_WEIGHT, _LEAST_DISTANCE, _LEAST_DISTANCE_UNCALIBRATED = 0.04, 0.25, 0.32
 _CLEAR_RATIO = 2.0  # From this log-likelihood ratio, the groups are one speaker however far apart they lie.
 _LEAST_SHARE = 0.25  # A long recording is flagged if the pieces that hold this share of its speech are.
@@ -51,7 +53,7 @@ class SeveralSpeakers(Embedder):
 
     @property
     def frontends(self) -> list[BaseFrontend]:
-        return [one.frontend for one in extractors_of(self.system)]
+        return [frontend for embedder in self.system.embedders for frontend in embedder.frontends]
 
     @fitting
     def summarize(self, piece: Piece, for_training: bool = False) -> Tensor:
@@ -67,31 +69,29 @@ class SeveralSpeakers(Embedder):
         return (summary >= _LEAST_SHARE).to(summary)
 
     def _are_two_voices(self, frames: Sequence[Frames], excerpts: "_Excerpts") -> Tensor:
-        system, extractors, sums, views = self.system, extractors_of(self.system), [], []
-        for subsystem, extractor, own in zip(system.subsystems, extractors, frames, strict=True):
-            found = cell_sums(extractor, own, *excerpts.frame_ranges(own))
-            sums.append(excerpts.padded(found))
-            views.append(
-                excerpts.padded(voice_coordinates(subsystem, ivectors_of(extractor, found), Settings.emphasis))
-            )
+        system, extractors, sums, views = self.system, extractors_among(self.system.embedders), [], []
+        for view, extractor, features in zip(system.subsystems, extractors, frames, strict=True):
+            of_excerpts = cell_sums(extractor, features, *excerpts.frame_ranges(features))
+            sums.append(excerpts.padded(of_excerpts))
+            coordinates = voice_coordinates(view.scorers[-1], ivectors_of(extractor, of_excerpts), _EMPHASIS)
+            views.append(excerpts.padded(coordinates))
         is_real = send(excerpts.is_real, system.device)
         vectors = centred_directions(views, is_real.float()) * is_real[..., None]
         side = torch.linalg.eigh(vectors @ vectors.mT).eigenvectors[..., -1] > 0
         groups = (torch.stack([side, ~side], 1) & is_real[:, None]).float()  # [B, 2, excerpts]
         sizes = groups.sum(2).clamp_min(1)
-        one, other = (groups @ vectors / sizes[..., None]).unbind(1)
-        distances = (one - other).square().sum(1) - sizes.reciprocal().sum(1) - _SPLIT_BIAS / sizes.sum(1)
-        distances -= Settings.split_distance / vectors.shape[2]
+        first, second = (groups @ vectors / sizes[..., None]).unbind(1)
+        distances = (first - second).square().sum(1) - sizes.reciprocal().sum(1) - _SPLIT_BIAS / sizes.sum(1)
+        distances -= _DIMENSION_BIAS / vectors.shape[2]
         are_large = sizes.amin(1) >= _LEAST_PER_VOICE
         if not system.calibrated:
             return are_large & (distances > _LEAST_DISTANCE_UNCALIBRATED)
 
-        pooled = [ivectors_of(e, (groups.to(own) @ own).flatten(0, 1)) for e, own in zip(extractors, sums, strict=True)]
+        pooled = [ivectors_of(e, (groups.to(s) @ s).flatten(0, 1)) for e, s in zip(extractors, sums, strict=True)]
         seconds = (sizes * send(excerpts.seconds, system.device)[:, None]).flatten()
         conditions = torch.stack([seconds, torch.full_like(seconds, torch.nan)], 1)
-        routing = conditions.new_zeros(
-            len(seconds), len(measures_of(system)) - len(extractors)
-        )  # Either gender will do.
+        genders = len(measures_of(system)) - len(extractors)
+        routing = conditions.new_zeros(len(seconds), genders)  # Either will do.
         voices, pairs = Embeddings(pooled, conditions, routing), torch.arange(len(sizes), device=system.device)
         ratios = system.score(system.enroll(voices[0::2]), voices[1::2], (pairs, pairs))
         return are_large & (ratios < _CLEAR_RATIO) & (distances - _RATIO_WEIGHT * ratios > _LEAST_DISTANCE)

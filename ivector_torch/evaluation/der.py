@@ -9,10 +9,10 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import linear_sum_assignment
 
-from ivector_torch.core.trials import Turn
+from ivector_torch.core.trials import Reference, Span, Turn
 from ivector_torch.evaluation.report import template
 
-COLLAR_SECONDS = 0.25  # This much is forgiven on each side of a boundary of the reference.
+COLLAR_SECONDS = 0.25  # By default this much is forgiven on each side of a boundary of the reference.
 _PART_SECONDS = 600  # A longer recording is also shown in parts of this length, in which single turns can be seen.
 _TICK_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)
 _MOST_TICKS = 10
@@ -38,18 +38,19 @@ class DiarizationErrors(NamedTuple):
 
 
 def diarization_errors(
-    reference: Sequence[Turn], hypothesis: Sequence[Turn], collar: float = COLLAR_SECONDS
+    reference: Reference, hypothesis: Sequence[Turn], collar: float = COLLAR_SECONDS
 ) -> DiarizationErrors:
     """Of one recording, under the best one-to-one mapping of the speakers."""
-    expected_spans, given_spans = (np.array([t[:2] for t in turns]).reshape(-1, 2) for turns in (reference, hypothesis))
-    collars = expected_spans[expected_spans[:, 1] > expected_spans[:, 0]].reshape(-1, 1) + np.array([-collar, collar])
+    boundaries = (time for start, end, _ in reference.turns if end > start for time in (start, end))
+    unscored = [*reference.unscored, *((time - collar, time + collar) for time in boundaries)]
+    spans = [span[:2] for spans in (reference.turns, hypothesis, unscored, *reference.regions) for span in spans]
     # Nothing changes between two neighbouring edges, so each such interval is scored as a whole.
-    edges = np.unique(np.concatenate([expected_spans, given_spans, collars]))
-    if len(edges) < 2:
+    if len(edges := np.unique(np.nan_to_num(spans))) < 2:
         return DiarizationErrors()
-    seconds = np.diff(edges) * (_activity(collars, [""] * len(collars), edges).sum(0) == 0)
-    expected = _activity(expected_spans, [turn.speaker for turn in reference], edges)
-    given = _activity(given_spans, [turn.speaker for turn in hypothesis], edges)
+    seconds = np.diff(edges) * (_activity(unscored, edges).sum(0) == 0)
+    for regions in reference.regions:
+        seconds *= _activity(regions, edges).sum(0)
+    expected, given = _activity(reference.turns, edges), _activity(hypothesis, edges)
     together = ((expected * seconds) @ given.T).toarray()
     correct = together[linear_sum_assignment(together, maximize=True)].sum()
     expected_count, given_count = expected.sum(0), given.sum(0)
@@ -60,10 +61,10 @@ def diarization_errors(
     return DiarizationErrors(speech, missed, false_alarm, max(0.0, float(seconds @ matched - correct)))
 
 
-def _activity(spans: np.ndarray, speakers: Sequence[str], edges: np.ndarray) -> sparse.csr_array:
-    """[speakers, intervals]: 1 where any of the speaker's spans [N, 2] covers the interval between two edges."""
-    names, numbers = np.unique(np.array(speakers, dtype=object), return_inverse=True)
-    first, last = np.searchsorted(edges, spans).T
+def _activity(turns: Sequence[Turn | Span], edges: np.ndarray) -> sparse.csr_array:
+    """[speakers, intervals]: 1 where a turn of the speaker covers the interval between two edges. Spans share a row."""
+    names, numbers = np.unique(np.array([getattr(turn, "speaker", "") for turn in turns], object), return_inverse=True)
+    first, last = np.searchsorted(edges, np.nan_to_num([turn[:2] for turn in turns]).reshape(-1, 2)).T
     sizes = last - first
     intervals = np.arange(sizes.sum()) + np.repeat(last - sizes.cumsum(), sizes)
     cover = np.ones(len(intervals)), (np.repeat(numbers, sizes), intervals)
@@ -103,13 +104,12 @@ class _Chart(NamedTuple):
 def render_timelines(
     recordings: Sequence[Diarized], total: Mapping[str, float] | None, notes: Sequence[str], problems: Sequence[str]
 ) -> str:
-    """`total` holds the DER of all the recordings, and `problems` says why others were unusable."""
+    """`total` holds the DER of all the recordings with its collar, and `problems` says why others were unusable."""
     return template("timeline.html").render(
         recordings=[(recording, *_charts(recording)) for recording in recordings],
         total=total,
         notes=notes,
         problems=problems,
-        collar=COLLAR_SECONDS,
         clock=_clock,
     )
 

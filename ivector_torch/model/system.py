@@ -44,7 +44,7 @@ from ivector_torch.model.extraction import (
     embed_recordings,
     vector_embedders,
 )
-from ivector_torch.model.recordings import Audio, LongRecording, Recording, Recordings, as_list, load
+from ivector_torch.model.recordings import Audio, LongRecording, Recording, Recordings, as_list, load, speech_channels
 from ivector_torch.model.views import Subsystem
 from ivector_torch.tv import Subspace
 
@@ -374,15 +374,23 @@ class IVectorSystem(Model):
         num_speakers: int | None = None,
         sample_rate: int | None = None,
         channel: int | None = None,
+        min_speakers: int | None = None,
+        max_speakers: int | None = None,
+        unknown_prior: float = 0.5,
     ) -> list[Turn]:
-        """Who spoke when: (start, end, speaker) in seconds. The voices in `speakers`, or its file, get their names."""
-        from ivector_torch.diarization.turns import diarize, require_diarizable
+        """Who spoke when: (start, end, speaker) in seconds, on one timeline for all the channels with their own speech.
+
+        The voices in `speakers`, or its file, get their names as by `Speakers.identify` with this `unknown_prior`.
+        """
+        from ivector_torch.diarization.turns import Diarizer
         from ivector_torch.model.speakers import Speakers
 
         if isinstance(speakers, str | os.PathLike):
             speakers = Speakers.load(speakers, self)
-        require_diarizable(self, speakers, num_speakers)
-        return diarize(self, self._one_recording(audio, sample_rate, channel), speakers, num_speakers)
+        diarizer = Diarizer(self, speakers, num_speakers, min_speakers, max_speakers, unknown_prior)
+        channels = speech_channels(_only_recording(audio), "audio", sample_rate, channel)
+        analyzer_of(self).warn_if_narrow({channels[0].name: channels[0].rate})
+        return diarizer(channels)
 
     # Parts and properties
 
@@ -447,10 +455,8 @@ class IVectorSystem(Model):
         return embed_single_speakers(self, audio, sample_rate, channel)
 
     def _one_recording(self, audio: Audio, sample_rate: int | None, channel: int | None) -> Recording | LongRecording:
-        if len(listed := as_list(audio, rows_are_channels=True)) != 1:
-            raise InputError(f"expected one recording, and these are {len(listed)}")
         analyzer = analyzer_of(self)
-        if isinstance(loaded := load(listed[0], "audio", sample_rate, channel), UnusableAudio):
+        if isinstance(loaded := load(_only_recording(audio), "audio", sample_rate, channel), UnusableAudio):
             raise loaded
         analyzer.warn_if_narrow({loaded.name: loaded.rate})
         return loaded
@@ -471,3 +477,9 @@ class IVectorSystem(Model):
         require(
             all(isinstance(entry, dict) for entry in self.info.get("data", {}).values()), "info.data describes no data"
         )
+
+
+def _only_recording(audio: Audio) -> Audio:
+    if len(listed := as_list(audio, rows_are_channels=True)) != 1:
+        raise InputError(f"expected one recording, and these are {len(listed)}")
+    return listed[0]

@@ -1,16 +1,16 @@
-"""The i-vectors of overlapping windows, from one pass over the frames.
+"""The vectors of overlapping windows of one recording.
 
 An i-vector needs only the counts N [C] and the projected statistics Σ_c T_cᵀ Σ_c⁻¹ F_c [R], and both add over time.
 So the frames are cut into cells that no window divides, each cell is aligned and projected once, and a window is the
-difference of two running sums of C + R numbers.
+difference of two running sums of C + R numbers. Any other embedder reads each window by itself.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ivector_torch.core.errors import InputError
@@ -19,32 +19,113 @@ from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import send, shrinking
 from ivector_torch.core.parallel import map_blocks
 from ivector_torch.core.spans import spans
+from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND
+from ivector_torch.frontend.frontend import ModuleFrontend
 from ivector_torch.gmm import Aligner, DiagonalGMM, Statistics
 from ivector_torch.kernels.products import project
-from ivector_torch.model.analyzer import MIN_FRAMES, Analyzer, Batch, Piece
-from ivector_torch.model.embedders import IVectorExtractor, only_ivectors
-from ivector_torch.model.extraction import analyzer_of
+from ivector_torch.model.analyzer import MIN_FRAMES, Piece
+from ivector_torch.model.embedders import Embedder, IVectorExtractor, frontend_analyzer
+from ivector_torch.model.extraction import vector_embedders
 from ivector_torch.model.recordings import LongRecording, Recording
 from ivector_torch.model.system import IVectorSystem
 
-LEAST_SECONDS = MIN_FRAMES / DECISIONS_PER_SECOND  # A window with less speech has no vector, as for `embed`.
+_LEAST_SECONDS = MIN_FRAMES / DECISIONS_PER_SECOND  # A window with less speech has no vector, as for `embed`.
 _LEAST_HOP = 1 / DECISIONS_PER_SECOND
 _FRAMES_AT_ONCE = 2**14  # This bounds the posteriors in memory when the cells are long.
+_WINDOWS_AT_ONCE = 256
 
 
-def extractors_of(system: IVectorSystem) -> list[IVectorExtractor]:
-    return only_ivectors(system.embedders, "windows and diarization need i-vectors")
+def windows(
+    system: IVectorSystem, recording: Recording | LongRecording, window: float, hop: float
+) -> tuple[Tensor, Tensor]:
+    """The middle [N] in seconds and the vector [N, R] of each window that has speech."""
+    for name, seconds, least in (("window", window, _LEAST_SECONDS), ("hop", hop, _LEAST_HOP)):
+        if not least <= seconds < math.inf:
+            raise InputError(f"{name}={seconds}: must be {least} seconds or more, and finite")
+    embedders, window = vector_embedders(system), min(window, recording.seconds)
+    starts = hop * torch.arange(int((recording.seconds - window) / hop + 1e-6) + 1, dtype=torch.float64)
+    bounds = torch.stack([starts, starts + window]).round(decimals=6)  # An end may equal a later start.
+    frame_seconds, middles, vectors = _frontend_of(embedders[0]).hop_seconds, [], []
+    for finished, views in _finished_windows(timed_frames(embedders, recording, system.detector), bounds):
+        speech = rows_at(views[0], finished).diff(dim=0)[0] * frame_seconds
+        if (spoken := finished[:, speech > _LEAST_SECONDS - 1e-3]).numel():
+            middles.append(spoken[0] + window / 2)
+            pairs = zip(embedders, views, strict=True)
+            vectors.append(torch.cat([embed_spans(embedder, frames, spoken) for embedder, frames in pairs], 1))
+    nothing = torch.empty(0, sum(embedder.dimension for embedder in embedders), device=system.device)
+    return send(torch.cat([starts[:0], *middles]), system.device), torch.cat(vectors or [nothing])
 
 
-def analyse_one(analyzer: Analyzer, recording: Recording | LongRecording) -> Batch:
-    return analyzer([recording]).require_usable()
+def _finished_windows(pieces: Iterator[list[Frames]], bounds: Tensor) -> Iterator[tuple[Tensor, list[Frames]]]:
+    """After each piece: the bounds [2, n] of the windows that no later frame falls into, and each view's frames."""
+    views = next(pieces)
+    for later in pieces:
+        done = int((bounds[1] <= frame_times(views[0])[-1:]).sum()) if len(views[0].values) else 0
+        yield bounds[:, :done], views
+        bounds = bounds[:, done:]
+        needed = [frame_times(frames) >= bounds[0, :1].sum() for frames in views]
+        views = [
+            Frames.pack([old.values[rows]], [frame_times(old)[rows].to(new.values.device)]) + new
+            for old, rows, new in zip(views, needed, later, strict=True)
+        ]
+    yield bounds, views
+
+
+class _Blocks(nn.Module):
+    """Samples as frames, so that they have times and speech decisions as features do."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, samples: Tensor) -> Tensor:
+        return samples.unfold(1, self.size, self.size)
+
+
+def _frontend_of(embedder: Embedder) -> BaseFrontend:
+    if embedder.frontends:
+        return embedder.frontends[0]
+    size = embedder.sample_rate // DECISIONS_PER_SECOND
+    return ModuleFrontend(_Blocks(size), embedder.sample_rate, size).to(embedder.get_buffer("placement"))
+
+
+def timed_frames(
+    embedders: Sequence[Embedder], recording: Recording | LongRecording, detector: SpeechDetector | None
+) -> Iterator[list[Frames]]:
+    """For each piece of the recording, the frames of speech that each embedder reads."""
+    frontends = list(map(_frontend_of, embedders))
+    analyzer = dataclasses.replace(frontend_analyzer(frontends, detector), measures_band=False)
+    for piece in analyzer([recording]).require_usable().pieces:
+        yield [piece.frames[frontend.identity] for frontend in frontends]
 
 
 def frame_times(frames: Frames) -> Tensor:
     """On the CPU, where windows are planned, and in double precision."""
     assert frames.times is not None
     return frames.times.detach().cpu().double()
+
+
+def rows_at(frames: Frames, seconds: Tensor) -> Tensor:
+    """For each time, the first frame that is not before it."""
+    return torch.searchsorted(frame_times(frames), seconds.contiguous())
+
+
+def embed_spans(embedder: Embedder, frames: Frames, bounds: Tensor) -> Tensor:
+    """The vectors [n, R] of the frames between the starts and the ends [2, n], which are in seconds."""
+    rows = rows_at(frames, bounds)
+    if extractor := embedder.extractor:
+        edges, cells = rows.unique(return_inverse=True)
+        return ivectors_of(extractor, sums_between(cell_sums(extractor, frames, edges[:-1], edges[1:]), *cells))
+    vectors = []
+    for block in rows.T.split(_WINDOWS_AT_ONCE):
+        parts = [frames.values[first:last] for first, last in block.tolist()]
+        if embedder.frontends:
+            piece = Piece({embedder.frontends[0].identity: Frames.pack(parts)}, [], 0)
+        else:
+            piece = Piece({}, [part.flatten() for part in parts], embedder.sample_rate)
+        vectors.append(embedder.finish(embedder.summarize(piece)))
+    return torch.cat(vectors)
 
 
 @shrinking
@@ -91,61 +172,5 @@ def ivectors_of(extractor: IVectorExtractor, sums: Tensor) -> Tensor:
     subspace = extractor.subspace
     counts, projected = sums.split([len(subspace.matrix), subspace.rank], 1)
     blocks = spans(len(sums), subspace.batch_size)
-    solved = (subspace.precisions(counts[one].contiguous()).solve(projected[one].contiguous()) for one in blocks)
-    return torch.cat([projected[:0], *(solution.values for solution in solved)])
-
-
-class _Cells(NamedTuple):
-    """Of one extractor: the cells with speech that unfinished windows still need."""
-
-    starts: Tensor  # [n], in seconds
-    sums: Tensor  # [n, C + R]
-
-    def since(self, seconds: float) -> "_Cells":
-        first = int(torch.searchsorted(self.starts, seconds))
-        return _Cells(self.starts[first:], self.sums[first:])
-
-    def within(self, starts: Tensor, ends: Tensor) -> Tensor:
-        return sums_between(self.sums, torch.searchsorted(self.starts, starts), torch.searchsorted(self.starts, ends))
-
-
-def windows(
-    system: IVectorSystem, recording: Recording | LongRecording, window: float, hop: float
-) -> tuple[Tensor, Tensor]:
-    """The middle [N] in seconds and the i-vector [N, R] of each window that has speech."""
-    for name, seconds, least in (("window", window, LEAST_SECONDS), ("hop", hop, _LEAST_HOP)):
-        if not least <= seconds < math.inf:
-            raise InputError(f"{name}={seconds}: must be {least} seconds or more, and finite")
-    extractors, window = extractors_of(system), min(window, recording.seconds)
-    starts = hop * torch.arange(int((recording.seconds - window) / hop + 1e-6) + 1, dtype=torch.float64)
-    starts, ends = starts.round(decimals=6), (starts + window).round(decimals=6)  # An end may equal a later start.
-    pieces = iter(analyse_one(analyzer_of(system), recording).pieces)
-    times, vectors = [], []
-    for finished, cells in _finished_windows(extractors, pieces, starts, ends):
-        sums = [own.within(starts[finished], ends[finished]) for own in cells]
-        speech = sums[0][:, : len(extractors[0].ubm.means)].sum(1) * extractors[0].frontend.hop_seconds
-        spoken = (speech > LEAST_SECONDS - 1e-3).nonzero()[:, 0]
-        times.append(send(starts[finished] + window / 2, spoken.device)[spoken])
-        vectors.append(torch.cat([ivectors_of(e, own[spoken]) for e, own in zip(extractors, sums, strict=True)], 1))
-    return torch.cat(times), torch.cat(vectors)
-
-
-def _finished_windows(
-    extractors: Sequence[IVectorExtractor], pieces: Iterator[Piece], starts: Tensor, ends: Tensor
-) -> Iterator[tuple[slice, list[_Cells]]]:
-    """After each piece: the windows that no later frame falls into, and each extractor's cells for them."""
-    edges, done = torch.cat([starts, ends]).unique(), 0
-    cells = [_Cells(edges[:0], own.ubm.means.new_empty(0, len(own.ubm.means) + own.dimension)) for own in extractors]
-    for piece in pieces:
-        latest = 0.0
-        for index, extractor in enumerate(extractors):
-            times = frame_times(frames := piece.frames[extractor.frontend.identity])
-            numbers, lengths = (torch.searchsorted(edges, times, right=True) - 1).unique_consecutive(return_counts=True)
-            last = lengths.cumsum(0)
-            new = edges[numbers], cell_sums(extractor, frames, last - lengths, last)
-            cells[index] = _Cells(*map(torch.cat, zip(cells[index], new, strict=True)))
-            latest = max([latest, *times[-1:].tolist()])
-        finished = slice(done, done := int(torch.searchsorted(ends, latest)))
-        yield finished, cells
-        cells = [own.since(float(starts[done]) if done < len(starts) else math.inf) for own in cells]
-    yield slice(done, int(torch.searchsorted(starts, latest, right=True))), cells
+    solved = (subspace.precisions(counts[rows].contiguous()).solve(projected[rows].contiguous()) for rows in blocks)
+    return subspace.read_out(torch.cat([projected[:0], *(solution.values for solution in solved)]))

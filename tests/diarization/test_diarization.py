@@ -1,5 +1,7 @@
 """Windows, VBx, the clustering around it, and `diarize` from Python and as a command."""
 
+import itertools
+import json
 import re
 import shutil
 
@@ -13,17 +15,18 @@ from store.test_kaldi_import import handmade  # noqa: F401
 from ivector_torch import Frames, InputError, IVectorSystem, Speakers
 from ivector_torch.backend import Cosine
 from ivector_torch.core.errors import UnusableAudio
-from ivector_torch.core.trials import Turn
-from ivector_torch.diarization.cells import Cells, Settings, centred_directions
-from ivector_torch.diarization.clustering import find_speakers, forward_backward, resegment
+from ivector_torch.core.trials import Reference, Turn
+from ivector_torch.diarization.cells import Cells, centred_directions
+from ivector_torch.diarization.clustering import Settings, forward_backward, label_cells, resegment
 from ivector_torch.diarization.several import embed_and_check
-from ivector_torch.diarization.turns import find_turns, turns_of, with_names
+from ivector_torch.diarization.turns import turns_of
 from ivector_torch.evaluation.der import diarization_errors
-from ivector_torch.io.lists.rttm import read_rttm, write_rttm
+from ivector_torch.io.lists.rttm import read_references, rttm_lines
 from ivector_torch.model import recordings as reading
 from ivector_torch.model.embedders import ModuleEmbedder
 from ivector_torch.model.extraction import analyzer_of, joined_vectors
-from ivector_torch.model.scoring import marked_calibrated, recalibrated
+from ivector_torch.model.scoring import marked_calibrated
+from ivector_torch.model.views import Subsystem
 from ivector_torch.simulation.synthetic import RATE
 
 ORDER = (0, 1, 0, 6, 1, 0)  # of the talk's speakers, who say two utterances in each turn
@@ -52,8 +55,12 @@ def default(trained_default, device):
     return IVectorSystem.load(trained_default / "model", device)
 
 
-def der(reference, found):
-    return diarization_errors(reference, found).rates()["der"]
+def der(reference, hypothesis):
+    return diarization_errors(Reference(reference), hypothesis).rates()["der"]
+
+
+def voices(turns):
+    return {turn.speaker for turn in turns}
 
 
 def plain_windows(system, samples, rate, starts, window):
@@ -62,7 +69,7 @@ def plain_windows(system, samples, rate, starts, window):
     for extractor in system.embedders:
         frames = Frames.concatenate([piece.frames[extractor.frontend.identity] for piece in pieces])
         times = frames.times.double()
-        views.append(extractor(Frames.pack([frames.values[(times >= one) & (times < one + window)] for one in starts])))
+        views.append(extractor(Frames.pack([frames.values[(times >= at) & (times < at + window)] for at in starts])))
     return torch.cat(views, 1)
 
 
@@ -102,7 +109,7 @@ def test_an_imported_kaldi_model_has_windows_and_turns(handmade, talk, tmp_path)
 
 def plain_forward_backward(log_likelihoods, stay, shares):
     likelihoods, (count, speakers) = np.exp(log_likelihoods), log_likelihoods.shape
-    transitions = [one * np.eye(speakers) + (1 - one) * shares for one in stay]
+    transitions = [p * np.eye(speakers) + (1 - p) * shares for p in stay]
     forward, backward = np.empty_like(likelihoods), np.ones_like(likelihoods)
     forward[0] = shares * likelihoods[0]
     for t in range(1, count):
@@ -115,7 +122,7 @@ def plain_forward_backward(log_likelihoods, stay, shares):
 @pytest.mark.parametrize(("count", "evidence"), [(1, 1), (16, 3), (203, 3), (203, 0.05)])
 def test_forward_backward_is_the_plain_recursion(count, evidence, device):
     inputs = evidence * torch.randn(count, 4), 1 - 0.3 * torch.rand(count) ** 9, torch.tensor([0.5, 0.3, 0.15, 0.05])
-    close(forward_backward(*(one.to(device) for one in inputs)), plain_forward_backward(*map(array, inputs)), 1e-3)
+    close(forward_backward(*(x.to(device) for x in inputs)), plain_forward_backward(*map(array, inputs)), 1e-3)
 
 
 def planted_cells(speakers, turns, device="cpu"):
@@ -134,7 +141,7 @@ def test_resegmenting_is_one_step_of_vbx():
     vectors, seconds = array(cells.vectors), labels.bincount().numpy() / 4
     precisions = seconds + settings.prior_seconds
     voices = np.stack([vectors[labels == speaker].sum(0) / 4 for speaker in range(3)]) / precisions[:, None]
-    errors = np.square(vectors[:, None] - voices).sum(2) + settings.noise_seconds / precisions
+    errors = np.square(vectors[:, None] - voices).sum(2) + 1 / precisions
     stay = np.full(len(cells), settings.stay_in_speech)
     expected = plain_forward_backward(-30 / 4 * errors / 2, stay, seconds / seconds.sum()).argmax(1)
     assert resegment(cells, labels, settings).tolist() == expected.tolist() != labels.tolist()
@@ -143,28 +150,27 @@ def test_resegmenting_is_one_step_of_vbx():
 @pytest.mark.parametrize(("speakers", "turns"), [(1, 2), (1, 30), (4, 30), (1, 300), (14, 300)])
 def test_the_number_of_speakers_does_not_grow_with_the_length(speakers, turns, device):
     cells, labels = planted_cells(speakers, turns, device)
-    reference, found = (
-        turns_of(cells, one, 1e6, Settings()) for one in (labels, find_speakers(cells, None, Settings()))
-    )
-    assert len({turn.speaker for turn in found}) == speakers and der(reference, found) < 0.02
+    reference, hypothesis = (turns_of(cells, x, [(0, 1e6)]) for x in (labels, label_cells(cells, 1, 100, Settings())))
+    assert len(voices(hypothesis)) == speakers and der(reference, hypothesis) < 0.02
 
 
 @pytest.mark.parametrize(("count", "turns"), [(1, 10), (2, 10), (7, 10), (30, 1), (2, 120), (25, 120)])
 def test_a_given_number_of_speakers_is_kept(count, turns):
     cells, _ = planted_cells(3, turns)
-    assert find_speakers(cells, count, Settings()).unique().tolist() == list(range(min(count, len(cells))))
+    assert label_cells(cells, count, count, Settings()).unique().tolist() == list(range(min(count, len(cells))))
 
 
-def test_too_high_a_number_splits_off_little_speech():
-    cells, labels = planted_cells(1, 20)
-    assert find_speakers(cells, 3, Settings()).bincount().max() > 0.7 * len(labels)
+@pytest.mark.parametrize(("least", "most", "expected"), [(1, 3, 3), (2, 9, 4), (6, 9, 6)])
+def test_bounds_change_only_a_number_outside_them(least, most, expected):
+    assert len(label_cells(planted_cells(4, 30)[0], least, most, Settings()).unique()) == expected
 
 
-def test_turns_bridge_short_pauses_and_stay_inside_the_recording():
+def test_turns_bridge_short_pauses_and_stay_inside_the_segments():
     starts = torch.tensor([0.05, 1.0, 3.0, 3.5, 4.1], dtype=torch.float64)
-    settings = Settings(bridged_seconds=1.0, margin_seconds=0.1)
-    turns = turns_of(Cells(starts, starts + 0.5, torch.empty(5, 0)), torch.tensor([1, 1, 1, 0, 1]), 4.6504, settings)
-    assert turns == [(0, 1.6, "speaker1"), (2.9, 3.5, "speaker1"), (3.5, 4.05, "speaker2"), (4.05, 4.65, "speaker1")]
+    cells, labels = Cells(starts, starts + 0.5, torch.empty(5, 0)), torch.tensor([1, 1, 1, 0, 1])
+    rest = [(2.9, 3.5, "1"), (3.5, 4.05, "0"), (4.05, 4.65, "1")]
+    assert turns_of(cells, labels, [(0, 4.6504)]) == [(0, 1.6, "1"), *rest]
+    assert turns_of(cells, labels, [(0, 0.6), (1, 2), (2.5, 4.65)]) == [(0, 0.6, "1"), (1, 1.6, "1"), *rest]
 
 
 @pytest.mark.parametrize("piece_seconds", [600, 20])
@@ -177,24 +183,59 @@ def test_diarize_finds_who_spoke_when(system, talk, piece_seconds, monkeypatch):
     assert edges == sorted(edges) and edges[0] >= 0 and edges[-1] <= len(samples) / RATE
 
 
-@pytest.mark.parametrize(("offset", "speakers"), [(100, 1), (-100, 2)])
-def test_the_systems_score_decides_on_voices_that_are_fairly_close(system, talk, offset, speakers):
-    starts = torch.arange(40, dtype=torch.float64) / 2
-    cells = Cells(starts, starts + 0.5, 0.6 * torch.eye(2, 1000).repeat_interleave(20, 0).to(system.device))
-    recording = reading.load(talk[0], sample_rate=RATE)  # The two voices lie 0.72 − 2 / 10 − 0.006 apart.
+def call_of(recordings, crosstalk):
+    """Two parties in turn, on a channel each. The second answers before the first has finished."""
+    samples, turns = conversation(recordings, (0, 6, 0, 6))
+    sides = np.zeros((2, len(samples)), np.float32)
+    for number, (start, end, speaker) in enumerate(turns):
+        early = number % 2 * RATE
+        first, last = round(start * RATE), round(end * RATE)
+        sides[number % 2, first - early : last - early] = samples[first:last]
+        turns[number] = Turn(start - early / RATE, end - early / RATE, speaker)
+    return sides + crosstalk * np.roll(sides[::-1], 20, 1), turns
 
-    def found(system, count=None, **settings):
-        return len(
-            {
-                turn.speaker
-                for turn in find_turns(system, recording, cells, count, Settings(single_view_share=1, **settings))
-            }
+
+@pytest.mark.parametrize("crosstalk", [0, 0.2])
+def test_the_sides_of_a_call_share_one_timeline(system, recordings, crosstalk):
+    sides, reference = call_of(recordings, crosstalk)
+    turns = system.diarize(sides, max_speakers=2, sample_rate=RATE)
+    assert voices(turns) == {"speaker1", "speaker2"} and der(reference, turns) < 0.06
+    assert turns == sorted(turns) and any(later.start < turn.end for turn, later in itertools.pairwise(turns))
+    assert len(voices(system.diarize(sides, min_speakers=5, sample_rate=RATE))) == 5
+
+
+def test_all_channels_are_recordings_for_the_other_commands(trained, recordings, tmp_path):
+    soundfile.write(tmp_path / "call.wav", call_of(recordings, 0.2)[0].T, RATE)
+    shutil.copy(recordings[0], tmp_path / "mono.wav")
+    run_with("extract", f"model={trained}/model", f"data.eval={tmp_path}", "data.channel=all", f"out={tmp_path}/out")
+    with np.load(tmp_path / "out/ivectors.npz") as extracted:
+        assert extracted["ids"].tolist() == ["call.wav_a", "call.wav_b", "mono.wav"]
+        scores = IVectorSystem.load(trained / "model").compare(
+            extracted["vectors"][:2], [recordings[3], recordings[27]]
         )
+    assert scores.argmax(0).tolist() == [0, 1]
 
-    biased, uncalibrated = recalibrated(system, 1, offset), marked_calibrated(system, False)
-    assert found(biased, doubtful_distance=0.52) == speakers
-    assert found(biased, doubtful_distance=0.51) == found(biased, 2, doubtful_distance=0.52) == 2
-    assert (found(uncalibrated, uncalibrated_distance=0.52), found(uncalibrated, uncalibrated_distance=0.51)) == (1, 2)
+
+class Opaque(torch.nn.Module):
+    """An extractor that shows only waveforms in and vectors out."""
+
+    def __init__(self, extractor):
+        super().__init__()
+        self.extractor = extractor
+
+    def forward(self, samples):
+        return self.extractor(self.extractor.frontend(samples, [torch.ones(samples.shape[1], dtype=torch.bool)]))
+
+
+@pytest.mark.parametrize("piece_seconds", [600, 20])
+def test_a_users_own_network_has_windows_and_turns(system, talk, piece_seconds, monkeypatch):
+    monkeypatch.setattr(reading, "PIECE_SECONDS", piece_seconds)
+    embedder = ModuleEmbedder(Opaque(system.embedders[0]), RATE, system.subspace.rank)
+    network = IVectorSystem([Subsystem(embedder, system.scorer)]).to(system.device)
+    assert der(talk[1], network.diarize(talk[0], num_speakers=3, sample_rate=RATE)) < 0.1
+    times, vectors = network.windows(talk[0], window=1, hop=1, sample_rate=RATE)
+    close(vectors[1:2], network.embed(talk[0][RATE : 2 * RATE], RATE), 0.05)
+    assert times[:2].tolist() == [0.5, 1.5]
 
 
 def test_one_short_utterance_is_one_speaker(default, recordings):
@@ -212,20 +253,19 @@ def test_enrolled_voices_get_their_names_and_strangers_none(system, talk, record
     speakers = Speakers(system)
     speakers.enroll("Ana María", recordings[4:8])
     speakers.enroll("unknown1", recordings[36:])
-    turns = [*talk[1], Turn(0, 0.05, "a cough")]
-    named = with_names(turns, reading.load(talk[0], sample_rate=RATE), speakers)
-    expected = {"voice0": "unknown2", "voice1": "Ana María", "voice6": "unknown3", "a cough": "unknown4"}
-    assert named == [turn._replace(speaker=expected[turn.speaker]) for turn in turns]
-    assert with_names(turns[-1:], reading.load(talk[0], sample_rate=RATE), speakers)[0].speaker == "unknown2"
+    turns = system.diarize(talk[0], speakers, 3, RATE)
+    assert list(dict.fromkeys(turn.speaker for turn in turns)) == ["unknown2", "Ana María", "unknown3"]
+    alone = conversation(recordings, (0,))[0]
+    for prior in (0, 0.5):  # With no chance of a stranger, even one gets a name.
+        name = speakers.identify(alone, unknown_prior=prior, sample_rate=RATE).speaker
+        assert voices(system.diarize(alone, speakers, 1, RATE, unknown_prior=prior)) == {name or "unknown2"}
+        assert bool(name) == (prior == 0)
 
 
 def test_bad_arguments_are_refused(system, recordings):
     path, nobody = recordings[0], Speakers(system)
     uncalibrated = Speakers(marked_calibrated(system, False))
     uncalibrated.enroll("ana", path)
-    other_kind = system.replace(
-        subsystems=[system.subsystems[0].replace(embedder=ModuleEmbedder(torch.nn.Tanh(), 8000, 2))]
-    )
     calls = {
         "window=0.01: must be": lambda: system.windows(path, window=0.01),
         "hop=nan: must be": lambda: system.windows(path, hop=float("nan")),
@@ -235,7 +275,8 @@ def test_bad_arguments_are_refused(system, recordings):
         "nobody is enrolled": lambda: system.diarize(path, nobody),
         "expected a Speakers": lambda: system.diarize(path, 2),
         "not calibrated": lambda: system.diarize(path, uncalibrated),
-        "need i-vectors": lambda: other_kind.diarize(path),
+        "max_speakers=101: must be": lambda: system.diarize(path, max_speakers=101),
+        "contradict": lambda: system.diarize(path, min_speakers=3, max_speakers=2),
     }
     for message, call in calls.items():
         with pytest.raises(InputError, match=message):
@@ -257,31 +298,67 @@ def test_the_command_writes_turns_metrics_and_timelines(trained, talk, recording
     (data / "day 1").mkdir(parents=True)
     soundfile.write(data / "day 1/<b>talk.wav", talk[0], RATE)
     soundfile.write(data / "hum.wav", np.sin(np.arange(RATE) / 3), RATE)
-    soundfile.write(data / "stereo.wav", np.stack([talk[0][:RATE], talk[0][-RATE:]], 1), RATE)
     shutil.copy(recordings[0], data / "other.wav")
-    write_rttm(data / "Reference.rttm", {"<b>talk": talk[1], "hum": [Turn(0, 1, "x")], "absent": [Turn(0, 1, "x")]})
+    truth = {"<b>talk": talk[1], "hum": [Turn(0, 1, "x")], "absent": [Turn(0, 1, "x")]}
+    (data / "Reference.rttm").write_text("".join(map(rttm_lines, truth, truth.values())))
     system = IVectorSystem.load(model)
     speakers = Speakers(system)
     speakers.enroll("<i>Ana María", recordings[4:8])
     speakers.save(tmp_path / "known")
     keys = f"model={model}", f"data.eval={data}", f"speakers={tmp_path}/known", f"out={out}"
-    run_with("diarize", *keys, "num_speakers=3")
+    run_with("diarize", *keys, "num_speakers=3", "export=[srt,textgrid]")
 
     expected = system.diarize(data / "day 1/<b>talk.wav", tmp_path / "known", 3)
-    written = read_rttm(out / "diarization.rttm")
-    assert list(written) == ["day%201/<b>talk.wav", "other.wav"]
-    close([turn[:2] for turn in written["day%201/<b>talk.wav"]], [turn[:2] for turn in expected], 1e-9)
-    assert {turn.speaker for turn in written["day%201/<b>talk.wav"]} == {"<i>Ana%20María", "unknown1", "unknown2"}
-    metrics, errors = metrics_of(out), diarization_errors(talk[1], expected)
+    written = {name: lines.turns for name, lines in read_references(out / "diarization.rttm").items()}
+    assert list(written) == ["<b>talk", "other"]
+    close([turn[:2] for turn in written["<b>talk"]], [turn[:2] for turn in expected], 1e-9)
+    assert {turn.speaker for turn in written["<b>talk"]} == {"<i>Ana%20María", "unknown1", "unknown2"}
+    metrics, errors = metrics_of(out), diarization_errors(Reference(talk[1]), expected)
     assert metrics["recordings"]["hum.wav"]["missed"] == 1
     assert metrics["der"] == pytest.approx((sum(errors[1:]) + 0.5) / (errors.speech + 0.5), abs=1e-3)
     skipped, page = (out / "skipped.txt").read_text(), (out / "report.html").read_text("utf-8")
-    assert "hum.wav: holds no speech" in skipped and "stereo.wav" in skipped
+    assert "hum.wav: holds no speech" in skipped
+    exported = sorted(path.name for path in (out / "turns").iterdir())
+    assert exported == ["%3Cb%3Etalk.TextGrid", "%3Cb%3Etalk.srt", "other.TextGrid", "other.srt"]
     assert page.count("<section") == 2 and "&lt;i&gt;Ana María" in page and "&lt;b&gt;talk" in page
     assert not re.search("<i>|<b>talk|<script|src=|https?:", page)
-    assert re.search("no turns for them: other.wav, stereo.wav\n.* has them: absent", capsys.readouterr().out)
+    assert re.search("no turns for them: other.wav\n.* has them: absent", capsys.readouterr().out)
 
     with pytest.raises(InputError, match="overwrite=true"):
         run_with("diarize", *keys, "num_speakers=2")
     run_with("diarize", f"model={model}", f"data.eval={data}/other.wav", f"out={out}", "overwrite=true")
-    assert sorted(path.name for path in out.glob("[!.]*")) == ["diarization.rttm", "report.html"]
+    assert sorted(path.name for path in out.rglob("[!.]*.*")) == ["diarization.rttm", "report.html"]
+
+
+@pytest.mark.filterwarnings("ignore:'uem' was approximated")
+@pytest.mark.parametrize("has_uem", [False, True])
+def test_pyannote_reads_the_rttm_and_gives_our_figure(trained, talk, has_uem, tmp_path):
+    from pyannote.database.util import load_rttm, load_uem
+    from pyannote.metrics.diarization import DiarizationErrorRate
+
+    soundfile.write(tmp_path / "ES1.Mix-Headset.wav", talk[0], RATE)
+    (tmp_path / "ES1.rttm").write_text(rttm_lines("ES1", talk[1][1:]))
+    if has_uem:
+        (tmp_path / "ES1.uem").write_text("ES1 1 3.5 20\n")
+    keys = f"model={trained}/model", f"data.eval={tmp_path}", "collar=0.1", "max_speakers=2"
+    run_with("diarize", *keys, f"out={tmp_path}/out")
+    truth, ours = (load_rttm(tmp_path / name)["ES1"] for name in ("ES1.rttm", "out/diarization.rttm"))
+    uem = load_uem(tmp_path / "ES1.uem")["ES1"] if has_uem else None
+    assert 0 < metrics_of(tmp_path / "out")["der"] == pytest.approx(DiarizationErrorRate(0.2)(truth, ours, uem=uem))
+
+
+@pytest.mark.parametrize("form", ["kaldi", "nemo"])
+def test_listed_parts_are_diarized_together_in_the_recordings_times(trained, talk, form, tmp_path):
+    soundfile.write(tmp_path / "rec.wav", talk[0], RATE)
+    parts = [talk[1][number] for number in (1, 2, 4, 5)]
+    (tmp_path / "reference.rttm").write_text(rttm_lines("rec", parts))
+    if form == "kaldi":
+        (tmp_path / "wav.scp").write_text("rec rec.wav\n"), (tmp_path / "reco2num_spk").write_text("rec 2\n")
+        (tmp_path / "segments").write_text("".join(f"s{a} rec {a} {b}\n" for a, b, _ in parts))
+    rows = [{"audio_filepath": "rec.wav", "offset": a, "duration": b - a, "num_speakers": 2} for a, b, _ in parts]
+    (tmp_path / "nemo").write_text("\n".join(map(json.dumps, rows)))
+    data = tmp_path if form == "kaldi" else tmp_path / "nemo"
+    run_with("diarize", f"model={trained}/model", f"data.eval={data}", f"out={tmp_path}/out")
+    turns = read_references(tmp_path / "out/diarization.rttm")["rec"].turns
+    assert len(voices(turns)) == 2 and metrics_of(tmp_path / "out")["der"] < 0.1
+    assert all(any(a - 1e-3 <= start < end <= b + 1e-3 for a, b, _ in parts) for start, end, _ in turns)

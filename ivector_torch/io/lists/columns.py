@@ -11,7 +11,7 @@ import numpy as np
 from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES
 from ivector_torch.io.lists.table import Table
 
-Span = tuple[float, float | None]  # None: to the end
+OpenSpan = tuple[float, float | None]  # None: to the end
 
 PATH_COLUMNS: tuple[str, ...] = ("path", "file", "filename", "filepath", "wav", "audio")
 PATH_COLUMNS += ("audiofilepath", "audiopath", "audiofile", "wavpath")
@@ -45,7 +45,7 @@ _LENGTH = re.compile(r"dur.*|len|length|frames|samples|seconds")
 
 
 def with_side(call: str, side: int) -> str:
-    return f"{call}_{'ab'[side]}"
+    return f"{call}_{chr(ord('a') + side) if side < 26 else side}"
 
 
 def split_side(name: str) -> tuple[str, int] | None:
@@ -182,7 +182,7 @@ def read_spans(
     end: int | None,
     duration: int | None = None,
     per_second: dict[int, float | np.ndarray] | None = None,
-) -> list[Span]:
+) -> list[OpenSpan]:
     """In seconds. `per_second` gives the scale of columns in other units. An end of −1 is the recording's."""
 
     def seconds(column: int | None, what: str, blank: int) -> np.ndarray:

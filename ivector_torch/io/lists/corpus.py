@@ -8,15 +8,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from ivector_torch.core.errors import InputError, UnusableAudio, first_few, warn
 from ivector_torch.core.options import Natural, option_set
+from ivector_torch.core.parallel import read_ahead
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES, is_audio
-from ivector_torch.io.audio.read import Header, read_header
+from ivector_torch.io.audio.read import Header, own_channels, read_header
 from ivector_torch.io.lists import columns, listings
 from ivector_torch.io.lists.listings import GENDERS, KINDS, Utterance, locate, read_keyed
 from ivector_torch.io.lists.table import MAX_COLUMNS, Form, Table, listed, numbered_lines, read_table
@@ -29,12 +31,14 @@ _MANIFEST = Form(
 _NOT_AUDIO = (
     *("", ".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".yaml", ".xml", ".html", ".pdf", ".log", ".lst", ".map"),
     *(".scp", ".ark", ".npz", ".rttm", ".uem", ".lab", ".textgrid", ".phn", ".wrd", ".jpg", ".png", ".db", ".ini"),
+    *(".mdtm", ".stm", ".srt", ".vtt"),
 )
 
 
 @option_set
 class ReadingOptions:
-    channel: Natural | None = None  # of recordings with several, from 0, where no list names a channel or side
+    # Of recordings with several, from 0, where no list names one. `all`: each that has its own speech is a recording
+    channel: Natural | Literal["all"] | None = None
     allow_commands: bool = False  # run all of wav.scp's shell commands; otherwise only plain conversions are read
     use_features: bool = False  # read feats.scp even where there is a wav.scp
 
@@ -84,7 +88,11 @@ def read_corpus(
         if missing := sorted({u.speaker for u in utterances if u.speaker and listed(u.speaker) not in known}):
             raise InputError(f"{folder / 'spk2gender'}: no gender for {len(missing):,} speakers: {first_few(missing)}")
         utterances = [u._replace(gender=known.get(listed(u.speaker or ""))) for u in utterances]
-    if options.channel is not None:
+    if options.channel == "all":
+        utterances = [side for sides in read_ahead(_sides, utterances, 16) for side in sides]
+        if len({utterance.id for utterance in utterances}) < len(utterances):
+            raise InputError(f"{path}: a side of a call, such as ID_a, would have the id of another recording")
+    elif options.channel is not None:
         utterances = [with_channel(utterance, options.channel) for utterance in utterances]
     return corpus.subset(utterances)
 
@@ -95,6 +103,21 @@ def with_channel(utterance: Utterance, channel: int) -> Utterance:
     if isinstance(clip, Clip) and clip.channel is None:
         return utterance._replace(source=clip._replace(channel=channel))
     return utterance
+
+
+def _sides(utterance: Utterance) -> list[Utterance]:
+    """One for each party's channel. A label cannot be that of several parties, so each is a speaker of its own."""
+    if not isinstance(clip := utterance.source, Clip) or clip.channel is not None:
+        return [utterance]
+    try:
+        channels = own_channels(clip)
+    except InputError:  # it is named when the audio is surveyed
+        return [utterance]
+    sides = [utterance._replace(source=clip._replace(channel=channel, without_crosstalk=True)) for channel in channels]
+    if len(sides) == 1:
+        return sides
+    names = [columns.with_side(utterance.id, channel) for channel in channels]
+    return [s._replace(id=name, speaker=s.speaker and name, gender=None) for s, name in zip(sides, names, strict=True)]
 
 
 def _utterances(path: Path, options: ReadingOptions, labels: bool, must_exist: bool) -> list[Utterance]:
@@ -156,9 +179,16 @@ def _files(path: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str,
             yield from _files(entry.path, f"{name}/", above | {real})
 
 
-def _from_manifest(path: Path, labels: bool, must_exist: bool = True) -> list[Utterance]:
-    is_json = path.is_file() and next(numbered_lines(path), (0, ""))[1].startswith("{")
-    table = _read_json_lines(path) if is_json else read_table(path, _MANIFEST)
+def manifest_table(path: Path) -> Table:
+    return _read_json_lines(path) if _is_json(path) else read_table(path, _MANIFEST)
+
+
+def _is_json(path: Path) -> bool:
+    return path.is_file() and next(numbered_lines(path), (0, ""))[1].startswith("{")
+
+
+def _from_manifest(path: Path, labels: bool, must_exist: bool) -> list[Utterance]:
+    table, is_json = manifest_table(path), _is_json(path)
     path_column = table.find(*columns.PATH_COLUMNS)
     if path_column is None:
         raise InputError(
@@ -166,19 +196,10 @@ def _from_manifest(path: Path, labels: bool, must_exist: bool = True) -> list[Ut
             "and optionally id, speaker, start, end, channel, gender"
         )
     table.require_width(path_column + 1, len(table.header), " ".join(table.header))
-
-    def cells(names: tuple[str, ...], wanted: bool = True) -> list[str]:
-        column = table.find(*names) if wanted else None
-        return [""] * len(table) if column is None else table.text(column)
-
     if labels and not is_json and table.find(*columns.SPEAKER_COLUMNS[:-1]) is None and "label" in table.header:
         warn(f"{path}: the column 'label' is taken as the speaker")
-    entries, ids, speakers, genders = (
-        cells(columns.PATH_COLUMNS),
-        cells(columns.ID_COLUMNS),
-        cells(columns.SPEAKER_COLUMNS, labels),
-        cells(columns.GENDER_COLUMNS, labels),
-    )
+    entries, ids = table.text(path_column), table.cells(*columns.ID_COLUMNS)
+    speakers, genders = (table.cells(*names * labels) for names in (columns.SPEAKER_COLUMNS, columns.GENDER_COLUMNS))
     _warn_of_like_speakers(table, speakers)
     files = _named_files(table, entries, must_exist)
     spans, channels, repeats = _spans(table, files, is_json), _channels(table), Counter(entries)
@@ -242,7 +263,7 @@ def _channels(table: Table) -> list[int | None]:
     return columns.read_channels(table, channel)
 
 
-def _spans(table: Table, files: list[str], is_json: bool) -> list[columns.Span]:
+def _spans(table: Table, files: list[str], is_json: bool) -> list[columns.OpenSpan]:
     times = columns.find_time_columns(table)
     # Beside an end, or in a table with no start, a duration only describes the file. NeMo reads just that much of it.
     if "end" in times or not ("start" in times or is_json):

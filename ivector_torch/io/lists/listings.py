@@ -16,7 +16,7 @@ import numpy as np
 
 from ivector_torch.core.errors import ChannelsDiffer, InputError, UnusableAudio, first_few
 from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.audio.read import count_channels, read_blocks, read_header
+from ivector_torch.io.audio.read import read_blocks, read_header
 from ivector_torch.io.kaldi import Location, read_archive
 from ivector_torch.io.lists.columns import COLUMN_NAMES, read_channels, read_spans, require_start_and_end
 from ivector_torch.io.lists.table import Form, Row, Table, read_table
@@ -104,13 +104,14 @@ def read_keyed(path: Path, form: str, last_takes_rest: bool = False) -> Table:
     return table
 
 
-def from_wav_scp(folder: Path, allow_commands: bool, must_exist: bool = True) -> list[Utterance]:
+def from_wav_scp(folder: Path, allow_commands: bool, must_exist: bool = True, whole: bool = False) -> list[Utterance]:
+    """The segments if there are any, unless the `whole` recordings are asked for."""
     table, recordings = read_keyed(folder / "wav.scp", "recording path", last_takes_rest=True), {}
     for row, (name, entry) in enumerate(zip(table.text(0), table.text(1), strict=True)):
         place = table.place(row)
         recordings[name] = Utterance(name, _recording(entry, folder, place, allow_commands, must_exist), origin=place)
-    if (folder / "segments").exists():
-        return _segments(folder / "segments", recordings)
+    if (folder / "segments").exists() and not whole:
+        return _segments(read_segments(folder), recordings)
     return list(recordings.values())
 
 
@@ -131,8 +132,11 @@ def _recording(entry: str, folder: Path, place: str, allow_commands: bool, must_
     return clip
 
 
-def _segments(path: Path, recordings: dict[str, Utterance]) -> list[Utterance]:
-    table = read_keyed(path, "utterance recording start end [channel]")
+def read_segments(folder: Path) -> Table:
+    return read_keyed(folder / "segments", "utterance recording start end [channel]")
+
+
+def _segments(table: Table, recordings: dict[str, Utterance]) -> list[Utterance]:
     require_start_and_end(table, 2, 3)
     spans, channels = read_spans(table, 2, 3), read_channels(table, 4 if len(table.columns) > 4 else None)
     utterances = []
@@ -228,7 +232,7 @@ class Conversion(NamedTuple):
         try:
             if self.rate < _WIDE_BAND and self.rate < (rate := read_header(clip).rate):
                 return f"narrows {rate} Hz audio to {self.rate:g} Hz"
-            if clip.channel is None and self.channels < math.inf and count_channels(clip) > self.channels:
+            if clip.channel is None and self.channels < math.inf and read_header(clip).channels > self.channels:
                 next(read_blocks(clip, 1))  # channels that are the same are read as one, and others are refused
         except ChannelsDiffer:
             return "mixes channels that differ"

@@ -11,7 +11,7 @@ import numpy as np
 from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.core.trials import Label, Trials
 from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.audio.read import count_channels
+from ivector_torch.io.audio.read import read_header
 from ivector_torch.io.lists import columns
 from ivector_torch.io.lists.columns import IdIndex, with_side
 from ivector_torch.io.lists.corpus import Corpus, ReadingOptions, read_corpus, with_channel
@@ -110,8 +110,9 @@ def read_protocol(
     path: Path, options: ReadingOptions, trials_path: Path | None, enrollment_paths: list[Path], genders: bool = False
 ) -> Protocol:
     """By default the lists are `trials` and `enroll` beside the corpus. With no trials, all pairs are tried."""
-    # A side in a list comes before the channel of the options, which is therefore chosen last.
-    corpus = read_corpus(path, replace(options, channel=None), genders=genders)
+    # A side in a list comes before one channel of the options, which is therefore chosen last.
+    channel = None if options.channel == "all" else options.channel
+    corpus = read_corpus(path, options if channel is None else replace(options, channel=None), genders=genders)
     folder, utterances = corpus.folder, _by_listed_id(corpus)
     if trials_path or (folder / "trials").is_file():
         trials = read_trials(trials_path or folder / "trials")
@@ -132,7 +133,7 @@ def read_protocol(
     chosen = sorted(used, key=lambda choice: (order[choice.id], -1 if choice.side is None else choice.side))
     positions = {choice: position for position, choice in enumerate(chosen)}
     return Protocol(
-        corpus.subset(_on_channel(utterances[choice.id], choice.side, options.channel) for choice in chosen),
+        corpus.subset(_on_channel(utterances[choice.id], choice.side, channel) for choice in chosen),
         trials,
         [[positions[choice] for choice in model] for model in models],
         [positions[choice] for choice in tests],
@@ -234,7 +235,7 @@ def _require_sides_exist(used: set[_Choice], utterances: dict[str, Utterance], p
 
 def _is_mono(clip: Clip) -> bool:
     try:
-        return count_channels(clip) == 1
+        return read_header(clip).channels == 1
     except UnusableAudio:  # it is named when the audio is surveyed
         return False
 

@@ -66,9 +66,9 @@ class Table:
         """The names of the columns in lower case and without punctuation, or none."""
         return [column_name(title) for title in self.titles or ()]
 
-    def head(self, rows: int) -> "Table":
-        columns = [column[:rows] for column in self.columns]
-        return replace(self, columns=columns, widths=self.widths[:rows], lines=self.lines[:rows])
+    def subset(self, is_kept: np.ndarray) -> "Table":
+        columns = [column.filter(is_kept) for column in self.columns]
+        return replace(self, columns=columns, widths=self.widths[is_kept], lines=self.lines[is_kept])
 
     def without_cells(self, column: int, equal_to: int) -> "Table":
         """With the cells of one column emptied where they repeat another's."""
@@ -136,6 +136,10 @@ class Table:
         if name is not None and header.count(name) > 1:
             raise self.column_error(header.index(name), "occurs twice")
         return None if name is None else header.index(name)
+
+    def cells(self, *names: str) -> list[str]:
+        """Of the column that `find` gives. Without one they are empty."""
+        return [""] * len(self) if (column := self.find(*names)) is None else self.text(column)
 
     def column_error(self, column: int, problem: str) -> InputError:
         return InputError(f"{self.path}: the column {self.titles[column] if self.titles else column + 1!r} {problem}")

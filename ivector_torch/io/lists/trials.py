@@ -234,11 +234,10 @@ def _positional(table: Table, scored: bool) -> _TrialColumns:
     if (table.widths <= 2 + scored).mean() > 0.5:
         table.require_width(2 + scored, 2 + scored, "enroll test score" if scored else "enroll test")
         return _TrialColumns(0, 1, {}, score=2 if scored else None)
-    head = table.head(_ROWS_EXAMINED)
-    cells = [[cell.lower() for cell in head.text(column)] for column in range(len(head.columns))]
+    cells = [[cell.lower() for cell in column[:_ROWS_EXAMINED].to_pylist()] for column in table.columns]
 
     def share(column: int, words: Collection[str]) -> float:
-        return sum(cell in words for cell in cells[column]) / len(head)
+        return sum(cell in words for cell in cells[column]) / len(cells[0])
 
     later = range(2, len(cells))
     # Of equally good columns the first is the label: words after the ids, then VoxCeleb's first column, then digits.
@@ -257,7 +256,7 @@ def _positional(table: Table, scored: bool) -> _TrialColumns:
     if scored:
         score = _only_score(table, numeric, cells, label)
     else:  # a score file may serve as the key. Its scores are many, unlike the values of a condition
-        score = next((column for column in numeric if 2 * len(set(cells[column])) > len(head)), None)
+        score = next((column for column in numeric if 2 * len(set(cells[column])) > len(cells[0])), None)
     form = "1|0 enroll test" if label == 0 else "enroll test target|nontarget [condition]"
     last_needed = max(test, label or 0, side or 0, (scored and score) or 0)
     table.require_width(last_needed + 1, len(cells), "enroll test score, with a label in each row" if scored else form)
