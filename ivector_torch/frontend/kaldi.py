@@ -24,6 +24,7 @@ from ivector_torch.frontend.frontend import BaseFrontend, speech_at
 from ivector_torch.frontend.mfcc import FrontendOptions
 from ivector_torch.frontend.padded import PaddedFrames
 from ivector_torch.kernels.products import matmul
+from ivector_torch.kernels.signals import powers
 
 _EPSILON = torch.finfo(torch.float32).eps
 _FULL_SCALE = 32768.0  # Kaldi's levels are those of 16-bit integers
@@ -187,15 +188,14 @@ class KaldiFrontend(BaseFrontend):
         levels = (_FULL_SCALE * padded.full_scales(waveforms, firsts.device)).square()
         owners = torch.searchsorted(firsts[1:], torch.arange(len(all_frames)), right=True)
         gains = send(levels[owners], window.device)
-        for block in spans(len(all_frames), block_size(16 * size, window.device)):
+        for block in spans(len(all_frames), block_size(32 * size, window.device)):
             raw = all_frames[block] - all_frames[block].mean(1, keepdim=True) * options.remove_dc_offset
-            shaped = raw * window
-            shaped[:, 1:].addcmul_(raw[:, :-1], window[1:], value=-options.preemphasis_coefficient)
+            shaped = pad(raw * window, (0, size - frame))
+            shaped[:, 1:frame].addcmul_(raw[:, :-1], window[1:], value=-options.preemphasis_coefficient)
             shaped[:, 0].mul_(1 - options.preemphasis_coefficient)  # the first sample stands for the one before it
-            squares = torch.view_as_real(frame_spectra(pad(shaped, (0, size - frame)))).square().flatten(1)
-            cepstra = (matmul(squares, mel) * gains[block]).clamp_min(_EPSILON).log() @ dct
+            cepstra = (matmul(powers(frame_spectra(shaped)), mel) * gains[block]).clamp_min(_EPSILON).log() @ dct
             if options.use_energy:
-                energy = (raw if options.raw_energy else shaped).square().sum(1, keepdim=True) * gains[block]
+                energy = (raw if options.raw_energy else shaped).norm(dim=1, keepdim=True).square() * gains[block]
                 cepstra = torch.cat([energy.clamp_min(max(_EPSILON, options.energy_floor)).log(), cepstra[:, 1:]], 1)
             blocks.append(cepstra)
         steps = torch.arange(int(counts.max()) + 1)
@@ -211,7 +211,7 @@ class KaldiFrontend(BaseFrontend):
         hann = torch.hann_window(frame, periodic=False, dtype=torch.float64)
         window = {"povey": hann**0.85, "hamming": 0.08 + 0.92 * hann, "hanning": hann, "rectangular": hann**0}
         high = options.high_freq if options.high_freq > 0 else rate / 2 + options.high_freq
-        mel = filter_bank(options.num_mel_bins, options.low_freq, high, rate, size).repeat_interleave(2, 0)
+        mel = filter_bank(options.num_mel_bins, options.low_freq, high, rate, size)
         dct = dct_matrix(options.num_mel_bins, options.num_ceps)
         if lifter:
             dct = dct * (1 + lifter / 2 * torch.sin(math.pi * torch.arange(options.num_ceps) / lifter))

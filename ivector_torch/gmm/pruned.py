@@ -21,7 +21,7 @@ from ivector_torch.kernels import is_tuned_for
 from ivector_torch.kernels.densities import LN2, Groups
 from ivector_torch.kernels.products import matmul, operand, products
 
-_FRAMES_PER_BLOCK = 2**15  # on a CPU, where each Gaussian should get many of them
+_FRAMES_PER_BLOCK = 2**16  # on a CPU, where each Gaussian should get many of them
 _LARGEST_CORRELATION = 0.999  # of two features, since float32 sums cannot tell more from a singular covariance
 
 
@@ -39,12 +39,12 @@ class PrunedGMM(Aligner):
     min_posterior: float = 0.025  # smaller ones are dropped
 
     @staticmethod
-    def of(weights: Tensor, means: Tensor, covariances: Tensor) -> "PrunedGMM":
+    def of(weights: Tensor, means: Tensor, covariances: Tensor, top: int = 20) -> "PrunedGMM":
         """From weights [C], means [C, D] and covariances [C, D, D]."""
         factors = torch.linalg.cholesky_ex(covariances.double()).L
         roots = torch.linalg.solve_triangular(factors.mT, identity(means.shape[1], factors), upper=True)
         roots, variances = (part.to(means).contiguous() for part in (roots, covariances.diagonal(dim1=1, dim2=2)))
-        return PrunedGMM(DiagonalGMM(weights, means, variances), roots, means.clone(), roots.clone())
+        return PrunedGMM(DiagonalGMM(weights, means, variances), roots, means.clone(), roots.clone(), top)
 
     @property
     def variances(self) -> Tensor:
@@ -145,10 +145,11 @@ def refine_full_covariances(
     variance_floor: Tensor,
     world: World = ALONE,
     observe: Callable[[float], None] | None = None,
+    top: int = 20,
 ) -> PrunedGMM:
     """EM on frames [N, D], from a mixture of either kind. `observe` gets the objective before each update."""
     if isinstance(gmm, DiagonalGMM):
-        gmm = PrunedGMM.of(gmm.weights, gmm.means, gmm.variances.diag_embed())
+        gmm = PrunedGMM.of(gmm.weights, gmm.means, gmm.variances.diag_embed(), top)
     for _ in range(iterations):
         moments, log_likelihood = _e_step(gmm, world.rows_of(frames))
         world.add(moments, log_likelihood)
@@ -194,7 +195,8 @@ def _m_step(gmm: PrunedGMM, moments: Tensor, variance_floor: Tensor) -> PrunedGM
     variances = covariances.diagonal(dim1=1, dim2=2).maximum(variance_floor).where(seen, old.variances)
     shares = (seen * counts / (counts + dimension)).clamp_max(_LARGEST_CORRELATION)
     covariances = torch.diagonal_scatter(shares[..., None] * covariances, variances, dim1=1, dim2=2)
-    return PrunedGMM.of((counts[:, 0] / counts.sum()).to(old.means), (old.means + offsets).to(old.means), covariances)
+    weights, means = (part.to(old.means) for part in (counts[:, 0] / counts.sum(), old.means + offsets))
+    return PrunedGMM.of(weights, means, covariances, gmm.top)
 
 
 def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -212,12 +214,12 @@ def _whitened(
     frames: Tensor, groups: Groups, rows: Tensor, means: Tensor, roots: Tensor, lengths_only: bool = False
 ) -> Tensor:
     """(frames[row] − means[c]) @ roots[c] for each slot, whose group is the Gaussian c and whose frame `rows` gives."""
-    results, centres, is_tuned = [], means[:, None], is_tuned_for(frames)
+    results, centres, is_tuned, factors = [], means[:, None], is_tuned_for(frames), operand(roots)
     for gaussian, its_rows in zip(groups.keys, groups.split(rows), strict=True):
         offsets = embedding(its_rows, frames).sub_(centres[gaussian])
         if is_tuned:
             product = torch.empty_like(offsets)
-            products(operand(offsets[None]), operand(roots[gaussian]), operand(product[None]))
+            products(operand(offsets[None]), factors[gaussian], operand(product[None]))
         else:
             product = (offsets @ roots[gaussian]).flatten(0, -2)
         results.append(torch.linalg.vector_norm(product, dim=1) if lengths_only else product)
