@@ -43,7 +43,7 @@ class DiagonalGMM(Aligner):
 
     @property
     def rounding(self) -> Rounding:
-        """Of the statistics and of EM. A log-density is a small difference of large terms: too fine for bfloat16."""
+        """Of the statistics; EM would amplify it. A log-density is a difference too fine for bfloat16."""
         rounding = rounding_for(self.means)
         if rounding == "float32" or (rounding == "bfloat16" and self.means.is_cpu) or len(self.means) < _LEAST_ROUNDED:
             return "float32"
@@ -63,16 +63,13 @@ class DiagonalGMM(Aligner):
         """log₂ π_c N(x; m_c, Σ_c) of expanded frames: [..., N, 2D + 1] to [..., C, N].
 
         Base 2 because exp2 is the cheapest exponential; Gaussians first because the statistics then need no transpose.
-        With `rounding`, the `common_constant` is left out, so that the features' scale costs no precision.
+        With `rounding`, the constant that all share is left out, so that the features' scale costs no precision.
         """
         coefficients = self._derived("coefficients", lambda: self.coefficients_about(self.centre))
         if rounding != "float32":
-            coefficients = torch.cat([coefficients[:, :1] - self.common_constant, coefficients[:, 1:]], 1)
+            constants = coefficients[:, :1]
+            coefficients = torch.cat([constants - self.weights @ constants, coefficients[:, 1:]], 1)
         return matmul(coefficients, expanded.mT, rounding)
-
-    @property
-    def common_constant(self) -> Tensor:
-        return self._derived("constant", lambda: self.weights @ self.coefficients_about(self.centre)[:, 0])
 
     def coefficients_about(self, centre: Tensor) -> Tensor:
         """[C, 2D + 1], for frames that were expanded about `centre`."""

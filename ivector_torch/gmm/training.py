@@ -19,7 +19,6 @@ from ivector_torch.distributed import ALONE, World
 from ivector_torch.gmm.mixture import DiagonalGMM, ShortlistGMM
 from ivector_torch.gmm.pruned import PrunedGMM, refine_full_covariances
 from ivector_torch.gmm.statistics import Statistics
-from ivector_torch.kernels.densities import LN2
 
 MIN_FRAMES_PER_GAUSSIAN = 10
 _SCALE_FRAMES = 5000  # enough for the overall mean and variance
@@ -75,12 +74,10 @@ class GMMAccumulator:
     def _sums(self, frames: Tensor) -> Tensor:
         sums = torch.zeros_like(self.sums, dtype=self.gmm.means.dtype)
         moments, log_likelihood = sums[:-1].view_as(self.moments), sums[-1]
-        if (rounding := self.gmm.rounding) != "float32":
-            log_likelihood += len(frames) * LN2 * self.gmm.common_constant
         for block in frames.split(self.gmm.block_frames):
             expanded = self.gmm.expand(send(block, sums.device))
-            densities = self.gmm.densities(expanded, rounding)
-            moments += densities.weigh(expanded, rounding=rounding)
+            densities = self.gmm.densities(expanded)
+            moments += densities.weigh(expanded)
             log_likelihood += densities.log_likelihood().sum()
             del densities  # so that the next block gets the same memory, which is in the cache
         return sums

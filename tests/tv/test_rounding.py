@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import close, never_falls, planted_statistics, random_gmm
+from helpers import close, planted_statistics, random_gmm
 
 from ivector_torch import Frames
 from ivector_torch.core.precision import precision
 from ivector_torch.distributed import World
-from ivector_torch.gmm import DiagonalGMM, PrunedGMM, Statistics, UBMOptions, collect_statistics, refine_ubm
+from ivector_torch.gmm import DiagonalGMM, PrunedGMM, Statistics, collect_statistics
 from ivector_torch.kernels import products
 from ivector_torch.tv import Subspace, SubspaceOptions, refine_subspace, train_subspace
 
@@ -85,10 +85,10 @@ def test_a_model_of_kaldis_kind(rounding):
 
 
 @each_rounding
-@pytest.mark.parametrize("start", ["spectral", "random"])
-def test_training(start, rounding, device):
+@pytest.mark.parametrize(("start", "frames"), [("spectral", 8.0), ("random", 8.0), ("spectral", 1400.0)])
+def test_training(start, frames, rounding, device):
     gmm = random_gmm(128, 20)
-    statistics = planted_statistics(gmm, subspace_like_speechs(gmm, 40).matrix, 600)[0]
+    statistics = planted_statistics(gmm, subspace_like_speechs(gmm, 40).matrix, 600, frames)[0]
     options = SubspaceOptions(rank=40, start=start)
     rounded, exact = in_both(rounding, lambda: train_subspace(gmm.to(device), statistics, options))
     assert 0 < shift(rounded(statistics[:100]), exact(statistics[:100])) < 0.01
@@ -145,12 +145,9 @@ def test_posteriors_in_tf32_whatever_the_features_offset_and_scale(narrowest):
     gmm.variances[0] *= narrowest
     gmm = DiagonalGMM(gmm.weights, (0.3 * gmm.means + 50) * scale, gmm.variances * scale**2)
     frames = Frames.pack((torch.randn(20, 200, 40) + 0.3 * torch.randn(20, 1, 40) + 50) * scale)
-    subspace, objectives = subspace_like_speechs(gmm, 30), []
+    subspace = subspace_like_speechs(gmm, 30)
     moved = shift(*in_both("tf32", lambda: subspace(collect_statistics(gmm, frames))))
     assert 0 < moved < 0.002 if narrowest == 1 else moved == 0
-    in_both("tf32", lambda: refine_ubm(gmm, frames.values, UBMOptions(iterations=3), observe=objectives.append))
-    never_falls(objectives[:3])
-    close(objectives[:3], objectives[3:], 1e-4)
 
 
 def test_a_processor_without_bfloat16_rounds_alike(monkeypatch):
