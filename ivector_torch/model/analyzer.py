@@ -29,6 +29,7 @@ Copier = Callable[[dict[int, Spoken]], dict[int, list[Spoken]]]  # from recordin
 MIN_FRAMES = 10
 BATCH_SECONDS = 1200
 BATCH_UTTERANCES = 256
+_BAND_FRAMES, _BAND_FRAMES_IN_TRAINING = 1000, 80  # Among thousands of copies, a misjudged band does no harm.
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Analyzer:
                 waveforms, speech, rows_of_each = _with_copies(list(readable), waveforms, speech, rate, copier)
             piece = self._piece(send_all(waveforms, self.like.device), rate, speech)
 
-        conditions = self._conditions(piece, speech)
+        conditions = self._conditions(piece, speech, _BAND_FRAMES_IN_TRAINING if copier else _BAND_FRAMES)
         # The least is counted in frames of 10 ms, so a longer hop does not ask for more speech.
         counts = [piece.frames[f.identity].lengths * max(1, 100 * f.hop_seconds) for f in self.frontends]
         has_enough = torch.stack([*counts, conditions[:, 0] * DECISIONS_PER_SECOND]).round().amin(0) >= MIN_FRAMES
@@ -119,7 +120,7 @@ class Analyzer:
             piece = Piece(frames, list(compress(piece.waveforms, usable.tolist())), piece.rate)
         return Batch([piece], send(conditions[usable], self.like.device), dict(sorted(problems.items())))
 
-    def _conditions(self, piece: Piece, speech: Sequence[Tensor] | None) -> Tensor:
+    def _conditions(self, piece: Piece, speech: Sequence[Tensor] | None, band_frames: int) -> Tensor:
         if speech is not None:
             seconds = torch.tensor([float(decisions.sum()) for decisions in speech]) / DECISIONS_PER_SECOND
         elif piece.frames:
@@ -128,7 +129,7 @@ class Analyzer:
             seconds = torch.tensor([len(waveform) / piece.rate for waveform in piece.waveforms])
         bands = torch.full((len(seconds),), torch.nan)
         if self.measures_band and piece.waveforms:
-            bands = measure_bands(piece.waveforms, piece.rate, speech, self.like)
+            bands = measure_bands(piece.waveforms, piece.rate, speech, self.like, band_frames)
         return torch.stack([seconds.float(), bands.float()], 1)
 
     def _piece(self, waveforms: list[Tensor], rate: int, speech: Sequence[Tensor] | None) -> Piece:
