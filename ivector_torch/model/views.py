@@ -27,8 +27,8 @@ class View(NamedTuple):
 
 # Many small views that differ beat a few large ones: each of these earned its time on the development trials.
 # Views that cut the same frames share their Fourier transform. Frames every 10 ms gained nothing.
-_FRAMES: dict[str, Any] = {"frame_ms": 20, "hop_ms": 20, "deltas": 0, "delta_window": 1}
-_PITCH = _FRAMES | {"frame_ms": 50, "high_hz": 1500, "mel_bands": 40, "cepstra": 30, "deltas": 1}
+_FRAMES: dict[str, Any] = {"frame_ms": 24, "hop_ms": 24, "deltas": 0, "delta_window": 1}
+_PITCH = _FRAMES | {"frame_ms": 50, "hop_ms": 32, "high_hz": 1500, "mel_bands": 40, "cepstra": 30, "deltas": 1}
 # Without mean normalisation a view also keeps the long-term spectrum, which is the voice and the microphone together.
 # The views that have it keep the system working when the microphone changes.
 _PLAIN: dict[str, Any] = {"normalize": (), "denoise": 1.0}
