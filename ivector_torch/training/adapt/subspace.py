@@ -1,6 +1,7 @@
 """The stage that adapts T, and the centring that follows a damped one."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from ivector_torch.adaptation.backend import center
 from ivector_torch.adaptation.subspace import Step, SubspaceAdaptation
 from ivector_torch.core.errors import InputError
-from ivector_torch.model.embedders import Embedder, IVectorExtractor, extractors_among
+from ivector_torch.model.embedders import Embedder, extractors_among
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset
@@ -41,38 +42,25 @@ class AdaptSubspace(Stage):
         statistics = CachedStatistics(job.new, extractors, system.detector, self.recipe.tv).compute()
         for number, embedder in enumerate(system.embedders, 1):
             title = job.new.name + f", view {number}" * (len(extractors) > 1)
-            embedders += (
-                self._adapted(embedder.extractor, statistics, job.new, title) if embedder.extractor else [embedder]
-            )
+            embedders += self._adapted(embedder, statistics, job.new, title)
         job.subspace_data = []
         return job.with_embedders(system, embedders)
 
-    def _adapted(
-        self, extractor: IVectorExtractor, statistics: CachedStatistics, new: Dataset, title: str
-    ) -> list[IVectorExtractor]:
+    def _adapted(self, embedder: Embedder, cached: CachedStatistics, new: Dataset, title: str) -> list[Embedder]:
         """The view, and after it the new half if that is separate. The two share their front end and statistics."""
+        if not (extractor := embedder.extractor):
+            return [embedder]
         options, tv, seed, run = self.options, self.recipe.tv, self.recipe.seed, new.run
 
         def iterate(name: str, start: Callable[[], Subspace], step: Step) -> Subspace:
-            key = digest(statistics.shards.key, extractor, name, options, tv, seed)
+            key = digest(cached.shards.key, extractor, name, options, tv, seed)
             return run.iterate(f"{name}, {title}", key, options.iterations, start, step)
 
-        adaptation = SubspaceAdaptation(
-            extractor.subspace,
-            extractor.ubm,
-            statistics.of(extractor),
-            options,
-            tv,
-            iterate,
-            seed,
-            run.world,
-            len(new.entries),
-        )
-        first, *new_half = (extractor.replace(subspace=subspace) for subspace in adaptation.subspaces())
-        if not new_half:
-            return [first]
+        inputs = extractor.subspace, extractor.ubm, cached.of(extractor)
+        adaptation = SubspaceAdaptation(*inputs, options, tv, iterate, seed, run.world, len(new.entries))
+        first, *halves = adaptation.subspaces()
         role = dataclasses.replace(extractor.role, weight=extractor.role.weight * adaptation.new_half_weight)
-        return [first, new_half[0].replace(role=role)]
+        return [extractor.replace(subspace=first), *(extractor.replace(subspace=half, role=role) for half in halves)]
 
 
 class DampedCentring(Stage):
@@ -90,13 +78,9 @@ class DampedCentring(Stage):
         return is_damped and not {"center", "whiten", "coral", "auto"} & set(self.options.stages)
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
-        shift = job.shift(system, new := job.embed(system))
-        if not (shift and shift.weight):
-            job.note("T is adapted. The back ends keep their mean, since no clear offset of the new audio was found.")
+        if not (weight := job.shift(system, new := job.embed(system)).weight):
+            job.note("T is adapted. The back ends keep their mean, since the new audio shows no clear offset.")
             return system
-        job.note(f"T is adapted, and the back ends are centred {shift.weight:.0%} of the way toward the new audio.")
-        return job.with_scorers(
-            system,
-            lambda scorers, vectors: [center(*pair, shift.weight) for pair in zip(scorers, vectors, strict=True)],
-            new,
-        )
+        job.note(f"T is adapted, and the back ends are centred {weight:.0%} of the way toward the new audio.")
+        centred = functools.partial(center, weight=weight)
+        return job.with_scorers(system, lambda scorers, vectors: list(map(centred, scorers, vectors)), new)
