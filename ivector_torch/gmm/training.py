@@ -37,10 +37,11 @@ class UBMOptions:
     shortlist: Count | None = None  # Gaussians per frame in the statistics. None: all of them, which is exact
     # diagonal, or full as in Kaldi's recipes: the iterations at the full size then estimate correlations too
     covariance: Literal["diagonal", "full"] = "diagonal"
+    top: Count = 20  # full: the best Gaussians of each frame, by their diagonals, whose full densities are computed
 
     def __post_init__(self) -> None:
         if self.covariance == "full" and self.shortlist:
-            raise ValueError("a UBM with full covariances always takes each frame's 20 best Gaussians: drop shortlist")
+            raise ValueError("a UBM with full covariances takes ubm.top, and no shortlist")
 
     def components_for(self, frames: int) -> int:
         """The chosen size, or the power of two that gives each Gaussian at least a minute of speech to train on."""
@@ -162,7 +163,7 @@ def refine_ubm(
     frames = send(frames, gmm.means.device)
     floor = options.variance_floor * _variance(frames)
     if options.covariance == "full" or isinstance(gmm, PrunedGMM):
-        return refine_full_covariances(gmm, frames, options.iterations, floor, world, observe)
+        return refine_full_covariances(gmm, frames, options.iterations, floor, world, observe, options.top)
     gmm = DiagonalGMM(gmm.weights, gmm.means, gmm.variances)
     for _ in range(options.iterations):
         accumulator = GMMAccumulator(gmm)
