@@ -6,10 +6,15 @@ defaults:
 fusion: false
 augmentation: 0
 speech_detector: energy
-calibration_folds: 1
+calibration_folds: 0 # as in Kaldi, the scores are PLDA's
 ubm:
   components: 2048
   covariance: full
+  top: 8 # Kaldi takes 20, and these hold nine tenths of their posterior mass
+  iterations: 2
+  frames_per_gaussian: 600
+  growth_iterations: 3
+  growth_frames_per_gaussian: 200
 tv:
   rank: 400
 backend:

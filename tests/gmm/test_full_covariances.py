@@ -12,7 +12,7 @@ from ivector_torch.frontend import KaldiFrontend
 from ivector_torch.gmm import PrunedGMM, UBMOptions, refine_ubm, train_ubm
 
 FULL = UBMOptions(components=25, covariance="full", iterations=1)
-SIZES = "ubm.components=8", "tv.rank=20"
+SIZES = "ubm.components=12", "tv.rank=20"
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_the_recipe_trains_kaldis_system_and_is_stored_whole(corpus, recordings,
     system = IVectorSystem.load(tmp_path / "model")
     assert isinstance(system.frontend, KaldiFrontend) and system.frontend.dimension == 72
     assert system.ubm.precision_roots.triu(1).any() and system.scorer.projection.reduction is not None
-    assert system.calibrated and metrics_of(tmp_path)["eer"] < 0.3
+    assert system.ubm.top == 8 and metrics_of(tmp_path)["eer"] < 0.3
 
     extractor, features = system.embedders[0], torch.randn(3, 40, 72) * system.ubm.selector.variances[0].sqrt()
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("frames")}
