@@ -1,7 +1,7 @@
 """Agglomerative clustering of anything that has a score for each pair."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from ivector_torch.core.spans import spans
 
 _BLOCK_COLUMNS = 1024
 _COUNTS_TRIED = 60
+_NEARLY = 0.04  # as a share. Two people in one cluster do more harm than one person in two
 _NEAREST_BY_CHANCE = 0.9  # how far a nearest neighbour stands out, in standard deviations of the scores
 _LEAST_CHANCE = 0.1  # of a separation, in standard deviations of the scores
 
@@ -47,27 +48,26 @@ class Dendrogram:
 
     def best_cut(self, thresholds: Sequence[float]) -> Tensor:
         """Of the cuts at some rising `thresholds`, the first whose clusters stand furthest apart."""
-        deviation = float(self._pairs.std()) if self.size > 1 else 0.0
-        return self._best(map(self.cut, thresholds), _NEAREST_BY_CHANCE * deviation)
+        scores, chance = self.scores(), _NEAREST_BY_CHANCE * float(self._pairs.std()) if self.size > 1 else 0.0
+        return max(map(self.cut, thresholds), key=lambda labels: separation(scores, labels, chance))
 
     def clearest_cut(self, least: int, largest_share: float = 1.0) -> Tensor:
-        """The cut into `least` to N / 2 clusters that stand furthest apart. The scores' scale does not matter.
+        """Of the cuts into `least` or more clusters, the finest that stands nearly as far apart as any.
 
-        No cluster holds more than `largest_share` of the items, unless one does in every cut.
+        The scores' scale does not matter. No cluster holds more than `largest_share` of the items, unless one does in
+        every cut.
         """
-        counts = np.unique(np.geomspace(least, max(least, self.size / 2), _COUNTS_TRIED).astype(int))
-        cuts = [self.cut(count=count) for count in counts.tolist()]
-        return self._best([cut for cut in cuts if cut.bincount().max() <= largest_share * self.size] or cuts[-1:])
+        counts = np.unique(np.geomspace(least, max(least, 0.8 * self.size), _COUNTS_TRIED).astype(int))
+        cuts, scores = [self.cut(count=count) for count in counts.tolist()], self.scores()
+        cuts = [cut for cut in cuts if cut.bincount().max() <= largest_share * self.size] or cuts[-1:]
+        margins = np.array([separation(scores, cut) for cut in cuts])
+        return cuts[np.flatnonzero(margins >= margins.max() - _NEARLY * abs(margins.max()))[-1]]
 
     def scores(self) -> Tensor:
         """[N, N], with zeros on the diagonal."""
         from scipy.spatial.distance import squareform
 
         return torch.from_numpy(squareform(self._pairs))
-
-    def _best(self, cuts: Iterable[Tensor], chance: float = 0.0) -> Tensor:
-        scores = self.scores()
-        return max(cuts, key=lambda labels: separation(scores, labels, chance))
 
 
 def agglomerate(scores: Tensor, threshold: float = 0.0, count: int | None = None) -> Tensor:

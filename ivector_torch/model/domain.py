@@ -21,8 +21,8 @@ from ivector_torch.backend.scorer import Pairs, group_means, sides
 from ivector_torch.core.linalg import fitting, identity
 from ivector_torch.core.model import Model, Sizes, require, tensor
 from ivector_torch.core.spans import spans
-from ivector_torch.model.combiners import Combiner, FusedScores
-from ivector_torch.model.embedders import Embedder, Embeddings, PrecomputedEmbedder
+from ivector_torch.model.combiners import Combiner, FusedScores, WeightedSum
+from ivector_torch.model.embedders import Embeddings, PrecomputedEmbedder
 from ivector_torch.model.scoring import SpeakerModels, band_limit, enroll_speakers, marked_calibrated, score_trials
 from ivector_torch.model.views import Subsystem
 
@@ -38,36 +38,15 @@ _SHRINKAGE = 0.3  # of the domain's covariance, toward the one that it is compar
 _EDGE, _WIDE_EDGE = (-2.7, -2.0), (-3.4, -2.6)
 
 
-class Reweighted(Combiner):
-    """A weighted sum of another combiner's result and of the scores that it read."""
+class Reweighted(WeightedSum):
+    """A weighted sum of its one part's result, and of the scores that the part read."""
 
-    base: Combiner
-    weights: Tensor = tensor("V+1", trainable=True)
-    offset: Tensor = tensor("", trainable=True)
-
-    @property
-    def count(self) -> int:
-        return self.base.count
-
-    @property
-    def score_count(self) -> int:
-        return self.base.score_count
-
-    def fits(self, dimensions: list[int]) -> bool:
-        return self.base.fits(dimensions)
-
-    def measures(self, embedders: Sequence[Embedder]) -> list[Embedder]:
-        return self.base.measures(embedders)
-
-    def prepare(self, embeddings: Embeddings, groups: Tensor | None) -> Any:
-        return self.base.prepare(embeddings, groups)
+    def __post_init__(self) -> None:
+        require(len(self.parts) == 1 and len(self.weights) == 1 + self.score_count, "each term needs a weight")
 
     def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
-        terms = terms_of(self.base, scores, models, tests, pairs)
-        return sum((weight * term for weight, term in zip(self.weights, terms, strict=True)), self.offset)
-
-    def _sizes(self) -> Sizes:
-        return {"V": self.score_count}
+        terms = terms_of(self.parts[0], scores, models[0], tests[0], pairs)
+        return sum(map(torch.mul, self.weights, terms), self.offset)
 
 
 def terms_of(base: Combiner, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> list[Tensor]:

@@ -6,6 +6,7 @@ were chosen on the development trials of eight tasks.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -30,14 +31,14 @@ TOO_FEW = f"Too few people recur in the audio to learn from: that takes {_LEAST_
 _MOST_RECORDINGS = 2500  # all their pairs are scored
 _LARGEST_SHARE = 0.2  # of the recordings. A larger cluster is one voice, which must not stand for the domain
 _ONE_VOICE = 1.5  # the mean ratio within such a cluster
-_LEAST_DISTINCTNESS = 1.4  # where nobody recurs, it stayed under 1.2
+_LEAST_DISTINCTNESS = 1.4  # where nobody recurs, it stayed under 1.3
 _ENOUGH_VOICES = 20  # with fewer, the back ends move less
 _FOLDS = 3
 _FALSE_ACCEPTS = 0.01
 
 _FIRST_CENTRING, _CENTRING = 0.5, 0.75  # before any clusters are known, and after
 _CLUSTER_WITHIN, _CLUSTER_BETWEEN = 0.6, 0.3  # the clusters' shares of PLDA's covariances
-_CHANNEL_SHARE, _CHANNEL_MARGIN = 2.0, 1.6  # see `_tree`
+_CHANNEL_SHARE, _CHANNEL_MARGIN = 2.0, 1.6  # see `find_speakers`
 _PENALTY = 0.002  # on the views' weights
 _LIFTS, _COST_OF_CEILING = (0, 1, 2, 3, 5, 8), 0.02  # in Cllr
 _PULL, _CAUTION = 0.4, 0.35  # see `Voices`
@@ -88,7 +89,7 @@ def self_trained(system: IVectorSystem, former: IVectorSystem, new: Embeddings) 
     trials = _held_out_trials(clusters, lambda part: _trained_on(start, part))
     weighing = fit_calibration(trials.terms, trials.is_same, 0.5, _PENALTY)
     calibration = fit_calibration(sums := weighing(trials.terms)[:, None], trials.is_same, 0.5)  # undoes its timidity
-    combiner = Reweighted(adapted.combiner, calibration.weights * weighing.weights, calibration(weighing.offset))
+    combiner = Reweighted(calibration.weights * weighing.weights, calibration(weighing.offset), [adapted.combiner])
     adapted, ratios = _guarded(adapted.replace(combiner=combiner), clusters, trials, calibration(sums))
     adapted = confined(adapted, former, *clusters, _voices(adapted, clusters))
 
@@ -114,19 +115,25 @@ def self_calibrated(
 
 
 def find_speakers(system: IVectorSystem, new: Embeddings) -> Clusters | None:
-    """Cluster, learn from the clusters, and cluster again. None if they are few, or no clearer than by chance."""
+    """None if the clusters are few, or no clearer than by chance.
+
+    A few rooms or devices would make clearer clusters than the voices do. They show as directions in which the audio
+    varies far more than the model expects, and those are discounted. Clustering again after training gains nothing.
+    """
+
+    def without_channels(plda: PLDA, vectors: Tensor) -> PLDA:
+        plda = center(plda, vectors, _FIRST_CENTRING)
+        if is_near_cosine(plda):  # it expects nothing, and a network has learnt to ignore channels
+            return plda
+        by_chance = (1 + math.sqrt(len(plda.mean) / len(vectors))) ** 2  # the largest ratio in a sample of this size
+        return widen(plda, vectors, _CHANNEL_SHARE, 0.0, _CHANNEL_MARGIN * by_chance)
+
     if len(new) < _LEAST_RECORDINGS:
         return None
-    tree = _tree(_roughly_centred(system, new), new)
-    clusters = Clusters(new, _cut(tree))
-    if distinctness(tree.scores(), clusters.speakers) < _LEAST_DISTINCTNESS:
-        return None
-    clusters = Clusters(new, _cut(_tree(_trained_on(system, clusters), new)))
-    return clusters if clusters.voices >= _LEAST_VOICES else None
-
-
-def _cut(tree: Dendrogram) -> Tensor:
-    return tree.clearest_cut(_LEAST_VOICES // 2, _LARGEST_SHARE)
+    tree = Dendrogram(pair_scores(_with_each_plda(system, new, without_channels), new))
+    clusters = Clusters(new, tree.clearest_cut(_LEAST_VOICES // 2, _LARGEST_SHARE))
+    is_distinct = distinctness(tree.scores(), clusters.speakers) >= _LEAST_DISTINCTNESS
+    return clusters if is_distinct and clusters.voices >= _LEAST_VOICES else None
 
 
 def _starting_point(system: IVectorSystem, new: Embeddings) -> tuple[IVectorSystem, Embeddings]:
@@ -139,26 +146,9 @@ def _starting_point(system: IVectorSystem, new: Embeddings) -> tuple[IVectorSyst
     if system.calibrated and is_fused(system):  # its ratios tell a voice from a room, in any domain
         groups = agglomerate(pair_scores(start, sample), _ONE_VOICE)
     else:
-        groups = Dendrogram(pair_scores(_roughly_centred(start, sample), sample)).clearest_cut(_LEAST_VOICES)
+        centred = _with_each_plda(start, sample, partial(center, weight=_FIRST_CENTRING))
+        groups = Dendrogram(pair_scores(centred, sample)).clearest_cut(_LEAST_VOICES)
     return start, sample[groups.bincount()[groups] <= _LARGEST_SHARE * len(sample)]
-
-
-def _roughly_centred(system: IVectorSystem, new: Embeddings) -> IVectorSystem:
-    return _with_each_plda(system, new, lambda plda, vectors: center(plda, vectors, _FIRST_CENTRING))
-
-
-def _tree(system: IVectorSystem, new: Embeddings) -> Dendrogram:
-    """A few rooms or devices would make clearer clusters than the voices do. They show as directions in which the
-    audio varies far more than the model expects, and those are discounted.
-    """
-
-    def without_channels(plda: PLDA, vectors: Tensor) -> PLDA:
-        if is_near_cosine(plda):  # it expects nothing, and a network has learnt to ignore channels
-            return plda
-        by_chance = (1 + math.sqrt(len(plda.mean) / len(vectors))) ** 2  # the largest ratio in a sample of this size
-        return widen(plda, vectors, _CHANNEL_SHARE, 0.0, _CHANNEL_MARGIN * by_chance)
-
-    return Dendrogram(pair_scores(_with_each_plda(system, new, without_channels), new))
 
 
 def _trained_on(system: IVectorSystem, clusters: Clusters) -> IVectorSystem:

@@ -70,7 +70,8 @@ def test_a_second_adaptation_keeps_the_first_ones_answers_in_its_domain(trained_
     twice, first, old = adapted.adapt(speech(4, 50, 10, -1.5)[0]), shifted(2, 10, 2)[0], speech(3, 10, 2)[0]
     assert share_alike(twice, adapted, first, first) > 0.95
     assert share_alike(twice, trained_plda, old, old) > 0.95
-    assert curve_of(twice, *speech(5, 60, 6, -1.5)).cllr() < 0.2
+    before, after = (curve_of(system, *speech(5, 60, 6, -1.5)) for system in (adapted, twice))
+    assert after.cllr() < after.min_cllr() + 0.15 < before.cllr()
 
 
 def test_an_adapted_model_is_stored_whole_and_scores_pairs_as_it_scores_a_matrix(adapted, tmp_path, device):
