@@ -46,7 +46,7 @@ def choose_device(name: torch.device | str | int) -> torch.device:
     if name.startswith("cpu") or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", current))
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK") or current)
     if index >= torch.cuda.device_count():
         raise InputError(f"device={name}: needs CUDA device {index}, but this torch sees {torch.cuda.device_count()}")
     if _has_kernels_for(index):

@@ -249,7 +249,7 @@ class _Summaries:
 
     def of(self, shard: Shard, embedders: Sequence[Embedder], keep: bool) -> list[Any]:
         """With `keep`, new statistics are fit for training and are cached."""
-        cache, sums = self.run.cache, {}
+        cache, sums = self.run.cache, dict[str, Any]()
         names = [self.name("statistics", shard.key, embedder.summary_identity) for embedder in embedders]
         for name in set(names):
             if entry := cache.get(name):
