@@ -5,6 +5,7 @@ ivector-torch cluster data.eval=DATA num_speakers=12 out=DIR
 """
 
 from dataclasses import field
+from itertools import compress
 
 from ivector_torch.commands.job import JobOptions, open_job
 from ivector_torch.commands.outputs import SKIPPED, required
@@ -12,11 +13,12 @@ from ivector_torch.core.options import Count, option_set
 from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
 from ivector_torch.io.lists.table import listed
 from ivector_torch.model.extraction import speech_check_of
-from ivector_torch.model.scoring import cluster_recordings, require_clusterable
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_for
+from ivector_torch.training.archives import cluster_archive, require_clusterable
 
-UTT2SPK = "utt2spk"
+UTT2SPK, UNSURE = "utt2spk", "unsure.txt"
+_SURE_SECONDS = 1.0
 
 
 @option_set
@@ -28,24 +30,32 @@ class ClusterData(ReadingOptions):
 class Config(JobOptions):
     data: ClusterData = field(default_factory=ClusterData)
     num_speakers: Count | None = None  # how many groups to make. None: as many as the scores show
+    self_adapt: bool = True  # adapt the model to these recordings first, where enough people recur in them
 
 
 def run(config: Config) -> None:
     data = required(config.data.eval, "data.eval", "the recordings to group")
     with open_job(config) as job:
         system, corpus = job.system, read_corpus(data, config.data, labels=False, must_exist=False)
-        require_clusterable(system, len(corpus.utterances), config.num_speakers)
+        require_clusterable(len(corpus.utterances), config.num_speakers)
         dataset = Dataset.of("data.eval", corpus, job.run)
-        job.claim_results("cluster", (UTT2SPK, SKIPPED), dataset.key, config.num_speakers, reads=[data])
+        inputs = dataset.key, config.num_speakers, config.self_adapt
+        job.claim_results("cluster", (UTT2SPK, UNSURE, SKIPPED), *inputs, reads=[data])
         (embedded,) = embed_for([system], dataset, speech_check_of(system))
         if not embedded.utterances:
             dataset.require_all_usable()
         if not job.leads:
             return
         with job.console.stage("clustering"):
-            speakers = cluster_recordings(system, embedded.embeddings, config.num_speakers)
+            speakers, notes = cluster_archive(system, embedded.embeddings, config.num_speakers, config.self_adapt)
+        job.console.say(*notes)
         count = int(speakers.max()) + 1
-        pairs = zip(embedded.utterances, speakers.tolist(), strict=True)
-        lines = [f"{listed(utterance.id)} speaker{number + 1:0{len(str(count))}}\n" for utterance, number in pairs]
+        ids = [listed(utterance.id) for utterance in embedded.utterances]
+        pairs = zip(ids, speakers.tolist(), strict=True)
+        lines = [f"{name} speaker{number + 1:0{len(str(count))}}\n" for name, number in pairs]
         job.out.stage(UTT2SPK).write_text("".join(lines), "utf-8")
+        if short := list(compress(ids, (embedded.embeddings.speech_seconds < _SURE_SECONDS).tolist())):
+            job.out.stage(UNSURE).write_text("".join(f"{name}\n" for name in short), "utf-8")
+            cause = f"{len(short):,} recordings hold less than {_SURE_SECONDS:g} s of speech"
+            job.console.say(f"{cause}, so their groups are unsure. {job.out.path / UNSURE} lists them.")
         job.finish(dataset, f"{count:,} speakers of {len(lines):,} recordings to {job.out.path / UTT2SPK}")

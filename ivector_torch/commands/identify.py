@@ -33,6 +33,7 @@ class Config(QuestionOptions, JobOptions):
     test: str | None = None  # a recording, or many: a folder, a Kaldi directory, a manifest or embeddings
     top: Count = 5  # how many of the likeliest speakers to list for one recording
     unknown_prior: Fraction = 0.5  # the probability, before listening, that the speaker is none of the enrolled
+    self_adapt: bool = True  # adapt the model to many recordings first, where enough people recur in them
     data: ReadingOptions = field(default_factory=ReadingOptions)
 
 
@@ -82,7 +83,7 @@ def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None
         if not len(speakers := Speakers.load(known, job.system)):
             raise InputError(f"{known}: holds no speakers")
         dataset = Dataset.of("test", corpus, job.run)
-        inputs = file_checksum(known), dataset.key, config.unknown_prior
+        inputs = file_checksum(known), dataset.key, config.unknown_prior, config.self_adapt
         job.claim_results("identify", [IDENTIFIED], *inputs, reads=[known, config.test_path])
         usable = _rows(job, speakers, dataset, config, reading) if dataset.entries else {}
         if not job.leads:
@@ -100,11 +101,15 @@ def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None
 
 def _rows(job: Job, speakers: Speakers, dataset: Dataset, config: Config, reading: ReadingOptions) -> dict[str, Row]:
     """Of the usable recordings, by id."""
+    from ivector_torch.training.archives import identify_archive  # One recording need not wait for this import.
+
     embedded, flags = job.embed_and_check(dataset)
-    if not len(tests := embedded.embeddings):
+    if not (len(tests := embedded.embeddings) and job.leads):
         return {}
-    answers, rows = speakers.identify_each(tests, 1, config.unknown_prior), {}
-    cautions = weak_evidence(speakers.system, tests, [answer.ranking[0].score for answer in answers])
+    with job.console.stage("identifying"):
+        answers, system, adapting = identify_archive(speakers, tests, config.unknown_prior, config.self_adapt)
+    job.console.say(*adapting)
+    cautions, rows = weak_evidence(system, tests, [answer.ranking[0].score for answer in answers]), {}
     for utterance, answer, seconds, has_several, caution in zip(
         embedded.utterances, answers, tests.speech_seconds.tolist(), flags, cautions, strict=True
     ):

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from ivector_torch.backend.scorer import number_speakers
+from ivector_torch.backend.scorer import group_means, number_speakers
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.linalg import entry_points
 from ivector_torch.core.spans import spans
@@ -22,6 +23,7 @@ from ivector_torch.model.scoring import SpeakerModels, score_one
 from ivector_torch.model.system import IVectorSystem
 
 _SAME_CONTENT = 0.02  # the distance between two vectors over their length. Separate takes lie ten times further apart
+_RIVAL_ODDS = 3.0  # the log odds against one person being two groups of an archive, as on two microphones
 _BLOCK_SCORES = 2**21  # of enrolment utterances against tests, at a time
 
 
@@ -99,9 +101,7 @@ class Speakers:
         """Add many recordings' embeddings, each to the speaker of that name. A repeat replaces what it repeats."""
         if len(names) != len(embeddings) or not all(isinstance(name, str) and name for name in names):
             raise InputError(f"each of the {len(embeddings)} utterances needs a speaker's name, as text")
-        if silent := [
-            repr(name) for name in compress(names, (embeddings.is_empty | (embeddings.speech_seconds == 0)).tolist())
-        ]:
+        if silent := [repr(name) for name in compress(names, (embeddings.is_empty | embeddings.is_empty).tolist())]:
             raise InputError(f"there is no speech to enrol for {first_few(silent)}")
         with self._changing:
             if (before := self._enrolments).owners:
@@ -146,9 +146,13 @@ class Speakers:
         return self.identify_each(test, top, unknown_prior)[0]
 
     @torch.no_grad()
-    def identify_each(self, tests: Embeddings, top: int = 5, unknown_prior: float = 0.5) -> list[Identification]:
+    def identify_each(
+        self, tests: Embeddings, top: int = 5, unknown_prior: float = 0.5, voices: Tensor | None = None
+    ) -> list[Identification]:
         """For many tests at once. The enrolled speakers share the rest of the prior.
 
+        `voices` [N] groups the tests by speaker, as `cluster` does. An enrolled person is most likely only one of the
+        groups, so the scores of the others fall by as much as theirs trail the best one's, up to a limit.
         A system that is not calibrated ranks them, and names nobody.
         """
         if not ((enrolments := self._enrolments).owners and top >= 1 and 0 <= unknown_prior < 1):
@@ -168,9 +172,13 @@ class Speakers:
                 return Identification(None, ranking, None)
             return Identification(ranking[0].name if best[0] >= unknown else None, ranking, math.exp(unknown - total))
 
+        rows = max(1, _BLOCK_SCORES // len(enrolments.owners))
+        blocks: Iterable[Tensor] = (self.system.score(models, tests[block]).T for block in spans(len(tests), rows))
+        if voices is not None:
+            means = group_means(scores := torch.cat(list(blocks)), voices := voices.to(self.system.device))[0]
+            blocks = [scores - (means.amax(0) - means).clamp_max(_RIVAL_ODDS)[voices]]
         answers: list[Identification] = []
-        for block in spans(len(tests), max(1, _BLOCK_SCORES // len(enrolments.owners))):
-            scores = self.system.score(models, tests[block]).T.double()  # [tests, speakers]
+        for scores in (block.double() for block in blocks):  # [tests, speakers]
             best, positions = scores.topk(min(top, len(names)))
             totals = torch.logaddexp(scores.logsumexp(1), scores.new_tensor(unknown))
             answers += map(answer, best.tolist(), positions.tolist(), totals.tolist())

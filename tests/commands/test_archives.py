@@ -10,14 +10,16 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import command_module, run_with
+from helpers import command_module, run_with, speaker_vectors
 
-from ivector_torch import InputError, Speakers
+from ivector_torch import InputError, IVectorSystem, Speakers
 from ivector_torch.backend.clustering import Dendrogram, agglomerate, separation
 from ivector_torch.commands import cli
 from ivector_torch.io.lists.table import as_text
 from ivector_torch.model import scoring
 from ivector_torch.model.scoring import marked_calibrated
+from ivector_torch.runs.dataset import Dataset
+from ivector_torch.training.archives import best_cut, identify_archive
 
 NAMES = ["=1+1", "007", 'Zoë; "Z", 王']
 
@@ -156,12 +158,24 @@ def test_the_best_cut_follows_a_shift_of_all_scores(shift, monkeypatch):
     monkeypatch.setattr("ivector_torch.backend.clustering._BLOCK_COLUMNS", 4)
     speakers = torch.tensor([0, 0, 1, 0, 2, 1, 1, 3, 3, 0])
     scores = (3 * (speakers[:, None] == speakers) - 1 + shift + 0.3 * torch.randn(10, 10)).triu(1)
-    assert Dendrogram(scores).best_cut([0.5, 1.5, 2.5, 3.5]).equal(speakers)
+    assert best_cut(Dendrogram(scores)).equal(speakers)
     full, labels, margins = (scores + scores.T).double().numpy(), speakers.numpy(), []
     for item in np.flatnonzero(labels != 2):
         means = {label: full[item, (labels == label) & (np.arange(10) != item)].mean() for label in range(4)}
         margins.append(means.pop(labels[item]) - max(means.values()))
     assert separation(scores + scores.T, speakers) == pytest.approx(sum(margins) / 10, rel=1e-5)
+
+
+def test_people_who_occur_once_stay_apart_though_some_pairs_are_likely(shifted):
+    system, vectors = shifted[0], speaker_vectors(60, 1, 32, spread=1.5)[0].float() + 0.6
+    assert agglomerate(system.compare(vectors, vectors), 3.5).max() < 55
+    assert system.cluster(vectors, self_adapt=False).max() >= 57
+
+
+def test_two_speakers_with_weak_evidence_are_two_groups():
+    speakers = torch.arange(30) % 2
+    scores = (2.2 * (speakers[:, None] == speakers) - 1.8 + 0.5 * torch.randn(30, 30)).triu(1)
+    assert agglomerate(scores, 0.5).max() > 2 and best_cut(Dendrogram(scores)).equal(speakers)
 
 
 def test_ties_do_not_change_the_number_of_clusters():
@@ -186,7 +200,7 @@ def test_cluster_groups_recordings_by_speaker(system, recordings, run, tmp_path,
         run("cluster", f"data.eval={audio}/broken.wav", f"out={tmp_path}/none")
 
     tree = Dendrogram(system.compare(recordings[:12], recordings[:12]))
-    assert system.cluster(recordings[:12]).equal(tree.best_cut(scoring._THRESHOLDS))
+    assert system.cluster(recordings[:12]).equal(best_cut(tree))
     assert system.cluster(system.embed(recordings[:8]), 2).tolist() == [0, 0, 0, 0, 1, 1, 1, 1]
     for call, message in [
         (lambda: system.cluster(["absent.wav"] * 20_001), "at most 20,000"),
@@ -196,3 +210,78 @@ def test_cluster_groups_recordings_by_speaker(system, recordings, run, tmp_path,
     ]:
         with pytest.raises(InputError, match=message):
             call()
+
+
+def test_short_clips_are_listed_as_unsure_and_each_file_is_read_once(recordings, run, tmp_path, monkeypatch):
+    (audio := tmp_path / "audio").mkdir()
+    for number, path in enumerate(recordings[:4]):
+        soundfile.write(
+            audio / f"{number}.wav", soundfile.read(path)[0][slice(4000, 11000) if number == 2 else slice(None)], 8000
+        )
+    decoded, decode = [], Dataset.decode
+    monkeypatch.setattr(Dataset, "decode", lambda self, item: decoded.append(item.id) or decode(self, item))
+    printed = run("cluster", f"data.eval={audio}", f"out={tmp_path}")
+    assert "Too few people recur" in printed and "unsure" in printed and len(decoded) == 4
+    assert (tmp_path / "unsure.txt").read_text() == "2.wav\n"
+
+
+@pytest.fixture(scope="module")
+def shifted():
+    """A model for synthetic vectors, and six each of 40 people in a domain where strangers look alike to it."""
+    torch.manual_seed(0)
+    system = IVectorSystem.fit(*speaker_vectors(150, 4, 32, spread=1.5))
+    vectors, speakers = speaker_vectors(40, 6, 32, spread=1.5)
+    return system, (vectors + 1).float(), speakers
+
+
+def test_identify_adapts_to_the_archive_and_says_so(shifted, tmp_path, monkeypatch, capsys):
+    system, vectors, owners = shifted
+    monkeypatch.chdir(tmp_path)
+    system.save("model")
+    speakers = Speakers(system)
+    speakers.add([f"person{number}" for number in range(10)], system.embeddings(vectors[:60:6]))
+    speakers.save("known")
+    rows = [row for row in range(240) if row % 6]
+    np.savez("archive.npz", ids=[f"take{row}" for row in rows], vectors=vectors[rows].numpy())
+
+    def shares(*keys):
+        run_with("identify", "model=model", "speakers=known", "test=archive.npz", "out=out", "overwrite=true", *keys)
+        named = [row["speaker"] for row in rows_of("out/identified.csv").values()]
+        right = [name == f"person{owners[row]}" for name, row in zip(named[:50], rows, strict=False)]
+        return np.mean(right), np.mean([bool(name) for name in named[50:]]), capsys.readouterr().out
+
+    (known, strangers, printed), (_, unadapted, silent) = shares(), shares("self_adapt=false")
+    assert known >= 0.9 and strangers <= 0.03 and unadapted > 0.15
+    assert "adapted the model" in printed and "adapted" not in silent
+
+
+def test_cluster_adapts_to_the_archive(shifted):
+    system, vectors, speakers = shifted
+
+    def wrong_pairs(groups):
+        return int(((groups[:, None] == groups) != (speakers[:, None] == speakers)).sum())
+
+    assert wrong_pairs(system.cluster(vectors)) <= min(60, wrong_pairs(system.cluster(vectors, self_adapt=False)))
+    assert wrong_pairs(marked_calibrated(system, False).cluster(vectors)) <= 60  # Adapting calibrates it.
+
+
+@pytest.mark.parametrize(("people", "each"), [(100, 1), (4, 6), (1, 70)], ids=["nobody recurs", "small", "one voice"])
+def test_an_archive_with_nothing_to_learn_from_gets_the_unadapted_answers(people, each, shifted):
+    system, archive = shifted[0], speaker_vectors(people, each, 32, spread=1.5)[0].float()
+    speakers = Speakers(system)
+    speakers.enroll("a", archive[0])
+    answers, used, (note,) = identify_archive(speakers, embeddings := system.embeddings(archive), 0.5, True)
+    assert answers == speakers.identify_each(embeddings, 1) and used is system and "Too few" in note
+    assert system.cluster(archive).equal(system.cluster(archive, self_adapt=False))
+
+
+def test_an_enrolled_person_is_most_likely_one_group_of_an_archive(shifted):
+    system, vectors, _ = shifted
+    speakers, tests = Speakers(system), system.embeddings(vectors[1:12])
+    speakers.enroll("a", vectors[0])
+    alone, grouped = (
+        torch.tensor([answer.ranking[0].score for answer in speakers.identify_each(tests, voices=voices)])
+        for voices in (None, torch.tensor([0] * 5 + [1] * 6))
+    )
+    penalty = min(3, float(alone[:5].mean() - alone[5:].mean()))
+    assert penalty > 0 and (alone - grouped).tolist() == pytest.approx([0] * 5 + [penalty] * 6, abs=1e-4)
