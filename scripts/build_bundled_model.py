@@ -2,6 +2,8 @@
 
     python scripts/build_bundled_model.py LibriSpeech speechocean762 speech_commands_v0.02 OUT [KEY=VALUE ...]
 
+With --keep-extractors it trains only the back ends, the fusion and the ceiling, so enrolled speakers stay valid.
+
 LibriSpeech must hold its dev and test sets and train-clean-100. bundled_speakers.yaml lists the speakers, and how many
 utterances of each are used. The keys are those of `train`. To bundle the result, put OUT in the place of
 ivector_torch/bundled. Its training audio was cropped and encoded at a low rate, so yours gives a similar model, not the
@@ -73,27 +75,27 @@ def files_by_speaker(corpus: str, root: Path) -> dict[str, list[Path]]:
         "speechocean762": ("WAVE/SPEAKER*/*.WAV", lambda path: path.parent.name.removeprefix("SPEAKER")),
         "commands": ("*/*_nohash_*.wav", lambda path: path.name.partition("_")[0]),
     }[corpus]
-    found = defaultdict(list)
+    files = defaultdict(list)
     for path in sorted(root.glob(pattern)):
-        found[speaker_of(path)].append(path)
-    return found
+        files[speaker_of(path)].append(path)
+    return files
 
 
 def utterances(corpus: str, root: Path, counts: dict[str, int]) -> Iterator[tuple[Path, list[Path]]]:
     """Each one's place as speaker/session/name, and its files. They are spread evenly over all that a speaker has."""
-    found, size = files_by_speaker(corpus, root), WORDS_EACH if corpus == "commands" else 1
-    if missing := [speaker for speaker in counts if len(found[speaker]) < size]:
+    by_speaker, size = files_by_speaker(corpus, root), WORDS_EACH if corpus == "commands" else 1
+    if missing := [speaker for speaker in counts if len(by_speaker[speaker]) < size]:
         raise InputError(f"{root}: has too little of {len(missing)} speakers of {corpus}: {first_few(missing)}")
     for speaker, count in counts.items():
-        own, count = found[speaker], min(count, len(found[speaker]) // size)
-        chosen = [own[index * len(own) // (count * size)] for index in range(count * size)]
+        spoken, count = by_speaker[speaker], min(count, len(by_speaker[speaker]) // size)
+        chosen = [spoken[index * len(spoken) // (count * size)] for index in range(count * size)]
         for number in range(count):
             files = chosen[number * size : (number + 1) * size]
             session = files[0].parent.name if corpus == "librispeech" else "sitting"
             yield Path(f"{corpus}-{speaker}", session, f"{number}.wav"), files
 
 
-def build(roots: dict[str, Path], speakers: Path, out: Path, options: dict[str, object]) -> None:
+def build(roots: dict[str, Path], speakers: Path, out: Path, options: dict[str, object], keep: bool) -> None:
     counts = yaml.safe_load(speakers.read_text("utf-8"))
     models.require_replaceable(out)
     listed = list(itertools.chain(*(utterances(corpus, root, counts[corpus]) for corpus, root in roots.items())))
@@ -102,7 +104,10 @@ def build(roots: dict[str, Path], speakers: Path, out: Path, options: dict[str, 
             (path := folder / place).parent.mkdir(parents=True, exist_ok=True)
             parts = [soundfile.read(file, dtype="int16") for file in files]
             soundfile.write(path, np.concatenate([samples for samples, _ in parts]), parts[0][1])
-        system = IVectorSystem.fit(folder, options=OPTIONS | options, verbose=True)
+        if keep:
+            system = IVectorSystem.load().refit(folder, options=options, verbose=True)
+        else:
+            system = IVectorSystem.fit(folder, options=OPTIONS | options, verbose=True)
     system.info["credit"] = CREDIT
     save_compact(out, system)
     if (size := sum(file.stat().st_size for file in out.iterdir())) > MOST_BYTES:
@@ -117,10 +122,12 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--speakers", type=Path, default=SPEAKERS, help="another list like bundled_speakers.yaml")
+    parser.add_argument("--keep-extractors", action="store_true", help="those of the present bundled model")
     arguments = parser.parse_args()
+    roots = {name: getattr(arguments, name) for name in corpora}
     options = {key: yaml.safe_load(value) for key, _, value in (text.partition("=") for text in arguments.keys)}
     try:
-        build({name: getattr(arguments, name) for name in corpora}, arguments.speakers, arguments.out, options)
+        build(roots, arguments.speakers, arguments.out, options, arguments.keep_extractors)
     except (InputError, OSError, soundfile.LibsndfileError) as error:
         sys.exit(f"error: {error}")
 

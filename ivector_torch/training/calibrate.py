@@ -12,6 +12,7 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.trials import Label
 from ivector_torch.evaluation import DetectionCurve
 from ivector_torch.evaluation.summary import linked_speakers, require_both_kinds
+from ivector_torch.model.combiners import Combiner, WeightedSum
 from ivector_torch.model.scoring import has_unknown_band, recalibrated, with_known_bands
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.training.scoring import TrialSet
@@ -48,13 +49,23 @@ def calibrate(system: IVectorSystem, tests: TrialSet, prior: float) -> IVectorSy
     # On a band that the system had not seen, its own calibration is nothing to hold on to.
     was_unknown, is_unknown = has_unknown_band(system, corpus.embeddings), has_unknown_band(known, corpus.embeddings)
     is_trusted = system.calibrated and was_unknown.equal(is_unknown)
-    scores = tests.scores_of(known.replace(ceiling=None), corpus)  # the ceiling comes after any calibration
     if tests.dataset.problems:
         console.say(f"{len(tests.dataset.problems):,} recordings hold no speech, and their trials are left out.")
     enroll, test = tests.protocol.speaker_numbers() or linked_speakers(trials)
     speakers = np.stack([enroll[trials.enroll.codes], test[trials.test.codes]], 1)[trials.bona_fide]
-    labelled = LabelledScores(scores[trials.bona_fide], is_target, speakers)
-    change = recalibrate(labelled.at(~tests.lacks_speech(corpus)[trials.bona_fide]), prior, is_trusted)
+    has_speech = ~tests.lacks_speech(corpus)[trials.bona_fide]
+
+    def scored_by(combiner: Combiner) -> LabelledScores:
+        unguarded = known.replace(combiner=combiner, ceiling=None)  # the ceiling comes after any calibration
+        return LabelledScores(tests.scores_of(unguarded, corpus)[trials.bona_fide], is_target, speakers).at(has_speech)
+
+    if not system.calibrated and isinstance(total := system.combiner, WeightedSum) and len(total.parts) > 1:
+        # Systems that were put side by side, as a network is beside i-vectors, first get their weights.
+        alone = [scored_by(total.replace(weights=row)) for row in torch.eye(len(total.parts)).to(total.weights)]
+        columns = torch.from_numpy(np.stack([part.scores for part in alone], 1))
+        fused = fit_calibration(columns, torch.from_numpy(alone[0].is_target), prior)
+        known = known.replace(combiner=total.replace(weights=fused.weights.clamp_min(0).to(total.weights)))
+    change = recalibrate(scored_by(known.combiner), prior, is_trusted)
     if (change.scale, change.offset) == (1, 0):
         console.say(f"These {change.speakers} speakers do not show that another calibration is better, so it stays.")
     else:
