@@ -42,7 +42,7 @@ _TRUSTED_SPEAKERS = 20  # With fewer, the ratios shrink. This was chosen on synt
 
 # Fusions of format 2 have no ceiling after them, and cautions of their own. Ratios move toward no evidence with a
 # channel's distance from the clean one, and no score exceeds the mean of the robust ones by so many deviations.
-_FAMILIAR_SHARE, _FAMILIARITY_POWER, _LARGEST_EXCESS = 0.9, 4, 0.75
+_FAMILIARITY_POWER, _LARGEST_EXCESS = 4, 0.75
 
 
 class ChannelTraits(Model):
@@ -69,18 +69,13 @@ class ChannelTraits(Model):
         seconds = seconds.where(~seconds.isnan(), usual_seconds).clamp(*_SECONDS)
         duration = (seconds.log() - _LOG_SECONDS_MEAN) / _LOG_SECONDS_DEVIATION
         is_narrow = (bands <= narrow_hz) | (pad(coordinates, (0, 1), value=1) @ self.narrowness > 0.5)
+        # The coordinates of narrow-band audio mostly describe what fills its empty band, which differs on every line.
+        # Distortion that fills the band is a channel like any other.
+        coordinates = coordinates * ~(is_narrow if familiar else is_narrow & ~(bands > narrow_hz))[:, None]
         familiarity = torch.ones_like(duration)
         if familiar:
-            coordinates = coordinates * ~is_narrow[:, None]
             familiarity = (familiar[0] / coordinates.norm(dim=1).maximum(familiar[0])) ** _FAMILIARITY_POWER
         return torch.cat([torch.stack([familiarity, duration, is_narrow], 1), coordinates], 1)
-
-    def familiar_with(self, vectors: Tensor, conditions: Tensor) -> "ChannelTraits":
-        """With the familiar distance raised to that of these recordings, if it is less."""
-        distances = self(vectors, conditions)[:, 3:].norm(dim=1)
-        return self.replace(
-            limits=torch.cat([self.limits[:2], self.limits[2:].maximum(distances.quantile(_FAMILIAR_SHARE))])
-        )
 
     def of_pairs(self, enroll: Tensor, test: Tensor) -> Tensor:
         """The network's inputs [T, F] from the traits of the two sides. Swapping the sides changes nothing."""

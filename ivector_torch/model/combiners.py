@@ -114,7 +114,7 @@ class FusedScores(Combiner):
 
     fusion: Fusion
     subsystems: int
-    # After adapting: for wide-band and for narrow-band trials, the weights of `terms` and an offset
+    # In adapted models of format 2: for wide-band and narrow-band trials, weights of the ratio, its scores and 1
     domain_weights: Tensor | None = tensor("2, V+2", default=None)
 
     @property
@@ -129,20 +129,15 @@ class FusedScores(Combiner):
         return group_means(self.fusion.traits(torch.cat(embeddings.items, 1), embeddings.conditions), groups)[0]
 
     def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
-        terms = self.terms(scores, models, tests, pairs)
-        if self.domain_weights is None:
-            return terms[..., 0].contiguous()
-        wide, narrow = (terms @ self.domain_weights[:, :-1].T + self.domain_weights[:, -1]).unbind(-1)
-        familiarity = torch.minimum(*sides(models[:, FAMILIARITY], tests[:, FAMILIARITY], pairs))
-        return terms[..., 0].lerp(narrow.where(self.is_narrow(models, tests, pairs), wide), familiarity)
-
-    def terms(self, scores: Iterator[Tensor], models: Tensor, tests: Tensor, pairs: Pairs) -> Tensor:
-        """[..., V + 1]: the fusion's ratio, and then the scores that it is made of."""
         raw = torch.stack([column.to(self.fusion.output) for column in islice(scores, self.score_count)], -1)
-        return torch.cat([self.fusion(raw, models, tests, pairs)[..., None], raw], -1)
-
-    def is_narrow(self, models: Tensor, tests: Tensor, pairs: Pairs) -> Tensor:
-        return torch.maximum(*sides(models[:, IS_NARROW], tests[:, IS_NARROW], pairs)) > 0
+        ratios = self.fusion(raw, models, tests, pairs)
+        if self.domain_weights is None:
+            return ratios
+        terms = torch.cat([ratios[..., None], raw], -1)
+        wide, narrow = (terms @ self.domain_weights[:, :-1].T + self.domain_weights[:, -1]).unbind(-1)
+        is_narrow = torch.maximum(*sides(models[:, IS_NARROW], tests[:, IS_NARROW], pairs)) > 0
+        familiarity = torch.minimum(*sides(models[:, FAMILIARITY], tests[:, FAMILIARITY], pairs))
+        return ratios.lerp(narrow.where(is_narrow, wide), familiarity)
 
     def _sizes(self) -> Sizes:
         return {"V": self.score_count}

@@ -270,10 +270,3 @@ def _with_reliance(recipe: Recipe, source: Dataset, embedders: Sequence[Embedder
         reason = "the speakers are too few to show that anything beats the cosine"
     console.say(f"backend.reliance={chosen:g}: {reason}.")
     return dataclasses.replace(recipe, backend=dataclasses.replace(options, reliance=chosen))
-
-
-def with_source_rank(recipe: Recipe, system: IVectorSystem) -> Recipe:
-    """The recipe of an imported model lacks the rank, which `directions_to_read` needs."""
-    if recipe.tv.rank or system.subspace is None:
-        return recipe
-    return dataclasses.replace(recipe, tv=dataclasses.replace(recipe.tv, rank=system.subspace.rank))

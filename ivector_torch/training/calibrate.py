@@ -13,6 +13,7 @@ from ivector_torch.core.trials import Label
 from ivector_torch.evaluation import DetectionCurve
 from ivector_torch.evaluation.summary import linked_speakers, require_both_kinds
 from ivector_torch.model.combiners import Combiner, WeightedSum
+from ivector_torch.model.domain import suited_to
 from ivector_torch.model.scoring import has_unknown_band, recalibrated, with_known_bands
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.training.scoring import TrialSet
@@ -45,6 +46,7 @@ def calibrate(system: IVectorSystem, tests: TrialSet, prior: float) -> IVectorSy
     trials, console = tests.protocol.trials, tests.dataset.run.console
     is_target = require_both_kinds(trials) == Label.TARGET
     (corpus,) = tests.embed([system])
+    system = suited_to(system, corpus.embeddings)  # outside an adapted system's domain, its calibration does not apply
     known = with_known_bands(system.replace(pools_enrolments=True), corpus.embeddings.bands)
     # On a band that the system had not seen, its own calibration is nothing to hold on to.
     was_unknown, is_unknown = has_unknown_band(system, corpus.embeddings), has_unknown_band(known, corpus.embeddings)
@@ -76,6 +78,7 @@ def calibrate(system: IVectorSystem, tests: TrialSet, prior: float) -> IVectorSy
         console.say("There are too few speakers to hold any out, so the calibration is untested. It takes four.")
     result = recalibrated(known, change.scale, change.offset)
     result.info["calibration"] = change._asdict()
+    result.info.pop("threshold", None)  # it was of the old scale
     return result
 
 
