@@ -3,11 +3,11 @@
 fusion: false
 augmentation: 0
 speech_detector: energy
-calibration_folds: 2
-frontend: # On the development trials these frames did as well as 25 ms every 10 ms with two orders of deltas.
+calibration_folds: 1
+frontend: # A third of the audio is skipped. On the development trials, a frame every 16 ms made a twentieth fewer errors.
   frame_ms: 16
-  hop_ms: 16
-  hangover: 6
+  hop_ms: 24
+  hangover: 4
   deltas: 1
   delta_window: 1
 ubm:
