@@ -1,7 +1,6 @@
 """Agglomerative clustering of anything that has a score for each pair."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,7 +13,6 @@ from ivector_torch.core.spans import spans
 _BLOCK_COLUMNS = 1024
 _COUNTS_TRIED = 60
 _NEARLY = 0.04  # as a share. Two people in one cluster do more harm than one person in two
-_NEAREST_BY_CHANCE = 0.9  # how far a nearest neighbour stands out, in standard deviations of the scores
 _LEAST_CHANCE = 0.1  # of a separation, in standard deviations of the scores
 
 
@@ -45,11 +43,6 @@ class Dendrogram:
             return torch.zeros(self.size, dtype=torch.long)
         merges = int((self._merge_scores >= threshold).sum()) if count is None else self.size - count
         return number_speakers(hierarchy.fcluster(self._tree, merges, "distance").tolist())
-
-    def best_cut(self, thresholds: Sequence[float]) -> Tensor:
-        """Of the cuts at some rising `thresholds`, the first whose clusters stand furthest apart."""
-        scores, chance = self.scores(), _NEAREST_BY_CHANCE * float(self._pairs.std()) if self.size > 1 else 0.0
-        return max(map(self.cut, thresholds), key=lambda labels: separation(scores, labels, chance))
 
     def clearest_cut(self, least: int, largest_share: float = 1.0) -> Tensor:
         """Of the cuts into `least` or more clusters, the finest that stands nearly as far apart as any.

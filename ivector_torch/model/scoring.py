@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ivector_torch.backend.calibration import NO_EVIDENCE
-from ivector_torch.backend.clustering import Dendrogram
 from ivector_torch.backend.scorer import Pairs, group_means, sides
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.spans import spans
@@ -21,11 +20,7 @@ from ivector_torch.model.views import Prepared
 if TYPE_CHECKING:
     from ivector_torch.model.system import IVectorSystem
 
-MOST_RECORDINGS = 20_000  # Their pairs take 20 bytes each, which is 4 GB.
 _BLOCK_ROWS = 256
-# Log-likelihood ratios at which merging may stop. In a new domain all ratios shift, so no single one serves: on the
-# development sets, the best lay between 0.5 for telephone speech and 3.5 for spoken commands.
-_THRESHOLDS = (0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5)
 
 
 class SpeakerModels(NamedTuple):
@@ -131,29 +126,6 @@ def band_limit(system: "IVectorSystem") -> float:
         return system.least_known_band
     edges = [frontend.highest_frequency for frontend in analyzer_of(system).frontends] or [system.sample_rate / 2]
     return band.least_known_band(torch.tensor([max(edges)]))
-
-
-def require_clusterable(system: "IVectorSystem", recordings: int, num_speakers: int | None) -> None:
-    """It needs no audio, so it can refuse before the work."""
-    if not recordings:
-        raise InputError("clustering needs at least one recording")
-    if recordings > MOST_RECORDINGS:
-        raise InputError(
-            f"clustering scores every pair, so it takes at most {MOST_RECORDINGS:,} recordings, not {recordings:,}. "
-            "Cluster a part, enrol its clusters, and identify the rest"
-        )
-    if num_speakers is None and not system.calibrated:
-        raise InputError("this model's scores are not calibrated, so clustering needs num_speakers")
-    if num_speakers is not None and num_speakers not in range(1, recordings + 1):
-        raise InputError(f"num_speakers={num_speakers}: must be from 1 to the {recordings:,} usable recordings")
-
-
-@torch.no_grad()
-def cluster_recordings(system: "IVectorSystem", embeddings: Embeddings, num_speakers: int | None = None) -> Tensor:
-    """Each recording's speaker [N], from 0, on the CPU."""
-    require_clusterable(system, len(embeddings), num_speakers)
-    tree = Dendrogram(pair_scores(system, embeddings))
-    return tree.cut(count=num_speakers) if num_speakers else tree.best_cut(_THRESHOLDS)
 
 
 def pair_scores(system: "IVectorSystem", embeddings: Embeddings) -> Tensor:

@@ -361,11 +361,16 @@ class IVectorSystem(Model):
         num_speakers: int | None = None,
         sample_rate: int | None = None,
         channel: int | None = None,
+        self_adapt: bool = True,
     ) -> Tensor:
-        """Group recordings, or vectors from `embed`, by speaker. Each gets its speaker's number [N], from 0."""
-        listed = as_recordings(self, audio, channel is not None)
-        scoring.require_clusterable(self, len(listed), num_speakers)
-        return scoring.cluster_recordings(self, self.embeddings(listed, sample_rate, channel), num_speakers)
+        """Group recordings, or vectors from `embed`, by speaker. Each gets its speaker's number [N], from 0.
+
+        With `self_adapt`, a copy of the system first adapts to them, where enough people recur.
+        """
+        from ivector_torch.training.archives import cluster_archive, require_clusterable
+
+        require_clusterable(len(listed := as_recordings(self, audio, channel is not None)), num_speakers)
+        return cluster_archive(self, self.embeddings(listed, sample_rate, channel), num_speakers, self_adapt)[0]
 
     def diarize(
         self,
