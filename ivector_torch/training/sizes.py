@@ -19,9 +19,10 @@ _NARROW_SHARE = 0.25  # fewer narrow-band recordings than this are strays, which
 _COPIES, _COPIED_UTTERANCES = (1.5, 3.0), 5000  # Each utterance gets copies in this range, for about so many in all.
 _PLENTIFUL_ROWS = 80  # utterances and copies, for each dimension of T
 _FRAMES_PER_SECOND = 100  # as the UBM's options count them
-# The shares of a single system's sizes that a fused view has, and of those that a small view has.
+_SPARSE_HOP_SECONDS = 0.02  # With fewer frames than this gives, a lower rank did as well on the development trials.
+# Fused views have this share of the Gaussians, and sparse frames this of the rank. A small view has both shares again.
 _SMALL_COMPONENTS, _SMALL_RANK = 0.5, 0.7
-_LEAST_REDUCED = 64, 50  # A fused view's Gaussians and rank are not reduced below these, where they cost little.
+_LEAST_REDUCED = 64, 50  # The first reduction stops at these sizes, which cost little.
 
 
 def with_audio_choices(recipe: Recipe, source: Dataset) -> Recipe:
@@ -82,7 +83,7 @@ def with_sizes(recipe: Recipe, source: Dataset, frontends: Sequence[BaseFrontend
     if recipe.fusion and not recipe.ubm.components:
         components = max(min(components, _LEAST_REDUCED[0]), math.ceil(_SMALL_COMPONENTS * components))
     rank = recipe.tv.rank_for(len(source.entries) // halves, components * min(f.dimension for f in frontends))
-    if recipe.fusion and not recipe.tv.rank:
+    if frontends[0].hop_seconds > _SPARSE_HOP_SECONDS and not recipe.tv.rank:
         rank = max(min(rank, _LEAST_REDUCED[1]), math.ceil(_SMALL_RANK * rank))
     is_plentiful = has_rows_to_spare(len(source.entries) // halves, recipe.augmentation or 0, rank)
     iterations = 1 if is_plentiful and recipe.tv.iterations is None else recipe.tv.iteration_count
