@@ -95,7 +95,6 @@ class ChannelMatch:
     channels: list[Channel]  # one for each new recording
     effects: dict[str, float]  # those found, and the share of the recordings that have each
     filter_db: float  # how much the long-term spectrum differs, as a root mean square
-    unchanged: float  # the share of the recordings with no effect and no filter, as in a mix of domains
     band: tuple[float, float]  # in hertz: outside it, nearly every recording is empty
     talkers: Tensor  # speech to make babble from
     rate: int
@@ -116,17 +115,14 @@ class ChannelMatch:
 
 
 @fitting
-def match_channel(
-    source: Sequence[Tensor], new: Sequence[Tensor], rate: int, seed: int = 0, always: bool = False
-) -> ChannelMatch | None:
-    """From waveforms of the two domains. Unless `always`, None if the new channel is not clearly another."""
+def match_channel(source: Sequence[Tensor], new: Sequence[Tensor], rate: int, seed: int = 0) -> ChannelMatch:
+    """From waveforms of the two domains."""
     generator, cpu = torch.Generator().manual_seed(seed), torch.device("cpu")
     source, new = ([samples[: int(SECONDS * rate)].cpu().float() for samples in side] for side in (source, new))
     talkers = torch.cat([samples / samples.std().clamp_min(1e-20) for samples in source[:100]])
     clean, target = (_Profile.stack(map_blocks(lambda x: _profile(x, rate), side, cpu)) for side in (source, new))
     responses = target.speech.mean(0) - clean.speech.mean(0) + _excess_variation(target.speech, clean.speech)
-    filters = responses.square().mean(1).sqrt()
-    filter_db = float(filters.mean())
+    filter_db = float(responses.square().mean(1).sqrt().mean())
 
     def channels(settings: Tensor) -> list[Channel]:
         """Row i takes the filter and the noise of new recording i, counted round."""
@@ -152,10 +148,7 @@ def match_channel(
     false_alarms = ((of_pool[:, 1:] > _NOTICEABLE) & absent).sum(0) / absent.sum(0)
     shares = (of_new[:, 1:] > _NOTICEABLE).float().mean(0) - false_alarms
     present = shares > _LEAST_SHARE + 1 / math.sqrt(len(new))  # two standard errors at most
-    if not (always or present.any() or filter_db > _LEAST_FILTER_DB):
-        return None
 
-    affected = (of_new[:, 1:] > _NOTICEABLE)[:, present].any(1) | (filters > _LEAST_FILTER_DB)
     best = _WHEN_OFF.expand(len(new), -1)
     for final in (False, True):
         if present.any():
@@ -165,14 +158,10 @@ def match_channel(
             best = settings[torch.cdist(of_new, of_pool).argmin(1)]
             best[:, 1:] = best[:, 1:].where(present, _WHEN_OFF[1:])
         # The effects colour the spectrum too, so the filter is what they leave unexplained.
-        count = max(300, len(new)) // len(new) * len(new)
-        responses = (
-            responses + target.speech.mean(0) - simulated_profile(best.repeat(count // len(new), 1)).speech.mean(0)
-        )
+        simulated = simulated_profile(best.repeat(max(300, len(new)) // len(new), 1))
+        responses = responses + target.speech.mean(0) - simulated.speech.mean(0)
     effects = {name: float(share) for name, share, on in zip(EFFECTS, shares, present, strict=True) if on}
-    return ChannelMatch(
-        channels(best), effects, filter_db, 1 - float(affected.float().mean()), _band(responses, rate), talkers, rate
-    )
+    return ChannelMatch(channels(best), effects, filter_db, _band(responses, rate), talkers, rate)
 
 
 def _draw(count: int, chances: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
