@@ -53,7 +53,7 @@ def less_work_on_the_host(monkeypatch):
 
     def match_channel(source, new, rate, *_):
         talkers = torch.cat([samples.float() for samples in source])
-        return ChannelMatch([random_channel(1, rate, 0)], {"noise": 1.0}, 9.0, 0.0, (0, rate / 2), talkers, rate)
+        return ChannelMatch([random_channel(1, rate, 0)], {"noise": 1.0}, 9.0, (0, rate / 2), talkers, rate)
 
     monkeypatch.setattr("ivector_torch.commands.outputs.render_report", lambda *_: "")
     monkeypatch.setattr("ivector_torch.backend.fusion._STEPS", 10)
