@@ -1,22 +1,26 @@
 """Writes tests/stored/versionN for the format version in development. Once that is released, its files never change.
 
-PYTHONPATH=. python tests/make_stored_fixture.py
+PYTHONPATH=.:tests python tests/make_stored_fixture.py
 """
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 import torch
 
 from ivector_torch import IVectorSystem, Speakers
-from ivector_torch.backend import NormOptions, fit_norm
+from ivector_torch.backend import PLDA, NormOptions, fit_norm
+from ivector_torch.backend.ceiling import Ceiling, Distance
 from ivector_torch.backend.fusion import ChannelTraits, Fusion
 from ivector_torch.core.linalg import seeded_normal
 from ivector_torch.frontend import EnergyDetector, SileroDetector
 from ivector_torch.frontend.frontend import ModuleFrontend
 from ivector_torch.model.combiners import FusedScores, GenderRouter, WeightedSum
-from ivector_torch.model.embedders import ModuleEmbedder, PrecomputedEmbedder
+from ivector_torch.model.domain import Reweighted, Voices, confined
+from ivector_torch.model.embedders import Embeddings, ModuleEmbedder, PrecomputedEmbedder
+from ivector_torch.model.scoring import marked_calibrated
 from ivector_torch.model.views import Subsystem
 from ivector_torch.store import models
 
@@ -95,6 +99,26 @@ def fused(rank):
     )
 
 
+def adapted_network():
+    """A tiny network that is guarded, adapted to a domain and reweighted, with random weights."""
+    from store.test_onnx import write_network
+
+    with tempfile.TemporaryDirectory() as folder:
+        imported = IVectorSystem.from_onnx(write_network(Path(folder, "tiny.onnx")))
+    view, vectors = imported.subsystems[0], imported.embed(AUDIO)
+    projection, unit = view.scorer.projection, torch.eye(vectors.shape[1]).double()
+    ceiling = Ceiling([Distance(projection)], torch.tensor([-1.0, 2.0]).double())
+    weights = torch.tensor([0.5, 0.25]).double()
+    adapted = IVectorSystem(
+        [view.replace(scorer=PLDA(projection, unit[0], unit, unit.clone()))],
+        Reweighted(weights, weights[0].clone(), [WeightedSum.of([1.0])]),
+        imported.detector,
+        ceiling=ceiling,
+    )
+    new = Embeddings.of_vectors(vectors.repeat(20, 1) + 0.1 * seeded_normal(0, vectors, 40, len(unit)), [view.embedder])
+    return confined(marked_calibrated(adapted), imported, new, None, Voices(vectors.double(), 1.0, 0.0, 0.5, 0.1))
+
+
 def write_fixture(folder):
     system = system_of_every_type()
     shutil.rmtree(folder, ignore_errors=True)
@@ -103,6 +127,8 @@ def write_fixture(folder):
         system.subsystems[:1], detector=SileroDetector(), least_known_band=2500.0, pools_enrolments=True
     ).save(folder / "neural")
     IVectorSystem([Subsystem(PrecomputedEmbedder(system.subspace.rank), system.scorer)]).save(folder / "embeddings")
+    (network := adapted_network()).save(folder / "network")
+    (folder / "network.json").write_text(json.dumps(network.verify(*AUDIO)))
     speakers = Speakers(system)
     speakers.enroll("a", AUDIO[0])
     speakers.save(folder / "speakers")

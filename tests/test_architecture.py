@@ -30,7 +30,7 @@ HOMES = {
     "pyarrow": {"io"},
     "safetensors": {"store", "runs", "frontend"},
     "matplotlib": {"evaluation"},
-    "torchaudio": {"frontend"},
+    "torchaudio": {"frontend", "model"},
     "pickle": set(),
 }
 WITHOUT_FILES = {"frontend", "gmm", "tv", "backend", "adaptation", "kernels"}

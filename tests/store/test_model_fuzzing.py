@@ -84,6 +84,8 @@ def samples():
         if "user_module" not in json.dumps(own):
             tree = whole | {"subsystems": own, "combiner": combiner}
             yield pytest.param(folder, tree, id=f"{index}-{own[0]['scorer']['type']}")
+    network = folder.with_name("network")
+    yield pytest.param(network, models.read_description(network)["system"], id="adapted-network")
     yield pytest.param(
         STORED / "version1/model", models.read_description(STORED / "version1/model")["system"][0], id="1"
     )

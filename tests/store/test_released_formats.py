@@ -8,7 +8,7 @@ import json
 import pytest
 from make_stored_fixture import AUDIO, STORED, load_fixture, scores_of_parts, write_fixture
 
-from ivector_torch import Speakers
+from ivector_torch import IVectorSystem, Speakers
 from ivector_torch.store import models
 
 
@@ -17,6 +17,12 @@ def test_a_stored_model_and_its_enrolments_score_as_when_they_were_written(folde
     system, expected = load_fixture(folder, device), json.loads((folder / "scores.json").read_text())
     assert scores_of_parts(system) == pytest.approx(expected, rel=5e-3, abs=1e-3)
     assert Speakers.load(folder / "speakers", system).verify("a", AUDIO[1]) == pytest.approx(sum(expected), abs=0.05)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("version*/network.json")), ids=lambda path: path.parent.name)
+def test_a_stored_network_that_was_adapted_scores_as_when_it_was_written(path):
+    score = IVectorSystem.load(path.with_suffix("")).verify(*AUDIO)
+    assert score == pytest.approx(json.loads(path.read_text()), rel=5e-3, abs=1e-3)
 
 
 def test_every_version_is_there_and_the_newest_holds_every_type():
