@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import ROOT, train_with
+from helpers import ROOT, metrics_of, train_with
 
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.core.options import CONF
@@ -66,3 +66,10 @@ def test_a_stereo_call_among_the_new_audio_is_left_out_and_listed(trained, corpu
     soundfile.write(new / "call.wav", np.stack(sides, 1), 8000)
     train_with(f"model={trained}/model", "+adapt=auto", f"data.adapt={new}", f"out={tmp_path}/run")
     assert "call.wav" in (tmp_path / "run/skipped.txt").read_text() and (tmp_path / "run/model").is_dir()
+
+
+def test_a_noisy_channel_is_matched_and_gains(trained, corpus, noisy, tmp_path):
+    data = f"data.train={corpus}/source", f"data.adapt={noisy}/adapt", f"data.eval={noisy}/eval"
+    train_with(f"model={trained}/model", "+adapt=[channel,auto]", *data, f"out={tmp_path}")
+    metrics, notes = metrics_of(tmp_path), IVectorSystem.load(tmp_path / "model").info["notes"]
+    assert "The new channel has noise" in notes[0] and metrics["eer"] < 0.9 * metrics["unadapted"]["eer"]
