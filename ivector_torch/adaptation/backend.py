@@ -27,6 +27,7 @@ _LEAST_UTTERANCES, _LEAST_SPEAKERS = 50, 8.0  # to tell a shift from the voices 
 _CHANCE_MARGIN = 1.5  # a shift below this many times chance is ignored
 _SOURCE_SPEAKERS = 100  # the source's own mean is taken to be as uncertain as that of this many speakers
 _UNWHITENED_CHANCE = 2.0  # where a few directions hold most of the variance, chance often lies far above its mean
+_EXCESS_SHARE, _EXCESS, _SPHERE_EXCESS = 0.3, 3.0, 6.0  # the voices alone exceed a sphere in many directions
 _STRETCH = 1.4  # new utterances have smaller i-vectors than those that trained T, and would merge too readily
 
 
@@ -172,3 +173,11 @@ def measure_shift(pldas: Sequence[PLDA], new: Sequence[Tensor]) -> Shift:
     chance = (1 / speakers + 1 / count + 1 / _SOURCE_SPEAKERS) / 2  # about half of the variance is between speakers
     chance *= _UNWHITENED_CHANCE if all(map(is_near_cosine, pldas)) else 1
     return Shift(count, speakers, sum(distances) / len(distances), chance)
+
+
+def undo_shift(scorer: S, new: Tensor, weight: float, widens: bool) -> S:
+    """Centre by `weight`. If it `widens`, a PLDA also allows for the directions in which the new domain varies most."""
+    scorer, share = center(scorer, new, weight), _EXCESS_SHARE * weight
+    if not (widens and isinstance(scorer, PLDA)):
+        return scorer
+    return cast(S, widen(scorer, new, share, share, _SPHERE_EXCESS if is_near_cosine(scorer) else _EXCESS))

@@ -32,13 +32,14 @@ _MOST_RECORDINGS = 2500  # all their pairs are scored
 _LARGEST_SHARE = 0.2  # of the recordings. A larger cluster is one voice, which must not stand for the domain
 _ONE_VOICE = 1.5  # the mean ratio within such a cluster
 _LEAST_DISTINCTNESS = 1.4  # where nobody recurs, it stayed under 1.3
-_ENOUGH_VOICES = 20  # with fewer, the back ends move less
+_ENOUGH_VOICES = 16  # with fewer, the back ends move less, and one wrong cluster can outweigh the gain
 _FOLDS = 3
 _FALSE_ACCEPTS = 0.01
 
 _FIRST_CENTRING, _CENTRING = 0.5, 0.75  # before any clusters are known, and after
 _CLUSTER_WITHIN, _CLUSTER_BETWEEN = 0.6, 0.3  # the clusters' shares of PLDA's covariances
 _CHANNEL_SHARE, _CHANNEL_MARGIN = 2.0, 1.6  # see `find_speakers`
+_SPHERE_MARGIN = 6.0  # the voices alone exceed a sphere in many directions
 _PENALTY = 0.002  # on the views' weights
 _LIFTS, _COST_OF_CEILING = (0, 1, 2, 3, 5, 8), 0.02  # in Cllr
 _PULL, _CAUTION = 0.4, 0.35  # see `Voices`
@@ -76,7 +77,10 @@ def self_adapted(system: IVectorSystem, archive: Embeddings) -> SelfAdapted:
     """For the recordings that it is about to score. Where that cannot safely help, the system stays as it is."""
     if not all(embedder.dimension for embedder in system.embedders) or system.gender_dependent:
         return SelfAdapted(system, "This kind of system does not adapt itself.", False)
-    return self_trained(system, system, archive[~archive.is_empty])
+    result = self_trained(system, system, archive[~archive.is_empty])
+    if result.is_adapted and system.calibrated and result.system.info["threshold"]["speakers"] < _ENOUGH_VOICES:
+        return SelfAdapted(system, "The audio holds too few people to improve a calibrated model.", False)
+    return result
 
 
 @fitting
@@ -123,10 +127,9 @@ def find_speakers(system: IVectorSystem, new: Embeddings) -> Clusters | None:
 
     def without_channels(plda: PLDA, vectors: Tensor) -> PLDA:
         plda = center(plda, vectors, _FIRST_CENTRING)
-        if is_near_cosine(plda):  # it expects nothing, and a network has learnt to ignore channels
-            return plda
         by_chance = (1 + math.sqrt(len(plda.mean) / len(vectors))) ** 2  # the largest ratio in a sample of this size
-        return widen(plda, vectors, _CHANNEL_SHARE, 0.0, _CHANNEL_MARGIN * by_chance)
+        margin = _SPHERE_MARGIN if is_near_cosine(plda) else _CHANNEL_MARGIN
+        return widen(plda, vectors, _CHANNEL_SHARE, 0.0, margin * by_chance)
 
     if len(new) < _LEAST_RECORDINGS:
         return None

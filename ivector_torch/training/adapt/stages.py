@@ -6,7 +6,7 @@ A new stage is a subclass of `Stage`, and a file `conf/adapt/NAME.yaml` that hol
 import enum
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -214,7 +214,8 @@ class Auto(Stage):
             return system
         if weight := job.shift(system, new).weight:
             job.note("It differs clearly from the training audio, so the model is centred on it.")
-            system = job.with_scorers(system, lambda *sides: map(backend.center, *sides, repeat(weight)), new)
+            undo = partial(backend.undo_shift, weight=weight, widens=not is_fused(system))  # that would end its ratios
+            system = job.with_scorers(system, partial(map, undo), new)
         return _without_clusters(system, job, new)
 
 
