@@ -171,9 +171,6 @@ class TestMatching:
         ]
         return waveforms[:90], waveforms[90:]
 
-    def test_other_speakers_on_the_same_channel_are_no_shift(self, speech):
-        assert match_channel(*speech, 8000) is None
-
     def test_a_narrow_noisy_channel_is_found_and_reproduced(self, speech):
         low_pass, random = scipy.signal.ellip(10, 0.5, 80, 2900, fs=8000, output="sos"), np.random.default_rng(0)
         noisy = [array(x) + 0.3 * float(x.std()) * random.standard_normal(len(x)) for x in speech[1]]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.frontend import BaseFrontend, Frontend
@@ -24,9 +25,7 @@ class MatchChannel(Stage):
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
         assert job.source
-        if (match := self._estimate(system, job.source, job.new)) is None:
-            job.note("The channel is not matched: it is like the source's.")
-            return system
+        match = self._estimate(system, job.source, job.new)
         job.note(f"The new channel has {match.describe()}. It is simulated on the source.")
         job.unmatched = job.source
         job.source = dataclasses.replace(
@@ -42,7 +41,7 @@ class MatchChannel(Stage):
         trained = self._trained_further(extractors, system, job.source, match) if extractors else []
         return job.with_embedders(system, [*trained, *others])
 
-    def _estimate(self, system: IVectorSystem, source: Dataset, new: Dataset) -> ChannelMatch | None:
+    def _estimate(self, system: IVectorSystem, source: Dataset, new: Dataset) -> ChannelMatch:
         rate, seed, run = system.sample_rate, self.recipe.seed, new.run
         with run.console.stage(f"estimating the channel, {new.name}"):
             old_audio, new_audio = (
@@ -54,8 +53,8 @@ class MatchChannel(Stage):
                     f"+adapt=channel needs {_MIN_RECORDINGS} recordings of {MIN_SECONDS} s or more in each domain"
                 )
             # One process decides for all: the choice among simulations is sensitive to rounding.
-            match = match_channel(old_audio, new_audio, rate, seed, True) if run.world.leads else None
-            return run.world.gather(match)[0]
+            match = match_channel(old_audio, new_audio, rate, seed) if run.world.leads else None
+            return cast(ChannelMatch, run.world.gather(match)[0])
 
     def _trained_further(
         self, extractors: Sequence[IVectorExtractor], system: IVectorSystem, matched: Dataset, match: ChannelMatch
