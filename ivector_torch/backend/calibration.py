@@ -85,8 +85,8 @@ def fit_calibration(scores: Tensor, is_target: Tensor, prior: float = 0.1, penal
     return Calibration(weights, parameters[-1] - weights @ mean).to(device)
 
 
-def speaker_folds(speakers: Tensor, count: int, seed: int, most: int | None = None) -> list[Tensor]:
-    """For each of up to `count` folds, which of the items [N] it holds out. `speakers` [N] count from 0.
+def speaker_folds(speakers: Tensor, count: int, seed: int, most: int | None = None, least: int = 2) -> list[Tensor]:
+    """For each of `least` to `count` folds, or none, which of the items [N] it holds out. `speakers` [N] count from 0.
 
     A fold gets at least two speakers who recur. It gets at `most` so many of them, and so many who occur once.
     """
@@ -95,12 +95,7 @@ def speaker_folds(speakers: Tensor, count: int, seed: int, most: int | None = No
     recurring, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]
     count = min(count, len(recurring) // 2)
     held = (torch.cat([recurring[fold::count][:most], single[fold::count][:most]]) for fold in range(count))
-    return [torch.isin(speakers, some) for some in held] if count > 1 else []
-
-
-def _source_folds(speakers: Tensor, seed: int, most: int) -> list[Tensor]:
-    held_out = speaker_folds(speakers, _FOLDS, seed, most)
-    return held_out if len(held_out) >= _LEAST_FOLDS else []
+    return [torch.isin(speakers, some) for some in held] if count >= least else []
 
 
 class Fold(NamedTuple):
@@ -118,7 +113,7 @@ def sessions_of(ids: Sequence[str]) -> Tensor:
 
 def folds(speakers: Tensor, sessions: Tensor, seed: int) -> Iterator[Fold]:
     """Nothing, if the speakers are too few. Where speakers have several sessions, a target trial pairs two of them."""
-    for held in _source_folds(speakers, seed, _TESTED_SPEAKERS):
+    for held in speaker_folds(speakers, _FOLDS, seed, _TESTED_SPEAKERS, _LEAST_FOLDS):
         tested = held.nonzero()[:, 0]
         tested = tested[balanced_order(speakers[tested], seed)[:_TESTED_UTTERANCES]].sort().values
         enroll, test = torch.triu_indices(len(tested), len(tested), 1)
@@ -189,10 +184,9 @@ def held_out_trials(recordings: RecordingLabels, vectors: Tensor, seed: int) -> 
     speakers = recordings.speakers
     of_utterances = torch.stack([speakers, recordings.utterances]).unique(dim=1)[0]  # a copy is no second utterance
     types, random = voice_types(vectors, speakers), np.random.default_rng(seed)
-    for held_utterances in _source_folds(of_utterances, seed, _FUSION_SPEAKERS):
+    for held_utterances in speaker_folds(of_utterances, _FOLDS, seed, _FUSION_SPEAKERS, _LEAST_FOLDS):
         held = torch.isin(speakers, of_utterances[held_utterances])
-        tested = _at_most(held.numpy(), _FUSION_RECORDINGS, random)
-        yield ~held, _draw(recordings, types, tested, random)
+        yield ~held, _draw(recordings, types, _at_most(held.numpy(), _FUSION_RECORDINGS, random), random)
 
 
 def voice_types(vectors: Tensor, speakers: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Training what follows the embedders: back ends, cohorts, and a fusion or calibration on held-out speakers."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -19,13 +19,7 @@ from ivector_torch.frontend import SpeechDetector
 from ivector_torch.frontend.band import least_known_band, measure_bands
 from ivector_torch.model.baselines import GMMUBM, fit_jfa, fit_supervector_svm
 from ivector_torch.model.combiners import FusedScores, WeightedSum
-from ivector_torch.model.embedders import (
-    Embedder,
-    Embeddings,
-    FrameExtractor,
-    StatisticsExtractor,
-    extractors_among,
-)
+from ivector_torch.model.embedders import Embedder, Embeddings, FrameExtractor, StatisticsExtractor, extractors_among
 from ivector_torch.model.scoring import marked_calibrated, recalibrated
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import Subsystem, scores_among
@@ -45,49 +39,15 @@ _SAME_ERROR = 1.05
 
 
 class SystemKind(NamedTuple):
-    extractor: type[StatisticsExtractor]  # on the UBM; an i-vector system then adds T
-    fit_scorer: Callable[[Any, Any, Any, Recipe, Observer | None], Scorer]  # items, speakers, embedder, …
-    needs_speakers: bool = False
-    training_part: Callable[[Dataset, Recipe], Dataset] = lambda source, recipe: source
-
-
-def _cohort_and_calibration_part(source: Dataset, recipe: Recipe) -> Dataset:
-    """A cohort wants many speakers, and a calibration several utterances of each."""
-    speakers = number_speakers([utterance.speaker or utterance.id for utterance in source.utterances])
-    cohort = balanced_order(speakers, recipe.seed)[: recipe.norm.cohort * (recipe.norm.method != "none")]
-    repeated = (speakers.bincount()[speakers] > 1).nonzero()[:, 0]
-    repeated = repeated[speakers[repeated].unique(return_inverse=True)[1] < _FRAME_SCORED // 8]
-    repeated = repeated[balanced_order(speakers[repeated], recipe.seed)[:_FRAME_SCORED]]
-    chosen = torch.cat([torch.zeros(1).long(), cohort, repeated]).unique()
-    return source.part(source.entries[row] for row in chosen.tolist())
+    extractor: type[StatisticsExtractor] = StatisticsExtractor  # on the UBM; an i-vector system then adds T
+    needs_speakers: bool = True
 
 
 KINDS = {
-    "ivector": SystemKind(
-        StatisticsExtractor,
-        lambda items, speakers, embedder, recipe, observe: fit_backend(
-            items, speakers, recipe.backend, recipe.seed, observe
-        ),
-    ),
-    "gmm_ubm": SystemKind(
-        FrameExtractor,
-        lambda _, __, embedder, recipe, ___: GMMUBM(embedder.ubm, recipe.system.relevance, recipe.system.top_gaussians),
-        training_part=_cohort_and_calibration_part,
-    ),
-    "gsv_svm": SystemKind(
-        StatisticsExtractor,
-        lambda items, speakers, embedder, recipe, _: fit_supervector_svm(
-            embedder.ubm, items, speakers, recipe.system, recipe.backend, recipe.seed
-        ),
-        needs_speakers=True,
-    ),
-    "jfa": SystemKind(
-        StatisticsExtractor,
-        lambda items, speakers, embedder, recipe, _: fit_jfa(
-            embedder.ubm, items, speakers, recipe.system, recipe.tv, recipe.seed
-        ),
-        needs_speakers=True,
-    ),
+    "ivector": SystemKind(needs_speakers=False),
+    "gmm_ubm": SystemKind(FrameExtractor, needs_speakers=False),
+    "gsv_svm": SystemKind(),
+    "jfa": SystemKind(),
 }
 
 
@@ -99,12 +59,23 @@ def embed_source(
     recolour_as: Embeddings | None = None,
 ) -> EmbeddedCorpus:
     """What back ends and cohorts are trained on. With `recolour_as`, CORAL gives it those embeddings' covariance."""
-    part = KINDS[recipe.system.kind].training_part(source, recipe)
+    part = _cohort_and_calibration_part(source, recipe) if recipe.system.kind == "gmm_ubm" else source
     corpus = embed_dataset(part, embedders, detector).with_labels()
     if recolour_as is None:
         return corpus
     items = [coral(*pair) for pair in zip(corpus.embeddings.items, recolour_as.items, strict=True)]
     return corpus._replace(embeddings=dataclasses.replace(corpus.embeddings, items=items))
+
+
+def _cohort_and_calibration_part(source: Dataset, recipe: Recipe) -> Dataset:
+    """A cohort wants many speakers, and a calibration several utterances of each."""
+    speakers = number_speakers([utterance.speaker or utterance.id for utterance in source.utterances])
+    cohort = balanced_order(speakers, recipe.seed)[: recipe.norm.cohort * (recipe.norm.method != "none")]
+    repeated = (speakers.bincount()[speakers] > 1).nonzero()[:, 0]
+    repeated = repeated[speakers[repeated].unique(return_inverse=True)[1] < _FRAME_SCORED // 8]
+    repeated = repeated[balanced_order(speakers[repeated], recipe.seed)[:_FRAME_SCORED]]
+    chosen = torch.cat([torch.zeros(1).long(), cohort, repeated]).unique()
+    return source.part(source.entries[row] for row in chosen.tolist())
 
 
 def train_backends(
@@ -131,11 +102,10 @@ def train_backends(
     if has_copies or corpus.speakers is None or not recipe.calibration_folds:
         return system
 
-    scores, is_target = [], []
+    scores, is_target, is_biased = [], [], trained_on_source and recolour_as is None
     sessions = calibration.sessions_of([utterance.id for utterance in corpus.utterances])
     with console.stage(f"calibration, {source.name}", recipe.calibration_folds):
         for fold in islice(calibration.folds(corpus.speakers, sessions, recipe.seed), recipe.calibration_folds):
-            is_biased = trained_on_source and recolour_as is None
             embeddings = _as_if_unseen(corpus, fold, source, system, recipe) if is_biased else corpus.embeddings
             training, tested = corpus._replace(embeddings=embeddings).at(fold.training), embeddings[fold.tested]
             held_out = system.replace(subsystems=_fit_subsystems(training, embedders, recipe, False))
@@ -150,8 +120,7 @@ def _fit_subsystems(
     corpus: EmbeddedCorpus, embedders: Sequence[Embedder], recipe: Recipe, fused: bool, observe: Observer | None = None
 ) -> list[Subsystem]:
     """`observe` follows the first view's EM. Only a `fused` system can weigh a second, clean back end."""
-    speakers, fit_scorer = corpus.speakers, KINDS[recipe.system.kind].fit_scorer
-    is_clean = corpus.channels == calibration.UNCHANGED
+    speakers, is_clean = corpus.speakers, corpus.channels == calibration.UNCHANGED
     smoothing = recipe.backend.smoothing * (1 if is_clean.all() else _SMOOTHING_WITH_COPIES)
     for_copies = dataclasses.replace(recipe, backend=dataclasses.replace(recipe.backend, smoothing=smoothing))
     has_two = fused and recipe.backend.kind == "plda" and recipe.norm.method == "none"
@@ -159,11 +128,22 @@ def _fit_subsystems(
     def of_view(index: int) -> Subsystem:
         embedder, items, clean_scorer = embedders[index], corpus.embeddings.items[index], None
         if embedder.role.has_clean_backend and has_two and speakers is not None:
-            clean_scorer = fit_scorer(items[is_clean], speakers[is_clean], embedder, recipe, None)
-        scorer = fit_scorer(items, speakers, embedder, for_copies, None if index else observe)
+            clean_scorer = _fit_scorer(items[is_clean], speakers[is_clean], embedder, recipe)
+        scorer = _fit_scorer(items, speakers, embedder, for_copies, None if index else observe)
         return Subsystem(embedder, scorer, fit_norm(scorer, items, speakers, recipe.norm, recipe.seed), clean_scorer)
 
     return list(map_blocks(of_view, range(len(embedders)), corpus.embeddings.conditions.device))
+
+
+def _fit_scorer(items: Any, speakers: Any, embedder: Any, recipe: Recipe, observe: Observer | None = None) -> Scorer:
+    match recipe.system.kind:
+        case "gmm_ubm":
+            return GMMUBM(embedder.ubm, recipe.system.relevance, recipe.system.top_gaussians)
+        case "gsv_svm":
+            return fit_supervector_svm(embedder.ubm, items, speakers, recipe.system, recipe.backend, recipe.seed)
+        case "jfa":
+            return fit_jfa(embedder.ubm, items, speakers, recipe.system, recipe.tv, recipe.seed)
+    return fit_backend(items, speakers, recipe.backend, recipe.seed, observe)
 
 
 def _train_fusion(
@@ -180,13 +160,16 @@ def _train_fusion(
             parts = _fit_subsystems(corpus.at(is_training.nonzero()[:, 0]), embedders, recipe, True)
             scores.append(_raw_scores(parts, corpus, held_out))
             console.advance()
-        uses = []  # for each score: in wide-band and in narrow-band trials, of which a clean back end knows nothing
-        for part in parts:
-            wide, narrow = part.embedder.role.scores_wide_band, part.embedder.role.scores_narrow_band
-            uses.append(part.embedder.role.weight * torch.tensor([[wide, wide], [narrow, 0.0]])[:, : len(part.scorers)])
-        conditions, routes = corpus.embeddings.conditions, torch.cat(uses, 1)
+        conditions, routes = corpus.embeddings.conditions, torch.cat([_routes(part) for part in parts], 1)
         fusion = fit_fusion(vectors, conditions, recordings, trials, torch.cat(scores), routes, recipe.seed)
         return FusedScores(fusion, len(parts)), fit_ceiling(items, recordings, folds, recipe.seed)
+
+
+def _routes(part: Subsystem) -> Tensor:
+    """[2, scorers]: its weights in wide-band trials, and in narrow-band ones, which a clean back end does not know."""
+    role = part.embedder.role
+    uses = torch.tensor([[role.scores_wide_band, role.scores_wide_band], [role.scores_narrow_band, False]])
+    return role.weight * uses[:, : len(part.scorers)]
 
 
 def _labels(source: Dataset, corpus: EmbeddedCorpus) -> calibration.RecordingLabels:
