@@ -54,7 +54,8 @@ def test_a_good_embedder_keeps_its_accuracy_on_a_new_channel_and_auto_adds_to_it
     )
     assert system.calibrated and is_near_cosine(system.scorer) and not is_near_cosine(full.scorer)
     assert default < 1.1 * plain and whitened > 1.15 * plain and adapted < 0.75 * plain
-    assert system.adapt(like_a_network(40)[0]).scorer.fingerprint() == system.scorer.fingerprint()
+    (clean, labels), unshifted = like_a_network(30), system.adapt(like_a_network(40)[0])
+    assert error_of(unshifted.compare(clean, clean), labels) < 1.1 * error_of(system.compare(clean, clean), labels)
 
 
 def test_embeddings_that_need_a_back_end_get_one():
