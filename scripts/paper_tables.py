@@ -23,7 +23,7 @@ import yaml
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.commands.score import evaluate_systems
 from ivector_torch.core.options import validate
-from ivector_torch.evaluation.summary import MetricOptions, resampled_eers
+from ivector_torch.evaluation.summary import MetricOptions, resampled_rates
 from ivector_torch.runs.console import format_table
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.training.inputs import open_call
@@ -172,7 +172,8 @@ def measure(
                 system = first.adapt(new, row.method, source, options=row_keys | adapting)
             print(f"{row.name}: {name}")
             result, protocol = evaluate_systems(tests, {row.name: system}, options)[-1], tests.protocol
-            eers = resampled_eers(result.scores, protocol.trials, RESAMPLES, protocol.speaker_numbers())
+            drawn = resampled_rates(result.scores, protocol.trials, RESAMPLES, protocol.speaker_numbers())
+            eers = drawn and drawn[0].eer()
             yield row, position, Outcome(result.metrics, eers)
 
 

@@ -35,21 +35,17 @@ def launch(name: str) -> None:
         print(f"ivector-torch {version('ivector-torch')}")
     elif name in ("--help", "-h", "help"):
         print(_overview())
-    elif name.replace("-", "_") in COMMANDS:
-        _run(name.replace("-", "_"))
-    else:
+    elif (name := name.replace("-", "_")) not in COMMANDS:
         sys.exit(f"error: there is no command {printable(name)!r}\n\n{_overview()}")
+    else:
+        with starting():
+            from ivector_torch.commands.cli import run_command
 
-
-def _run(name: str) -> None:
-    with starting():
-        from ivector_torch.commands.cli import run_command
-
-        try:
-            command = importlib.import_module(f"{__name__}.{name}")
-        except ImportError as error:  # such as a torch and a torchaudio that do not match
-            sys.exit(f"error: {error}")
-    run_command(name, command)
+            try:
+                command = importlib.import_module(f"{__name__}.{name}")
+            except ImportError as error:  # such as a torch and a torchaudio that do not match
+                sys.exit(f"error: {error}")
+        run_command(name, command)
 
 
 def _overview() -> str:

@@ -5,9 +5,8 @@ ivector-torch calibrate model=RUN/model data.eval=DEV out=DIR
 
 from dataclasses import field
 
-from ivector_torch.commands.claim import Claim, fingerprint
 from ivector_torch.commands.job import JobOptions, open_job
-from ivector_torch.commands.outputs import RESULT_FILES, required
+from ivector_torch.commands.outputs import RESULT_FILES, Claim, fingerprint, required
 from ivector_torch.commands.score import EvalData, fingerprint_of
 from ivector_torch.core.options import Probability, option_set
 from ivector_torch.store import models

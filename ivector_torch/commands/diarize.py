@@ -14,9 +14,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ivector_torch.commands.claim import file_checksum
 from ivector_torch.commands.job import Job, JobOptions, open_job
-from ivector_torch.commands.outputs import METRIC_FILES, SKIPPED, required
+from ivector_torch.commands.outputs import METRIC_FILES, SKIPPED, file_checksum, required
 from ivector_torch.core.errors import first_few
 from ivector_torch.core.options import Count, Fraction, option_set
 from ivector_torch.core.trials import Reference, Turn

@@ -12,7 +12,7 @@ from typing import Literal
 
 from ivector_torch.commands.job import Job, JobOptions, open_job
 from ivector_torch.commands.outputs import required
-from ivector_torch.commands.verify import file_or_corpus, several_speakers_caution
+from ivector_torch.commands.verify import caution_of_several, file_or_corpus
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import as_tuple, option_set
 from ivector_torch.io.atomic import followed, locked, require_outside_models, require_writable
@@ -67,5 +67,5 @@ def _embed(job: Job, config: Config, data: Path) -> tuple[list[str], Embeddings]
     dataset.require_all_usable()
     for utterance in compress(embedded.utterances, flags):
         audio = file_or_corpus(utterance, data)
-        job.console.say(several_speakers_caution(utterance.id, audio, config.data, config.model))
+        job.console.say(caution_of_several(config, job.system, utterance.id, audio, config.data))
     return [config.name or utterance.speaker or "" for utterance in embedded.utterances], embedded.embeddings

@@ -6,14 +6,13 @@ ivector-torch evaluate scores=FILE data.trials=FILE out=DIR
 from dataclasses import field
 from pathlib import Path
 
-from ivector_torch.commands.claim import Claim, OutputFolder, OutputOptions, fingerprint
-from ivector_torch.commands.outputs import METRIC_FILES, RESULT_FILES, publish, required
+from ivector_torch.commands import outputs
+from ivector_torch.commands.outputs import Claim, Outcome, OutputFolder, OutputOptions, fingerprint, required
 from ivector_torch.core.options import option_set
-from ivector_torch.evaluation.report import Outcome, Result
+from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, summarize
 from ivector_torch.io.atomic import followed
 from ivector_torch.io.lists.trials import read_key_and_scores
-from ivector_torch.runs.console import Console
 
 
 @option_set
@@ -32,15 +31,16 @@ class Config(OutputOptions):
     metrics: MetricOptions = field(default_factory=MetricOptions)
 
 
-def run(config: Config) -> Outcome | None:
+def run(config: Config) -> Outcome:
     scores_path = required(config.scores, "scores", "a file of lines 'enroll test score'")
-    console = Console()
     with OutputFolder(config.out, config.overwrite) as out:
-        with console.stage("reading"):
+        with out.console.stage("reading"):
             trials, scores = read_key_and_scores(config.data.key_path, scores_path)
         # Other scores in the folder would pass for the ones that these metrics describe.
-        files = METRIC_FILES if followed(scores_path) == followed(out.path / "scores.txt") else RESULT_FILES
+        files = (
+            outputs.METRIC_FILES if followed(scores_path) == followed(out.path / "scores.txt") else outputs.RESULT_FILES
+        )
         out.claim(Claim("evaluate", fingerprint(scores, trials, config.metrics), files, [scores_path]))
-        with console.stage("metrics"):
+        with out.console.stage("metrics"):
             result = Result("result", scores, summarize(scores, trials, config.metrics))
-        return publish(out, console, trials, [result], [], with_scores=False)
+        return out.publish(trials, [result], [])

@@ -10,16 +10,15 @@ import numpy as np
 import torch
 
 from ivector_torch.backend import fit_calibration
-from ivector_torch.commands.claim import Claim, OutputFolder, OutputOptions, fingerprint
+from ivector_torch.commands import outputs
 from ivector_torch.commands.evaluate import KeyData
-from ivector_torch.commands.outputs import RESULT_FILES, publish
+from ivector_torch.commands.outputs import Claim, Outcome, OutputFolder, OutputOptions, fingerprint
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import Probability, as_tuple, option_set
 from ivector_torch.core.trials import Label, Trials
-from ivector_torch.evaluation.report import Outcome, Result
+from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds, summarize
 from ivector_torch.io.lists.trials import read_key_and_scores, read_scored_trials, read_scores
-from ivector_torch.runs.console import Console
 
 
 @option_set
@@ -31,11 +30,10 @@ class Config(OutputOptions):
     metrics: MetricOptions = field(default_factory=MetricOptions)
 
 
-def run(config: Config) -> Outcome | None:
+def run(config: Config) -> Outcome:
     paths, others = ([Path(path).expanduser() for path in as_tuple(key)] for key in (config.scores, config.apply))
     if not paths or len(others) not in (0, len(paths)):
         raise InputError("scores must name one file per system, and apply, if it is given, as many")
-    out, console = OutputFolder(config.out, config.overwrite), Console()
 
     def all_systems(trials: Trials, first: np.ndarray, rest: list[Path]) -> torch.Tensor:
         return torch.from_numpy(np.stack([first, *(read_scores(path, trials) for path in rest)], 1))
@@ -53,9 +51,9 @@ def run(config: Config) -> Outcome | None:
     else:
         notes.append("The weights were fitted on these very trials, so the figures are optimistic.")
     fused = fusion(scores).float().numpy()
-    with out:
+    with OutputFolder(config.out, config.overwrite) as out:
         inputs = fingerprint(learnt_from, scores.numpy(), trials, config.metrics)
-        out.claim(Claim("fuse", inputs, RESULT_FILES, [*paths, *others]))
-        console.say(*notes)
+        out.claim(Claim("fuse", inputs, outputs.RESULT_FILES, [*paths, *others]))
+        out.console.say(*notes)
         metrics = {} if others else summarize(fused, trials, config.metrics)
-        return publish(out, console, trials, [Result("fused", fused, metrics)], notes)
+        return out.publish(trials, [Result("fused", fused, metrics)], notes)

@@ -10,10 +10,9 @@ from dataclasses import field
 from pathlib import Path
 from typing import NamedTuple
 
-from ivector_torch.commands.claim import file_checksum
 from ivector_torch.commands.job import Job, JobOptions, open_job
-from ivector_torch.commands.outputs import required
-from ivector_torch.commands.verify import QuestionOptions, file_or_corpus, weak_evidence
+from ivector_torch.commands.outputs import file_checksum, required
+from ivector_torch.commands.verify import QuestionOptions, caution_of_several, file_or_corpus, weak_evidence
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.options import Count, Fraction, option_set
 from ivector_torch.diarization.several import embed_and_check
@@ -67,7 +66,7 @@ def _identify_one(config: Config, speakers: Speakers, reading: ReadingOptions) -
     system, test = speakers.system, config.test_path
     tested, (has_several,) = embed_and_check(system, [test], channel=reading.channel)
     answer = speakers.identify_embedded(tested, config.top, config.unknown_prior)
-    cautions = [config.caution_of_several(system, test, test, reading)] if has_several else []
+    cautions = [caution_of_several(config, system, test, test, reading)] if has_several else []
     cautions += filter(None, weak_evidence(system, tested, [answer.ranking[0].score]))
     rows = [[name, f"{score:.2f}", "" if chance is None else f"{chance:.3f}"] for name, score, chance in answer.ranking]
     table, unknown = format_table([["enrolled", "score", "probability"], *rows]), answer.unknown_probability
@@ -116,7 +115,7 @@ def _rows(job: Job, speakers: Speakers, dataset: Dataset, config: Config, readin
         notes = [_ONLY_RANKED if answer.probability is None else caution]
         if has_several:
             data = file_or_corpus(utterance, config.test_path)
-            notes.append(config.caution_of_several(speakers.system, "It", data, reading))
+            notes.append(caution_of_several(config, system, "It", data, reading))
         rows[utterance.id] = Row(
             id=utterance.id,
             speaker=answer.speaker,

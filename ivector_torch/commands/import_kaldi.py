@@ -6,13 +6,11 @@ ivector-torch import_kaldi "kaldi=[exp/extractor,exp/ivectors_train,conf]" out=D
 
 from pathlib import Path
 
-from ivector_torch.commands.claim import Claim, OutputFolder, OutputOptions
 from ivector_torch.commands.inspect import describe_model
-from ivector_torch.commands.outputs import RESULT_FILES
+from ivector_torch.commands.outputs import RESULT_FILES, Claim, OutputFolder, OutputOptions
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import as_tuple, option_set
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.runs.console import Console
 from ivector_torch.store.kaldi import import_kaldi
 
 
@@ -31,5 +29,5 @@ def run(config: Config) -> None:
 def store_imported(command: str, system: IVectorSystem, identity: str, config: OutputOptions) -> None:
     with OutputFolder(config.out, config.overwrite) as out:
         out.claim(Claim(command, identity, RESULT_FILES, model=identity, stores_model=True))
-        Console().say(*describe_model(system))
+        out.console.say(*describe_model(system))
         out.commit(system)

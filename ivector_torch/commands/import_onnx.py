@@ -6,10 +6,9 @@ ivector-torch import_onnx onnx=FILE model=bundled out=DIR
 
 from pathlib import Path
 
-from ivector_torch.commands.claim import OutputOptions
 from ivector_torch.commands.import_kaldi import store_imported
 from ivector_torch.commands.job import chosen_model
-from ivector_torch.commands.outputs import required
+from ivector_torch.commands.outputs import OutputOptions, required
 from ivector_torch.core.options import Count, option_set
 from ivector_torch.store.models import load_model
 from ivector_torch.store.onnx import import_onnx

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ivector_torch.commands.claim import MODEL, Claim, OutputFolder, OutputOptions, fingerprint
-from ivector_torch.commands.outputs import list_skipped
+from ivector_torch.commands.outputs import MODEL, Claim, OutputFolder, OutputOptions, fingerprint
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import option_set
 from ivector_torch.diarization.several import SeveralSpeakers, without_flags
@@ -42,7 +41,8 @@ class Job:
 
     def __init__(self, config: JobOptions, run: Run, out: OutputFolder) -> None:
         self._config, self.run, self.out = config, run, out
-        self.console, self.leads = run.console, run.world.leads
+        self.console = out.console = run.console
+        self.leads = run.world.leads
 
     @functools.cached_property
     def model(self) -> Path:
@@ -55,9 +55,6 @@ class Job:
     def note_extractor(self, corpus: Corpus) -> None:
         """If a corpus of vectors names their extractor, the model and its enrolled speakers must be of the same."""
         self.system.info["embeddings_extractor"] = require_one_extractor(self.system, corpus.utterances)
-
-    def load(self, model: str | Path) -> IVectorSystem:
-        return IVectorSystem.load(model, self.run.device)
 
     def claim_results(
         self, command: str, files: Sequence[str], *inputs: object, reads: Sequence[str | Path | None] = ()
@@ -86,7 +83,7 @@ class Job:
     def finish(self, dataset: Dataset, written: str) -> None:
         """List what was left out, give the staged files their names, and say what they hold."""
         if self.leads:
-            list_skipped(self.out, self.console, list(dataset.problems.values()))
+            self.out.list_skipped(dataset.problems.values())
             self.out.commit()
             self.console.say(f"Wrote {written}")
 

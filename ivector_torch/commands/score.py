@@ -6,11 +6,11 @@ ivector-torch score model=RUN/model data.eval=EVAL data.trials=FILE out=DIR
 from collections.abc import Mapping
 from dataclasses import field
 
-from ivector_torch.commands.claim import fingerprint
+from ivector_torch.commands import outputs
 from ivector_torch.commands.job import JobOptions, notes_on, open_job
-from ivector_torch.commands.outputs import COSINE, RESULT_FILES, SKIPPED, list_skipped, publish, required
+from ivector_torch.commands.outputs import Outcome, fingerprint, required
 from ivector_torch.core.options import option_set
-from ivector_torch.evaluation.report import Outcome, Result
+from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, summarize
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.training.backends import are_pretrained, plain_cosine
@@ -28,18 +28,18 @@ class Config(JobOptions):
     metrics: MetricOptions = field(default_factory=MetricOptions)
 
 
-def run(config: Config) -> Outcome | None:
+def run(config: Config) -> Outcome:
     data = required(config.data.eval, "data.eval", "the audio to score")
     with open_job(config) as job:
         tests, notes = TrialSet.read(data, config.data, job.run, job.system.gender_dependent), notes_on(job.system)
         inputs = fingerprint_of(tests), config.metrics
-        job.claim_results("score", (*RESULT_FILES, SKIPPED), *inputs, reads=[data, config.data.trials])
+        job.claim_results("score", (*outputs.RESULT_FILES, outputs.SKIPPED), *inputs, reads=[data, config.data.trials])
         job.console.say(*notes)
         results = evaluate_systems(tests, {"result": job.system}, config.metrics)
         if not job.leads:
             return None
-        list_skipped(job.out, job.console, list(tests.dataset.problems.values()))
-        return publish(job.out, job.console, tests.protocol.trials, results, notes)
+        job.out.list_skipped(tests.dataset.problems.values())
+        return job.out.publish(tests.protocol.trials, results, notes)
 
 
 def fingerprint_of(tests: TrialSet) -> str:
@@ -50,7 +50,7 @@ def evaluate_systems(tests: TrialSet, systems: Mapping[str, IVectorSystem], opti
     """Each named system's scores, with metrics if the trials have a key. Others' embeddings also get their cosine."""
     final = list(systems.values())[-1]
     if tests.protocol.trials.labels is not None and are_pretrained(final.embedders):
-        systems = {COSINE: plain_cosine(final), **systems}
+        systems = {outputs.COSINE: plain_cosine(final), **systems}
     scores, trials = dict(zip(systems, tests.score(list(systems.values())), strict=True)), tests.protocol.trials
     console = tests.dataset.run.console
     if trials.labels is None or not tests.dataset.run.world.leads:

@@ -15,13 +15,14 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from ivector_torch.commands.claim import REMEDY, Claim, OutputFolder, fingerprint
-from ivector_torch.commands.outputs import COSINE, MISTAKES, short_errors
+from ivector_torch.commands import outputs
+from ivector_torch.commands.outputs import Claim, Outcome, OutputFolder, fingerprint, short_errors
 from ivector_torch.core.errors import InputError, first_few, printable
-from ivector_torch.evaluation.report import Outcome, render_sweep
+from ivector_torch.evaluation.report import render_sweep
 from ivector_torch.io.atomic import replacing, require_writable
 from ivector_torch.io.lists.table import write_csv
 from ivector_torch.runs.console import Console, format_table
@@ -30,7 +31,7 @@ SUMMARY, REPORT, _RECORDS = "summary.csv", "report.html", ".jobs"
 _SETTING_KEYS = ("out", "cache", "device", "memory", "overwrite")  # they do not decide a result
 
 
-def run_sweep_job(values: dict[str, Any], run: Callable[[dict[str, Any]], Outcome | None]) -> None:
+def run_sweep_job(values: dict[str, Any], run: Callable[[dict[str, Any]], Outcome]) -> None:
     """All jobs share one cache. One that fails is recorded, and the others go on."""
     settings, start = HydraConfig.get(), time.perf_counter()
     if "out" in values:
@@ -43,11 +44,11 @@ def run_sweep_job(values: dict[str, Any], run: Callable[[dict[str, Any]], Outcom
         outcome = run(values)
     except Exception as failure:
         error = printable(str(failure) or repr(failure))
-        print(f"error: {error}" if isinstance(failure, MISTAKES) else traceback.format_exc(), file=sys.stderr)
-    keys = _typed_keys(settings.overrides.task)
+        print(f"error: {error}" if isinstance(failure, outputs.MISTAKES) else traceback.format_exc(), file=sys.stderr)
+    keys = dict(map(_key_and_value, OverridesParser.create().parse_overrides(list(settings.overrides.task))))
     record = {"job": settings.job.num, "keys": keys, "seconds": round(time.perf_counter() - start, 1), "error": error}
     with replacing(Path(settings.sweep.dir, _RECORDS, f"{settings.job.num}.json")) as partial:
-        partial.write_text(json.dumps(record | (outcome.plain() if outcome else {})), "utf-8")
+        partial.write_text(json.dumps(record | (outcome or {})), "utf-8")
 
 
 class Sweep(Callback):
@@ -61,7 +62,7 @@ class Sweep(Callback):
             is_free = is_free or _deciding(OmegaConf.load(record)) == _deciding(config)
         with short_errors():
             if not is_free:
-                raise InputError(f"out={record.parent}: holds another sweep. {REMEDY}")
+                raise InputError(f"out={record.parent}: holds another sweep. {outputs.REMEDY}")
             with _claimed(config):
                 require_writable(record)
                 shutil.rmtree(record.with_name(_RECORDS), ignore_errors=True)
@@ -94,13 +95,10 @@ def _deciding(config: Any) -> list[str]:
     return [config.hydra.job.name, *sorted(lines), str(config.hydra.sweeper.get("params"))]
 
 
-def _typed_keys(lines: list[str]) -> dict[str, Any]:
+def _key_and_value(override: Override) -> tuple[str, Any]:
     """Numbers stay numbers, for the spreadsheet."""
-    keys = {}
-    for override in OverridesParser.create().parse_overrides(list(lines)):
-        is_plain = isinstance(value := override.value(), str | int | float)
-        keys[override.key_or_group] = value if is_plain else override.get_value_element_as_str()
-    return keys
+    is_plain = isinstance(value := override.value(), str | int | float)
+    return override.key_or_group, value if is_plain else override.get_value_element_as_str()
 
 
 def _compare(out: OutputFolder, jobs: list[dict[str, Any]]) -> None:
@@ -130,4 +128,4 @@ def _figures(metrics: dict[str, Any] | None) -> dict[str, float | None]:
     figures = {"eer": metrics["eer"], "eer_low": low, "eer_high": high}
     figures |= {f"{kind}.{name}": cost for kind in ("min_dcf", "actual_dcf") for name, cost in metrics[kind].items()}
     figures |= {name: metrics[name] for name in ("cllr", "min_cllr", "targets", "nontargets")}
-    return figures | {f"{name}.eer": metrics[name]["eer"] for name in ("unadapted", COSINE) if name in metrics}
+    return figures | {f"{name}.eer": metrics[name]["eer"] for name in ("unadapted", outputs.COSINE) if name in metrics}

@@ -10,13 +10,11 @@ from collections.abc import Collection
 from dataclasses import field
 from pathlib import Path
 
-from ivector_torch.commands.claim import Claim
 from ivector_torch.commands.job import JobOptions, notes_on, open_job
-from ivector_torch.commands.outputs import OBJECTIVES, RESULT_FILES, SKIPPED, list_skipped, publish
+from ivector_torch.commands.outputs import OBJECTIVES, RESULT_FILES, SKIPPED, Claim, Outcome
 from ivector_torch.commands.score import EvalData, evaluate_systems, fingerprint_of
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import option_set
-from ivector_torch.evaluation.report import Outcome
 from ivector_torch.evaluation.summary import MetricOptions
 from ivector_torch.io.atomic import appearing
 from ivector_torch.io.lists.corpus import read_corpus
@@ -48,7 +46,7 @@ class Config(Recipe, JobOptions):
     metrics: MetricOptions = field(default_factory=MetricOptions)
 
 
-def run(config: Config, chosen: Collection[str] = ()) -> Outcome | None:
+def run(config: Config, chosen: Collection[str] = ()) -> Outcome:
     """`chosen` names the keys and groups that the user set. With `model`, the others come from the stored model."""
     _check_keys(config)
     with open_job(config, needs_cache=True) as job:
@@ -77,8 +75,8 @@ def run(config: Config, chosen: Collection[str] = ()) -> Outcome | None:
             return None
         read = [*datasets, tests.dataset] if tests else datasets
         causes = dict.fromkeys(str(cause) for dataset in read for cause in dataset.problems.values())
-        list_skipped(job.out, job.console, list(causes))
-        return publish(job.out, job.console, tests and tests.protocol.trials, results, notes_on(final), system=final)
+        job.out.list_skipped(causes)
+        return job.out.publish(tests and tests.protocol.trials, results, notes_on(final), system=final)
 
 
 def _systems(

@@ -50,9 +50,6 @@ class QuestionOptions(ModelOptions):
         with start_run(self, None, verbose=False) as run:
             yield IVectorSystem.load(chosen_model(self.model, self.format == "json"), run.device)
 
-    def caution_of_several(self, system: IVectorSystem, name: str | Path, data: Path, reading: ReadingOptions) -> str:
-        return several_speakers_caution(name, data, reading, self.model, self.speakers if system.calibrated else None)
-
     def print_answer(self, lines: list[str], facts: Mapping[str, Any], has_several: bool, cautions: list[str]) -> None:
         """JSON is on one line, so that the answers of many commands make a JSON Lines file."""
         if self.format == "json":
@@ -81,7 +78,7 @@ def _verify(config: Config, system: IVectorSystem, enrolled: tuple[str, ...], te
     embedded, flags = embed_and_check(system, paths, channel=config.channel)
     speaker, tested = embedded[:-1] if known is None else known.embeddings_of(enrolled[0]), embedded[-1:]
     score, reading = score_one(system, speaker, tested), ReadingOptions(channel=config.channel)
-    cautions = [config.caution_of_several(system, path, path, reading) for path in compress(paths, flags)]
+    cautions = [caution_of_several(config, system, path, path, reading) for path in compress(paths, flags)]
     cautions += filter(None, weak_evidence(system, Embeddings.concatenate([speaker, tested]), [score]))
     enrolled_seconds, seconds = (round(float(side.speech_seconds.sum()), 2) for side in (speaker, tested))
     is_same, probability = None, None
@@ -99,11 +96,11 @@ def _verify(config: Config, system: IVectorSystem, enrolled: tuple[str, ...], te
     config.print_answer(lines, facts, any(flags), cautions)
 
 
-def several_speakers_caution(
-    name: str | Path, data: str | Path, reading: ReadingOptions, model: str | None, speakers: str | None = None
+def caution_of_several(
+    config: Any, system: IVectorSystem, name: str | Path, data: Path, reading: ReadingOptions
 ) -> str:
     """About the recording `name`, with the command line that diarizes `data` as it was read here."""
-    keys = {"data.eval": data, "model": model, "speakers": speakers}
+    keys = {"data.eval": data, "model": config.model, "speakers": config.speakers if system.calibrated else None}
     keys |= {f"data.{key.name}": json.dumps(getattr(reading, key.name)) for key in fields(ReadingOptions)}
     typed = shlex.join(f"{key}={value}" for key, value in keys.items() if value not in (None, "null", "false"))
     return (

@@ -27,19 +27,6 @@ class Result(NamedTuple):
     metrics: dict[str, Any]  # empty without a key
 
 
-class Outcome(NamedTuple):
-    """What a sweep compares of one job."""
-
-    metrics: dict[str, Any]
-    scores: np.ndarray
-    trials: Trials
-    notes: list[str]
-
-    def plain(self) -> dict[str, Any]:
-        curve = DetectionCurve(self.scores[self.trials.bona_fide], self.trials.without_spoofs().labels)
-        return {"metrics": self.metrics, "det": _det(curve), "notes": self.notes}
-
-
 class _Line(NamedTuple):
     name: str  # in the legend, unless it is empty
     x: Any
@@ -80,11 +67,15 @@ def render_report(
 
 
 def render_sweep(swept: Sequence[str], jobs: Sequence[Mapping[str, Any]]) -> str:
-    """Each has its `job` number, `keys`, `seconds` and `error`, and what `Outcome.plain` gives if it has metrics."""
+    """Each has its `job` number, `keys`, `seconds` and `error`, and if it was scored `metrics`, `det` and `notes`."""
     ranked = sorted((job for job in jobs if "metrics" in job), key=lambda job: job["metrics"]["eer"])
     names = {job["job"]: ", ".join(str(job["keys"].get(key)) for key in swept) for job in jobs}
     dets = {f"{job['job']}: {names[job['job']]:.40}": job["det"] for job in ranked[:_MOST_CURVES]}
     return template("sweep.html").render(swept=swept, jobs=jobs, ranked=ranked, drawn=len(dets), chart=_det_chart(dets))
+
+
+def det_of(scores: np.ndarray, trials: Trials) -> dict[str, Any]:
+    return _det(DetectionCurve(scores[trials.bona_fide], trials.without_spoofs().labels))
 
 
 def _det(curve: DetectionCurve) -> dict[str, Any]:

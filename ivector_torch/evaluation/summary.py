@@ -9,15 +9,12 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import Natural, option_set
 from ivector_torch.core.spans import spans
 from ivector_torch.core.trials import Label, Trials
-from ivector_torch.evaluation.metrics import (
-    CLASSES,
-    PRESETS,
-    DetectionCurve,
-    ErrorRates,
-    edges_around,
-    partition_weights,
-)
+from ivector_torch.evaluation import metrics
+from ivector_torch.evaluation.metrics import CLASSES, PRESETS, DetectionCurve, ErrorRates
 
+SpeakerNumbers = tuple[np.ndarray, np.ndarray] | None  # of each enrolment id, and of each test id
+
+_ENDS = (0.025, 0.975)  # of a 95% interval
 _CORNERS = 500  # target scores that serve as thresholds: the EER is interpolated between them
 _FALSE_ACCEPT_RATES = (0.01, 0.001)
 
@@ -41,25 +38,20 @@ def require_both_kinds(trials: Trials) -> np.ndarray:
 
 
 def summarize(
-    scores: np.ndarray,
-    trials: Trials,
-    options: MetricOptions | None = None,
-    speakers: tuple[np.ndarray, np.ndarray] | None = None,
+    scores: np.ndarray, trials: Trials, options: MetricOptions | None = None, speakers: SpeakerNumbers = None
 ) -> dict[str, Any]:
-    """`speakers` numbers the speaker of each enrolment and test id; by default the target trials imply them."""
+    """Without `speakers`, the target trials imply them."""
     options, labels = options or MetricOptions(), require_both_kinds(trials)
     bona_fide = trials.without_spoofs()
     spoofs = {} if bona_fide is trials else {"spoofs": _spoof_metrics(scores, trials)}
-    scores, partitions = scores[trials.bona_fide], _partitions(bona_fide)
-    weights = partition_weights(partitions, labels)
-    curve = DetectionCurve(scores, labels, weights)
-    summary = _metrics(curve)
+    genuine, partitions = scores[trials.bona_fide], _partitions(bona_fide)
+    weights = metrics.partition_weights(partitions, labels)
+    summary = _metrics(DetectionCurve(genuine, labels, weights))
     if options.resamples:
-        sides = _speakers_of_trials(trials, speakers)
-        drawn = _resampled_rates(curve, scores, labels, sides, options.resamples, weights)
-        summary["confidence"] = drawn and {"level": 0.95, "speakers": int(np.max(sides)) + 1, **_intervals(*drawn)}
+        drawn = resampled_rates(scores, trials, options.resamples, speakers, weights)
+        summary["confidence"] = drawn and _intervals(*drawn)
     summary["conditions"] = {
-        name: _condition(scores[rows], labels[rows], partitions[rows]) for name, rows in _conditions(bona_fide)
+        name: _condition(genuine[rows], labels[rows], partitions[rows]) for name, rows in _conditions(bona_fide)
     }
     return summary | spoofs
 
@@ -86,7 +78,7 @@ def _condition(scores: np.ndarray, labels: np.ndarray, partitions: np.ndarray) -
     targets = int((labels == Label.TARGET).sum())
     if targets in (0, len(labels)):
         return {"eer": None, "targets": targets, "nontargets": len(labels) - targets}
-    return _metrics(DetectionCurve(scores, labels, partition_weights(partitions, labels)))
+    return _metrics(DetectionCurve(scores, labels, metrics.partition_weights(partitions, labels)))
 
 
 def _spoof_metrics(scores: np.ndarray, trials: Trials) -> dict[str, Any]:
@@ -140,51 +132,29 @@ def linked_speakers(trials: Trials) -> tuple[np.ndarray, np.ndarray]:
     return speakers[enroll], speakers[test]
 
 
-def resampled_eers(
-    scores: np.ndarray, trials: Trials, resamples: int, speakers: tuple[np.ndarray, np.ndarray] | None = None
-) -> np.ndarray | None:
-    """The EER under draws of the speakers. The draws depend on the trials alone, so two systems' pair up."""
-    labels, scores = require_both_kinds(trials), scores[trials.bona_fide]
-    sides = _speakers_of_trials(trials, speakers)
-    drawn = _resampled_rates(DetectionCurve(scores, labels), scores, labels, sides, resamples)
-    return drawn and drawn[0].eer()
+def _intervals(pooled: ErrorRates, equalized: ErrorRates, speakers: int) -> dict[str, Any]:
+    rates = {name: equalized if preset.equalizes_partitions else pooled for name, preset in PRESETS.items()}
+    costs = {name: np.quantile(rates[name].min_dcf(preset), _ENDS).tolist() for name, preset in PRESETS.items()}
+    return {"level": 0.95, "speakers": speakers, "eer": np.quantile(pooled.eer(), _ENDS).tolist(), "min_dcf": costs}
 
 
-def _speakers_of_trials(trials: Trials, speakers: tuple[np.ndarray, np.ndarray] | None) -> np.ndarray:
-    """[2, trials that are not spoofs]: the speaker of each enrolment, and of each test."""
-    if speakers is None:
-        speakers = linked_speakers(trials := trials.without_spoofs())
-    sides = zip(speakers, (trials.enroll, trials.test), strict=True)
-    return np.stack([numbers[side.codes[trials.bona_fide]] for numbers, side in sides])
-
-
-def _intervals(pooled: ErrorRates, equalized: ErrorRates) -> dict[str, Any]:
-    def interval(values: np.ndarray) -> list[float]:
-        return np.quantile(values, [0.025, 0.975]).tolist()
-
-    costs = {
-        name: interval((equalized if preset.equalizes_partitions else pooled).min_dcf(preset))
-        for name, preset in PRESETS.items()
-    }
-    return {"eer": interval(pooled.eer()), "min_dcf": costs}
-
-
-def _resampled_rates(
-    curve: DetectionCurve,
-    scores: np.ndarray,
-    labels: np.ndarray,
-    sides: np.ndarray,
-    resamples: int,
-    weights: np.ndarray | None = None,
-) -> tuple[ErrorRates, ErrorRates] | None:
-    """The error rates under each draw of the speakers: as they are, and with `weights` that equalise the partitions.
+def resampled_rates(
+    scores: np.ndarray, trials: Trials, resamples: int, owners: SpeakerNumbers, weights: np.ndarray | None = None
+) -> tuple[ErrorRates, ErrorRates, int] | None:
+    """The error rates under each draw of the speakers, plain and with the partitions' `weights`; the speakers' count.
 
     Trials that share a speaker are far from independent, so each counts as often as the product of its two speakers'
-    draws. None if the speakers are too few for most draws to hold both kinds of trial.
+    draws. Those depend on the trials alone, so two systems' rates pair up. None if the speakers are too few for most
+    draws to hold both kinds of trial.
     """
     from scipy.sparse import csr_array
 
-    edges = edges_around(curve.corners[np.unique(np.linspace(0, len(curve.corners) - 1, _CORNERS).round().astype(int))])
+    scores, labels = scores[trials.bona_fide], require_both_kinds(trials)
+    if owners is None:
+        owners = linked_speakers(trials := trials.without_spoofs())
+    sides = np.stack([owners[0][trials.enroll.codes], owners[1][trials.test.codes]])[:, trials.bona_fide]
+    corners = np.unique(scores[labels == Label.TARGET]).astype(np.float64)
+    edges = metrics.edges_around(corners[np.unique(np.linspace(0, len(corners) - 1, _CORNERS).round().astype(int))])
     bins, speakers = len(edges) + 1, int(sides.max()) + 1
     pairs, pair_of_trial = np.unique(sides[0].astype(np.int64) * speakers + sides[1], return_inverse=True)
     cells = labels.astype(np.int32) * bins + edges.searchsorted(scores, "right").astype(np.int32)
@@ -209,4 +179,4 @@ def _resampled_rates(
         return ErrorRates(rejected.cumsum(2, out=rejected))
 
     pooled = rates_of(drawn.real)
-    return pooled, pooled if weights is None else rates_of(drawn.imag)
+    return pooled, pooled if weights is None else rates_of(drawn.imag), speakers

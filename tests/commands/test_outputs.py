@@ -23,7 +23,7 @@ from helpers import ROOT, close, metrics_of, scores_of
 from ivector_torch import InputError, IVectorSystem, Speakers
 from ivector_torch import commands as process
 from ivector_torch.commands import cli
-from ivector_torch.commands.claim import Claim, OutputFolder
+from ivector_torch.commands.outputs import Claim, OutputFolder
 from ivector_torch.io.lists.corpus import read_corpus
 
 QUICK = "ubm.components=4", "tv.rank=5", "tv.iterations=1", "calibration_folds=0", "metrics.resamples=0"
