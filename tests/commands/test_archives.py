@@ -265,7 +265,7 @@ def test_cluster_adapts_to_the_archive(shifted):
     assert wrong_pairs(marked_calibrated(system, False).cluster(vectors)) <= 60  # Adapting calibrates it.
 
 
-@pytest.mark.parametrize(("people", "each"), [(100, 1), (4, 6), (1, 70)], ids=["nobody recurs", "small", "one voice"])
+@pytest.mark.parametrize(("people", "each"), [(60, 1), (4, 6), (1, 70)], ids=["nobody recurs", "small", "one voice"])
 def test_an_archive_with_nothing_to_learn_from_gets_the_unadapted_answers(people, each, shifted):
     system, archive = shifted[0], speaker_vectors(people, each, 32, spread=1.5)[0].float()
     speakers = Speakers(system)

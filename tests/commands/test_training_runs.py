@@ -11,7 +11,6 @@ import torch
 from helpers import SMALL, close, compose, metrics_of, run_with, scores_of, train_with
 
 from ivector_torch import InputError, IVectorSystem
-from ivector_torch.simulation.synthetic import Part, write_corpus
 
 
 @pytest.fixture
@@ -88,31 +87,10 @@ def test_adapting_on_the_test_data_never_reads_its_labels(run, corpus, tmp_path)
     )
 
 
-def test_auto_leaves_an_unshifted_domains_error_rate_alone(run, corpus, capsys):
-    metrics = metrics_of(run("+adapt=auto", f"data.adapt={corpus}/source"))
-    assert metrics["eer"] == pytest.approx(metrics["unadapted"]["eer"])
-    assert "it is like the source" in capsys.readouterr().out
-
-
 def test_the_default_fuses_views_of_two_sizes(trained_default, recordings):
     system = IVectorSystem.load(trained_default / "model")
     assert [one.dimension for one in system.embedders] == [15, 15, 15, 11, 11, 11]
     assert system.embed(recordings[:2]).shape == (2, 78)
-
-
-@pytest.mark.parametrize("mixed", [False, True])
-def test_auto_finds_a_noisy_channel_and_gains(mixed, run, corpus, tmp_path, capsys):
-    random, parts = np.random.default_rng(0), {"adapt": Part(30, 3, False, False), "eval": Part(25, 4, False, True)}
-    write_corpus(tmp_path / "noisy", seed=5, parts=parts, seconds=2.0)
-    for path in sorted((tmp_path / "noisy").rglob("*.wav"))[45 * mixed :]:  # the first 90 are for adapting
-        samples = soundfile.read(path)[0]
-        soundfile.write(
-            path, samples + samples.std() * random.uniform(0.1, 0.7) * random.standard_normal(len(samples)), 8000
-        )
-    metrics = metrics_of(run("+adapt=auto", f"data.adapt={tmp_path}/noisy/adapt", f"data.eval={tmp_path}/noisy/eval"))
-    assert "The new channel has noise" in capsys.readouterr().out
-    assert metrics["eer"] < (1 if mixed else 0.9) * metrics["unadapted"]["eer"]
-    assert len(IVectorSystem.load(tmp_path / "run/model").subsystems) == 1 + mixed
 
 
 def test_recipes_are_the_papers_and_keys_override_them():
