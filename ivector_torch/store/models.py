@@ -47,7 +47,7 @@ TYPES: dict[str, Any] = {"Verifier": IVectorSystem} | {
         *(embedders.IVectorExtractor, embedders.StatisticsExtractor, embedders.FrameExtractor, embedders.Role),
         *(embedders.ModuleEmbedder, embedders.PrecomputedEmbedder, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
         *(frontend.Frontend, mfcc.FrontendOptions, frontend.ModuleFrontend),
-        *(network.Network, network.FilterBank, network.FilterBankOptions),
+        *(network.Network, network.FilterBank),
         *(kaldi.KaldiFrontend, kaldi.KaldiFrontendOptions, kaldi.KaldiMfccOptions, kaldi.KaldiVadOptions),
         *(projection.Projection, projection.Cosine, plda.PLDA, svm.SVM, ceiling.Ceiling, ceiling.Distance),
         *(norm.ScoreNorm, norm.EmbeddingNorm, norm.NormOptions),

@@ -5,28 +5,22 @@ exports have none, and are known by the names of their input and output.
 """
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ivector_torch.backend import Cosine, Projection
 from ivector_torch.core.errors import InputError
+from ivector_torch.core.options import validate
 from ivector_torch.frontend import SileroDetector
+from ivector_torch.frontend.kaldi import KaldiFrontendOptions, KaldiMfccOptions
 from ivector_torch.model.combiners import WeightedSum
-from ivector_torch.model.network import FilterBank, FilterBankOptions, Network, open_network, run_network
+from ivector_torch.model.network import FilterBank, Network, open_network, run_network
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import Subsystem
 
-
-class _Family(NamedTuple):
-    names: tuple[str, str]  # of the input and the output in its maker's export
-    features: dict[str, Any]
-
-
-_FAMILIES = {
-    "wespeaker": _Family(("feats", "embs"), {"window": "hamming", "normalize_samples": False}),
-    "3d-speaker": _Family(("feature", "embedding"), {"window": "povey", "normalize_samples": True}),
-}
+_FAMILY_OF_NAMES = {("feats", "embs"): "wespeaker", ("feature", "embedding"): "3d-speaker"}
+_FEATURES = {"wespeaker": ("hamming", 0), "3d-speaker": ("povey", 1)}  # the window, and `normalize_samples`
 _SCORE_WEIGHT = 0.01  # of a calibrated model's scores beside the network's cosine, until better weights are found
 
 
@@ -52,25 +46,24 @@ def _read_network(path: Path, family: str | None, sample_rate: int | None) -> Ne
         raise InputError(f"{path}: no such ONNX file")
     content = path.read_bytes()
     session = open_network(content, str(path), torch.device("cpu"))
-    options = _features_of(session, path, {"framework": family, "sample_rate": sample_rate})
+    frontend, normalize_samples = _features_of(session, path, {"framework": family, "sample_rate": sample_rate})
     try:  # Two lengths show that it takes any, and give the size of its vectors.
-        trials = (torch.randn(1, frames, options.bands, generator=torch.Generator()) for frames in (50, 75))
+        trials = (torch.randn(1, frames, frontend.dimension, generator=torch.Generator()) for frames in (50, 75))
         size = min(run_network(session, features).shape[1] for features in trials)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return Network(FilterBank(options), torch.frombuffer(bytearray(content), dtype=torch.uint8), size)
+    return Network(frontend, torch.frombuffer(bytearray(content), dtype=torch.uint8), size, normalize_samples)
 
 
-def _features_of(session: Any, path: Path, keys: dict[str, Any]) -> FilterBankOptions:
+def _features_of(session: Any, path: Path, keys: dict[str, Any]) -> tuple[FilterBank, bool]:
     """From the file's metadata, then from the user's keys, and then from the family."""
     stated, inputs, outputs = session.get_modelmeta().custom_metadata_map, session.get_inputs(), session.get_outputs()
     for name, value in keys.items():
         if value is not None and stated.setdefault(name, str(value)) != str(value):
             raise InputError(f"{path}: says that its {name} is {stated[name]!r:.60}, and not {value!r}")
     names = tuple(port.name for port in (*inputs, *outputs))
-    family = stated.get("framework") or next((name for name in _FAMILIES if _FAMILIES[name].names == names), None)
-    known = " or ".join(_FAMILIES)
-    if family is not None and family not in _FAMILIES:
+    family, known = stated.get("framework") or _FAMILY_OF_NAMES.get(names), " or ".join(_FEATURES)
+    if family is not None and family not in _FEATURES:
         raise InputError(f"{path}: the features of the family {family!r:.60} are unknown; those of {known} are known")
     if (len(inputs), len(outputs)) != (1, 1) or len(inputs[0].shape) != 3 or isinstance(inputs[0].shape[1], int):
         ports = ", ".join(f"{port.name} {port.shape}" for port in (*inputs, *outputs))
@@ -79,10 +72,11 @@ def _features_of(session: Any, path: Path, keys: dict[str, Any]) -> FilterBankOp
         raise InputError(f"{path}: does not say which features {names[0]!r:.60} takes. Give family={known}")
     if (normalization := stated.get("feature_normalize_type") or "global-mean") != "global-mean":
         raise InputError(f"{path}: its feature_normalize_type {normalization!r:.60} is unknown; global-mean is known")
-    bands = inputs[0].shape[2]
-    settings = _FAMILIES[family].features | ({"bands": bands} if isinstance(bands, int) else {})
+    (window, normalizes), bands = _FEATURES[family], inputs[0].shape[2] if isinstance(inputs[0].shape[2], int) else 80
     try:
-        settings |= {name: int(stated[name]) for name in ("sample_rate", "normalize_samples") if name in stated}
-        return FilterBankOptions(**settings | {"normalize_samples": bool(settings["normalize_samples"])})
+        rate, normalizes = int(stated.get("sample_rate", 16000)), int(stated.get("normalize_samples", normalizes))
+        keys = {"sample_frequency": rate, "window_type": window, "num_mel_bins": bands, "num_ceps": bands}
+        spectra = validate(KaldiMfccOptions, keys | {"use_energy": False})
     except ValueError as error:
         raise InputError(f"{path}: its sample_rate, normalize_samples or bands cannot be used: {error}") from None
+    return FilterBank(KaldiFrontendOptions(statics=bands, mfcc=spectra, delta_order=0, cmn_window=0)), bool(normalizes)

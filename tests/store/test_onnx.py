@@ -72,7 +72,7 @@ def test_each_family_gets_its_features_of_the_speech(names, metadata, keys, wind
 def test_utterances_of_any_lengths_get_their_own_vectors(batch, tmp_path, monkeypatch):
     monkeypatch.setattr(network, "_MOST_FRAMES", 100)
     (embedder,) = IVectorSystem.from_onnx(write_network(tmp_path / "a.onnx", shape=(batch, "T", 40))).embedders
-    utterances = [torch.randn(length, 40) for length in (60, 7, 300, 60, 0, 61)]
+    utterances = [10 + torch.randn(length, 40) for length in (60, 7, 300, 60, 0, 61)]
     expected = [reference(frames) if len(frames) else torch.zeros(12) for frames in utterances]
     close(embedder(Frames.pack(utterances)), torch.stack(expected))
 

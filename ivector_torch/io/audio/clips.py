@@ -11,6 +11,7 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from numbers import Integral
 from typing import IO, NamedTuple
 
@@ -89,23 +90,15 @@ def _wav_in_archive(archive: Extent, offset: int, name: str) -> Extent:
 
 
 def _run(command: str) -> Encoded:
-    checksum = 0
-
-    def chunks(output: IO[bytes]) -> Iterator[bytes]:
-        nonlocal checksum
-        while chunk := output.read(_CHUNK_BYTES):
-            checksum = zlib.crc32(chunk, checksum)
-            yield chunk
-
     with tempfile.TemporaryFile() as errors:
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": errors}
         with subprocess.Popen(command, shell=True, **pipes) as process:  # type: ignore[call-overload]
-            extent = SPOOL.write(chunks(process.stdout))
+            extent = SPOOL.write(iter(lambda: process.stdout.read(_CHUNK_BYTES), b""))
         if process.returncode:
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 300))
             cause = errors.read().decode(errors="replace").strip()
             raise UnusableAudio(f"{command}: ended with status {process.returncode}: {cause}")
-    stamp = extent.size, checksum
+    stamp = extent.size, reduce(lambda checksum, chunk: zlib.crc32(chunk, checksum), extent.chunks(), 0)
     return Encoded(command, extent, stamp, (command, stamp), is_piped=True)
 
 

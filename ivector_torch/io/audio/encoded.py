@@ -12,7 +12,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -91,6 +90,9 @@ class Extent(NamedTuple):
             self.file.seek(self.offset + start)
             return self.file.read(min(count, self.size - start))
 
+    def chunks(self) -> Iterator[bytes]:
+        return (self.read(start, _READ_BYTES) for start in range(0, self.size, _READ_BYTES))
+
     def part(self, start: int, stop: int | None = None) -> "Extent":
         stop = self.size if stop is None else min(stop, self.size)
         return Extent(self.file, self.lock, self.offset + start, max(0, stop - start))
@@ -134,6 +136,9 @@ class Encoded:
 
     def __post_init__(self) -> None:
         self.head = self.extent.read(0, _HEAD_BYTES)
+
+    def remembered(self, fact: Hashable, compute: Callable[["Encoded"], T]) -> T:
+        return compute(self) if self.key is None else SPOOL.get((self.key, fact), lambda: compute(self))
 
     def unusable(self, cause: str) -> UnusableAudio:
         return UnusableAudio(f"{self.name}: {cause}")
@@ -222,7 +227,7 @@ class Spool:
         with self._lock:
             if self._shared is None or self._shared.offset > SHARED_BYTES:
                 self._shared = _new_file(tempfile.TemporaryFile())  # noqa: SIM115
-            self._shared = _appended(self._shared, iter(partial(ExtentReader(alone).read, _READ_BYTES), b""))
+            self._shared = _appended(self._shared, alone.chunks())
             return self._shared
 
 

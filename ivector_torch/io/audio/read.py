@@ -1,9 +1,9 @@
 """Reading the mono samples of a clip, whole or in blocks."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +14,6 @@ from ivector_torch.io.audio.channels import BLOCK_SAMPLES, Parties, choose_chann
 from ivector_torch.io.audio.clips import Clip, open_clip, open_data
 from ivector_torch.io.audio.decoders import Measured, PcmFile, open_pcm
 from ivector_torch.io.audio.encoded import SPOOL, Decoded, Encoded, write_unshared
-
-T = TypeVar("T")
 
 MAX_HOURS = 6
 RATES = range(2000, 768_001)
@@ -45,13 +43,9 @@ class _Span(NamedTuple):
 
 def read_header(clip: Clip) -> Header:
     with open_clip(clip) as encoded, open_pcm(encoded) as pcm:
-        sound = pcm or _measure(encoded)
+        sound = pcm or encoded.remembered("length", decoders.measure)
         start, stop = _bounds(sound, clip, encoded)
         return Header(sound.rate, (stop - start) / sound.rate, encoded.stamp, sound.channels)
-
-
-def count_channels(clip: Clip) -> int:
-    return read_header(clip).channels
 
 
 def own_channels(clip: Clip) -> list[int]:
@@ -107,16 +101,16 @@ def _crosstalk_of(span: _Span, clip: Clip, encoded: Encoded) -> np.ndarray | Non
 
 
 def _parties_of(span: _Span, clip: Clip, encoded: Encoded, in_doubt: bool = False) -> Parties:
-    def find() -> Parties:
-        return find_parties(lambda: (block.T for block in span.blocks()), span.sound.rate, encoded.name, in_doubt)
-
-    return _remembered(encoded, ("parties", clip.start, clip.end, in_doubt), find)
+    return encoded.remembered(
+        ("parties", clip.start, clip.end, in_doubt),
+        lambda _: find_parties(lambda: (block.T for block in span.blocks()), span.sound.rate, encoded.name, in_doubt),
+    )
 
 
 @contextmanager
 def _open_span(encoded: Encoded, clip: Clip, is_read_again: bool) -> Iterator[_Span]:
     with open_pcm(encoded) as pcm:
-        sound = pcm or _measure(encoded)
+        sound = pcm or encoded.remembered("length", decoders.measure)
         start, stop = _bounds(sound, clip, encoded)  # refuses before anything is decoded
         is_kept = is_read_again or clip.start > 0 or clip.end is not None or sound.length > _SHORT_SECONDS * sound.rate
         if isinstance(sound, Measured):
@@ -151,16 +145,8 @@ def _bounds(sound: PcmFile | Decoded | Measured, clip: Clip, encoded: Encoded) -
     return start, stop
 
 
-def _measure(encoded: Encoded) -> Measured:
-    return _remembered(encoded, "length", lambda: decoders.measure(encoded))
-
-
 def _decode(encoded: Encoded, blocks: Iterator[np.ndarray], rate: int, is_kept: bool, part: Hashable = None) -> Decoded:
     """`blocks` is not started if the recording was decoded and kept before."""
     if is_kept and encoded.key is not None:
         return SPOOL.get((encoded.key, part), lambda: Decoded(blocks, rate, SPOOL.write))
     return Decoded(blocks, rate, write_unshared)
-
-
-def _remembered(encoded: Encoded, fact: Hashable, compute: Callable[[], T]) -> T:
-    return compute() if encoded.key is None else SPOOL.get((encoded.key, fact), compute)
