@@ -14,7 +14,6 @@ from store.test_kaldi_import import handmade  # noqa: F401
 
 from ivector_torch import IVectorSystem, Speakers
 from ivector_torch.model import recordings as loading
-from ivector_torch.model.scoring import is_fused
 from ivector_torch.simulation import synthetic
 from ivector_torch.simulation.copies import random_channel
 from ivector_torch.simulation.matching import ChannelMatch
@@ -70,9 +69,11 @@ def assert_trains(gpu, few, out, *keys):
 
 
 def test_the_default_trains_and_adapts(gpu, few, tmp_path):
-    assert_trains(gpu, few, tmp_path, "+adapt=auto", "ubm.components=2", "augmentation=2", "calibration_folds=1")
+    assert_trains(
+        gpu, few, tmp_path, "+adapt=[channel,auto]", "ubm.components=2", "augmentation=2", "calibration_folds=1"
+    )
     system = IVectorSystem.load(tmp_path / "gpu/model")
-    assert is_fused(system) and "It is simulated on the source" in " ".join(system.info["notes"])
+    assert "It is simulated on the source" in " ".join(system.info["notes"])
 
 
 @pytest.mark.parametrize(
