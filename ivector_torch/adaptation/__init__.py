@@ -3,4 +3,4 @@
 from ivector_torch.adaptation.backend import coral, measure_shift
 from ivector_torch.adaptation.subspace import AdaptOptions, adapt_subspace, concatenate_subspaces
 
-__all__ = ["AdaptOptions", "adapt_subspace", "concatenate_subspaces", "coral", "measure_shift"]
+__all__ = ["AdaptOptions", "adapt_subspace"]

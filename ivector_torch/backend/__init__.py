@@ -8,19 +8,5 @@ from ivector_torch.backend.projection import Cosine, Projection
 from ivector_torch.backend.scorer import Scorer
 from ivector_torch.backend.svm import SVM
 
-__all__ = [
-    "PLDA",
-    "SVM",
-    "BackendOptions",
-    "BaseNorm",
-    "Calibration",
-    "Cosine",
-    "EmbeddingNorm",
-    "NormOptions",
-    "Projection",
-    "ScoreNorm",
-    "Scorer",
-    "fit_backend",
-    "fit_calibration",
-    "fit_norm",
-]
+__all__ = ["PLDA", "BackendOptions", "Calibration", "NormOptions", "ScoreNorm", "Scorer"]
+__all__ += ["fit_backend", "fit_calibration", "fit_norm"]

@@ -14,7 +14,7 @@ from torch.nn.functional import pad, softplus
 from ivector_torch.backend.scorer import balanced_order, group_means, number_speakers
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import fitting, seeded_permutation
-from ivector_torch.core.model import Model
+from ivector_torch.core.model import Model, tensor
 
 UNCHANGED = 0  # The channel number of audio that went through no simulated channel.
 NO_EVIDENCE = -0.5  # the ratio that says next to nothing, and is not accepted at even odds
@@ -31,11 +31,8 @@ _SHORT_SECONDS, _LONG_SECONDS = 1.6, 9.0
 class Calibration(Model):
     """scores [..., systems] ↦ scores @ weights + offset. With several systems, this is fusion."""
 
-    weights: Tensor
-    offset: Tensor
-
-    def __init__(self, weights: Tensor, offset: Tensor) -> None:
-        super().__init__(weights=weights, offset=offset)
+    weights: Tensor = tensor("systems")
+    offset: Tensor = tensor("")
 
     def forward(self, scores: Tensor) -> Tensor:
         return (scores.to(self.weights) * self.weights).sum(-1) + self.offset

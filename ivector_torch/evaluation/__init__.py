@@ -3,4 +3,4 @@
 from ivector_torch.evaluation.metrics import PRESETS, DetectionCurve, eer, min_dcf
 from ivector_torch.evaluation.summary import summarize
 
-__all__ = ["PRESETS", "DetectionCurve", "eer", "min_dcf", "summarize"]
+__all__ = ["DetectionCurve", "eer", "min_dcf", "summarize"]

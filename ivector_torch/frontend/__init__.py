@@ -7,14 +7,4 @@ from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions
 from ivector_torch.frontend.mfcc import FrontendOptions
 from ivector_torch.frontend.silero import SileroDetector
 
-__all__ = [
-    "BaseFrontend",
-    "EnergyDetector",
-    "Frontend",
-    "FrontendOptions",
-    "KaldiFrontend",
-    "KaldiFrontendOptions",
-    "SileroDetector",
-    "SpeechDetector",
-    "resample",
-]
+__all__ = ["Frontend", "FrontendOptions"]

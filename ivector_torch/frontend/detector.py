@@ -16,15 +16,7 @@ from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import block_size, send, send_all
 from ivector_torch.core.model import Model, placement, require
 from ivector_torch.core.spans import round_up
-from ivector_torch.frontend.padded import (
-    full_scales,
-    kept_first,
-    real_frames,
-    repeat_edges,
-    stacked,
-    take_frames,
-    widen,
-)
+from ivector_torch.frontend import padded
 
 _FLOOR_STEP = 25  # frames between updates of the noise floor
 _FLOOR_REACH = 10  # steps on each side: the floor is the minimum over about 5 s
@@ -39,15 +31,15 @@ def noise_floor(values: Tensor, lengths: Tensor) -> Tensor:
     """The running minimum of [B, T, bands]."""
     frames = values.shape[1]
     positions = torch.arange(round_up(frames, _FLOOR_STEP), device=values.device)
-    filled = take_frames(values, positions.minimum(lengths[:, None] - 1).clamp_min(0))  # the last frame repeats
+    filled = padded.take_frames(values, positions.minimum(lengths[:, None] - 1).clamp_min(0))  # the last frame repeats
     steps = filled.unflatten(1, (-1, _FLOOR_STEP)).amin(2)
     floor = -max_pool1d(-steps.mT, 2 * _FLOOR_REACH + 1, 1, _FLOOR_REACH).mT
-    return take_frames(floor, (positions[:frames] // _FLOOR_STEP).expand(len(values), -1))
+    return padded.take_frames(floor, (positions[:frames] // _FLOOR_STEP).expand(len(values), -1))
 
 
 def subtract_noise(bands: Tensor, lengths: Tensor, strength: float) -> Tensor:
     """Spectral subtraction on powers [B, T, bands], as a gain that follows their moving average."""
-    frames, extended = bands.shape[1], repeat_edges(bands, lengths, _SMOOTHING // 2)
+    frames, extended = bands.shape[1], padded.repeat_edges(bands, lengths, _SMOOTHING // 2)
     smooth = extended[:, :frames] + extended[:, 1 : 1 + frames]
     for lag in range(2, _SMOOTHING):
         smooth += extended[:, lag : lag + frames]
@@ -60,18 +52,18 @@ def detect_speech(levels: Tensor, lengths: Tensor, margin_db: float, hangover: i
 
     A recording with less contrast than twice the margin keeps the frames within the margin of its loudest.
     """
-    real = real_frames(lengths, levels.shape[1])
+    real = padded.real_frames(lengths, levels.shape[1])
     levels = levels.masked_fill(~real, -math.inf)
     loudest = levels.amax(1, keepdim=True)
     floor = noise_floor(levels[..., None], lengths)[..., 0]
     threshold = (floor + margin_db).minimum(loudest - margin_db).maximum(loudest - _DYNAMIC_RANGE_DB)
-    return widen(levels >= threshold, hangover) & real
+    return padded.widen(levels >= threshold, hangover) & real
 
 
 def drop_quietest(levels: Tensor, keep: Tensor, share: float) -> Tensor:
     """Take the quietest `share` of each row's kept frames out of `keep`."""
     order = levels.masked_fill(~keep, math.inf).argsort(dim=1, stable=True)
-    dropped = real_frames((keep.sum(1) * share).long(), levels.shape[1])
+    dropped = padded.real_frames((keep.sum(1) * share).long(), levels.shape[1])
     return keep & ~torch.empty_like(keep).scatter_(1, order, dropped)
 
 
@@ -129,19 +121,19 @@ class EnergyDetector(SpeechDetector):
         like, step = self.placement.float(), rate // DECISIONS_PER_SECOND
         steps = [math.ceil(len(waveform) / step) for waveform in waveforms]
         counts = [decision_count(len(waveform), rate) for waveform in waveforms]
-        samples = stacked(waveforms, like, 0, max(1, *steps) * step).float()
+        samples = padded.stacked(waveforms, like, 0, max(1, *steps) * step).float()
         energies = torch.linalg.vector_norm(samples.unflatten(1, (-1, step)), dim=2).square()
         powers = pad(energies, (1, 1)).unfold(1, _LEVEL_STEPS, 1).mean(2)
-        powers *= full_scales(waveforms, like.device).square() / step
+        powers *= padded.full_scales(waveforms, like.device).square() / step
         if rate % DECISIONS_PER_SECOND:  # 10 ms are no whole number of samples, so there are more steps than decisions.
             nearest = [torch.linspace(0, max(0, last - 1), count) for last, count in zip(steps, counts, strict=True)]
             powers = powers.gather(1, send(pad_sequence(nearest, batch_first=True).round().long(), like.device))
-        is_real = real_frames(send(torch.tensor(counts), like.device), powers.shape[1])
+        is_real = padded.real_frames(send(torch.tensor(counts), like.device), powers.shape[1])
         return (10 * powers.log10()).where(is_real, -math.inf)
 
     def _decide_rows(self, levels: Tensor) -> Tensor:
         audible = levels.isfinite()  # digital silence would set the noise floor
-        order = kept_first(audible)
+        order = padded.kept_first(audible)
         speech = detect_speech(levels.gather(1, order), audible.sum(1), self.margin_db, self.hangover)
         return torch.empty_like(speech).scatter_(1, order, speech)
 

@@ -13,18 +13,5 @@ from ivector_torch.gmm.training import (
     with_shortlists,
 )
 
-__all__ = [
-    "Aligner",
-    "DiagonalGMM",
-    "GMMAccumulator",
-    "PrunedGMM",
-    "ShortlistGMM",
-    "Statistics",
-    "UBMOptions",
-    "collect_statistics",
-    "gmm_from_posteriors",
-    "refine_ubm",
-    "statistics_from_posteriors",
-    "train_ubm",
-    "with_shortlists",
-]
+__all__ = ["DiagonalGMM", "ShortlistGMM", "Statistics", "UBMOptions", "collect_statistics", "train_ubm"]
+__all__ += ["gmm_from_posteriors", "statistics_from_posteriors", "with_shortlists"]

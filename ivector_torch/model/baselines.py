@@ -23,8 +23,6 @@ from ivector_torch.kernels.densities import LN2, Groups
 from ivector_torch.kernels.products import matmul
 from ivector_torch.tv import Subspace, SubspaceOptions, train_subspace
 
-__all__ = ["GMMUBM", "JFA", "SupervectorSVM", "SystemOptions", "fit_jfa", "fit_supervector_svm"]
-
 
 @option_set
 class SystemOptions:

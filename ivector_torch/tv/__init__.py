@@ -10,12 +10,4 @@ from ivector_torch.tv.em import (
 )
 from ivector_torch.tv.subspace import Subspace
 
-__all__ = [
-    "Subspace",
-    "SubspaceAccumulator",
-    "SubspaceOptions",
-    "random_subspace",
-    "refine_subspace",
-    "spectral_subspace",
-    "train_subspace",
-]
+__all__ = ["Subspace", "SubspaceOptions", "train_subspace"]
