@@ -18,7 +18,7 @@ from ivector_torch.adaptation.backend import as_plda
 from ivector_torch.backend import PLDA, Projection
 from ivector_torch.backend.calibration import speaker_folds
 from ivector_torch.backend.scorer import Pairs, group_means, sides
-from ivector_torch.core.linalg import fitting, identity
+from ivector_torch.core.linalg import fitting, identity, kernel
 from ivector_torch.core.model import Model, Sizes, require, tensor
 from ivector_torch.core.spans import spans
 from ivector_torch.model.combiners import Combiner, FusedScores, WeightedSum
@@ -77,6 +77,7 @@ class Region(Model):
         fitted = Region.of(self.first_view, self.views, self.projection, rows.mean(0), covariance)
         return fitted.replace(quadratic=fitted.quadratic - self.quadratic, linear=fitted.linear - self.linear)
 
+    @kernel
     def forward(self, embeddings: Embeddings) -> Tensor:
         rows = self._rows(embeddings)
         return ((rows @ self.quadratic + self.linear) * rows).sum(1)
@@ -139,7 +140,7 @@ class Domain(Model):
     def likeness(self, embeddings: Embeddings) -> Tensor:
         """[N]: 0 for a recording that is as like the domain as its own usually are, and negative for any other."""
         evidence = torch.stack([region(embeddings).to(self.weights) for region in self.regions], 1)
-        return (evidence @ self.weights + self.offset).clamp_max(0).detach()
+        return (evidence @ self.weights + self.offset).clamp_max(0)
 
     def enroll(self, adapted: IVectorSystem, embeddings: Embeddings, groups: Tensor | None) -> SpeakerModels:
         """`IVectorSystem.enroll`, for the `adapted` system that holds this domain."""

@@ -100,6 +100,13 @@ class Adaptation:
             parts.append(part.replace(scorer=scorer, clean_scorer=clean_scorer, norm=norm))
         return marked_calibrated(system.replace(subsystems=parts), system.calibrated)
 
+    def centred(self, system: IVectorSystem, widens: bool = False) -> IVectorSystem:
+        """With back ends that undo the new domain's shift, as far as it exceeds chance."""
+        if not (weight := self.shift(system, new := self.embed(system)).weight):
+            return system
+        self.note("The audio differs clearly from the training audio, so the model is centred on it.")
+        return self.with_scorers(system, partial(map, partial(backend.undo_shift, weight=weight, widens=widens)), new)
+
     def shift(self, system: IVectorSystem, new: Embeddings) -> Shift:
         """How far the new domain lies from the audio that the back ends expect."""
         pldas = [backend.as_plda(view.scorer, rows) for view, rows in zip(system.subsystems, new.items, strict=True)]
@@ -212,11 +219,8 @@ class Auto(Stage):
                 f"{system.info['threshold']['score']:g}. Without labels that is an estimate: allow for up to 3%."
             )
             return system
-        if weight := job.shift(system, new).weight:
-            job.note("It differs clearly from the training audio, so the model is centred on it.")
-            undo = partial(backend.undo_shift, weight=weight, widens=not is_fused(system))  # that would end its ratios
-            system = job.with_scorers(system, partial(map, undo), new)
-        return _without_clusters(system, job, new)
+        # Widening would end a fusion's calibration.
+        return _without_clusters(job.centred(system, widens=not is_fused(system)), job, new)
 
 
 class Calibration(Stage):
