@@ -267,6 +267,7 @@ def test_cluster_adapts_to_the_archive(shifted):
 
 @pytest.mark.parametrize(("people", "each"), [(60, 1), (4, 6), (1, 70)], ids=["nobody recurs", "small", "one voice"])
 def test_an_archive_with_nothing_to_learn_from_gets_the_unadapted_answers(people, each, shifted):
+    torch.manual_seed(1)  # Seed 0 would draw the training speakers again.
     system, archive = shifted[0], speaker_vectors(people, each, 32, spread=1.5)[0].float()
     speakers = Speakers(system)
     speakers.enroll("a", archive[0])
