@@ -120,6 +120,8 @@ class Shards:
     ) -> tuple[list[Any], dict[str, UnusableAudio]]:
         """One pass: what `function` makes of each shard, joined over all shards and processes, and the problems."""
         world, device, console = self.run.world, self.run.device, self.run.console
+        if self.dataset.for_training:
+            self.run.record_precision()
         results: list[Sequence[Items]] = []
         problems: dict[str, UnusableAudio] = {}
 

@@ -44,6 +44,12 @@ class Run:
     shares_cache: bool  # with other runs, so that even what this one reads once is kept
     console: Console
     precision: Precision  # of training; never "auto"
+    record: Cache  # of what "auto" chose
+
+    def record_precision(self) -> None:
+        """Call it as training starts, so that the run resumes to the same model on any kind of node."""
+        if not self.record.has("precision"):
+            self.record.put("precision", Entry({}, self.precision))
 
     def iterate(
         self,
@@ -132,28 +138,15 @@ def start_run(options: RunOptions, own_cache: Path | None, verbose: bool, world:
                 stack.enter_context(context)
             stack.callback(cache.give_way)
             console.wait = cache.flush
+        chosen = precision_in_force("auto") if options.precision == "auto" else options.precision
+        record = Cache(own_cache if chosen == "auto" and world.leads else None)
+        if chosen == "auto":
+            chosen = world.gather(entry.notes if (entry := record.get("precision")) else fastest_rounding(device))[0]
         try:
-            yield Run(
-                device,
-                world,
-                cache,
-                shared is not None,
-                console,
-                _training_precision(options, device, own_cache, world),
-            )
+            yield Run(device, world, cache, shared is not None, console, chosen, record)
             console.wait()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             keys = "memory=, ubm.components or tv.rank" if own_cache else "memory="
             raise InputError(f"{device} ran out of memory; lower {keys}. {error}") from None
-
-
-def _training_precision(options: RunOptions, device: torch.device, own_cache: Path | None, world: World) -> Precision:
-    """Unless one was chosen, that of the first run in this folder: so it resumes to the same model on any node."""
-    if (chosen := precision_in_force("auto") if options.precision == "auto" else options.precision) != "auto":
-        return chosen
-    record = Cache(own_cache if world.leads else None)
-    if not (entry := record.get("precision")):
-        record.put("precision", entry := Entry({}, fastest_rounding(device)))
-    return world.gather(entry.notes)[0]
