@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 from torch import Tensor
 
 from ivector_torch.backend import PLDA, SVM, BaseNorm, Cosine, EmbeddingNorm, ScoreNorm, Scorer
-from ivector_torch.backend.scorer import Items
+from ivector_torch.backend.scorer import Items, sides
 from ivector_torch.core.model import Model, require
 from ivector_torch.frontend import FrontendOptions
 from ivector_torch.model.baselines import GMMUBM, JFA, SupervectorSVM
@@ -34,8 +34,8 @@ _PITCH = _FRAMES | {"frame_ms": 50, "hop_ms": 32, "high_hz": 1500, "mel_bands": 
 _PLAIN: dict[str, Any] = {"normalize": (), "denoise": 1.0}
 ALL_VIEWS = [
     View(  # fine detail
-        _FRAMES | _PLAIN | {"mel_bands": 64, "cepstra": 40},
-        Role(has_clean_backend=True, scores_narrow_band=False, is_robust=False),
+        _FRAMES | {"normalize": (), "mel_bands": 64, "cepstra": 40},
+        Role(is_small=True, has_clean_backend=True, scores_narrow_band=False, is_robust=False),
     ),
     View(  # the upper formants
         _FRAMES | {"scale": "linear", "mel_bands": 48, "cepstra": 40},
@@ -44,10 +44,6 @@ ALL_VIEWS = [
     View(_FRAMES | {"deltas": 1, "delta_window": 2}, Role(has_clean_backend=True)),  # classic cepstra
     View(_PITCH | _PLAIN, Role(is_small=True, has_clean_backend=True, is_robust=False)),
     View(_PITCH, Role(is_small=True)),
-    View(  # the treble
-        _FRAMES | _PLAIN | {"scale": "linear", "low_hz": 2000, "cepstra": 20, "denoise": 2.0},
-        Role(is_small=True, has_clean_backend=True, scores_narrow_band=False, is_robust=False),
-    ),
     View(
         _FRAMES | _PLAIN | {"scale": "linear", "low_hz": 100, "high_hz": 3800, "mel_bands": 40, "cepstra": 30},
         Role(is_small=True, is_telephone=True, is_robust=False),
@@ -92,12 +88,8 @@ class Subsystem(Model):
             scores = scorer.pairs(enrolled, tested, *pairs) if pairs else scorer.matrix(enrolled, tested)
             if self.norm is None or models.moments is None or probes.moments is None or is_clean:
                 yield scores
-            elif pairs:
-                yield self.norm(
-                    scores, models.moments.index_select(0, pairs[0]), probes.moments.index_select(0, pairs[1])
-                )
             else:
-                yield self.norm(scores, models.moments[:, None], probes.moments)
+                yield self.norm(scores, *sides(models.moments, probes.moments, pairs))
 
     def _check_stored(self) -> None:
         """The scorers read what the embedder gives, and the cohort is of the first."""

@@ -13,7 +13,6 @@ from ivector_torch.backend.scorer import number_speakers
 from ivector_torch.core.model import Model
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.gmm import Aligner, DiagonalGMM, refine_ubm, train_ubm, with_shortlists
-from ivector_torch.model.analyzer import Rereadable
 from ivector_torch.model.embedders import IVectorExtractor, Role, StatisticsExtractor, frontend_analyzer
 from ivector_torch.model.recordings import PIECE_SECONDS
 from ivector_torch.runs.cache import digest
@@ -21,7 +20,7 @@ from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, require_cache_room, sample_frames
 from ivector_torch.simulation.copies import BABBLE_SECONDS, BABBLE_UTTERANCES, Augmentation, plan_copies
 from ivector_torch.training.recipe import Recipe
-from ivector_torch.training.sizes import has_rows_to_spare, view_recipe
+from ivector_torch.training.sizes import view_recipe
 from ivector_torch.tv import Subspace, refine_subspace, spectral_subspace, train_subspace
 
 _SAMPLED_UTTERANCES = 400  # at least so many give frames to the UBM, so that it covers many speakers
@@ -66,7 +65,7 @@ def train_ubms(
     counts = recipe.ubm.frames_per_gaussian, recipe.ubm.growth_frames_per_gaussian
     full, growing = (math.ceil(min(1, _USUAL_HOP_SECONDS / hop) * count) for count in counts)
     wanted = (len(starts[0].means) if starts else recipe.ubm.components or 1) * full
-    least = _SAMPLED_UTTERANCES // (2 if source.augmentation else 1)  # copies bring variety of their own
+    least = _SAMPLED_UTTERANCES // (3 if source.augmentation else 1)  # copies bring variety of their own
     sample, analyzer = source.sample(_SAMPLE_MARGIN * wanted * hop, least, seed), frontend_analyzer(frontends, detector)
     all_frames = functools.cache(lambda: sample_frames(sample, analyzer, wanted, seed))  # unless all is cached
     key = digest([entry.key for entry in sample.entries], analyzer.identity, source.channel_key)
@@ -113,19 +112,16 @@ def train_subspaces(
 ) -> list[IVectorExtractor]:
     """One per view: from scratch, or by more EM from `starts`."""
     run, cached = source.run, CachedStatistics(source, views, detector, recipe.tv).compute()
-    copies_each = sum(len(entry.copies) for entry in source.entries) / len(source.entries)
-    is_plentiful = has_rows_to_spare(len(source.entries), copies_each, recipe.tv.rank or 1)
 
     def train(index: int, view: StatisticsExtractor) -> IVectorExtractor:
         ubm, statistics, start = view.ubm, cached.of(view), starts[index] if starts else None
         options = view_recipe(recipe, roles[index]).tv
 
         def first() -> Subspace:
-            some = Rereadable(lambda: (batch[1::2] for batch in statistics)) if is_plentiful else statistics
             if start is None:
-                return train_subspace(ubm, some, replace(options, iterations=0), recipe.seed, run.world)
+                return train_subspace(ubm, statistics, replace(options, iterations=0), recipe.seed, run.world)
             moved = Subspace(start.matrix, ubm.variances.clone(), ubm.variances.clone(), ubm.fingerprint())
-            return spectral_subspace(moved, some, run.world)
+            return spectral_subspace(moved, statistics, run.world)
 
         subspace = run.iterate(
             f"subspace, {_view_name(source, index, len(views))}",

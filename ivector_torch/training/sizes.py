@@ -14,10 +14,12 @@ from ivector_torch.model.embedders import Role
 from ivector_torch.model.views import ALL_VIEWS, for_bands
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.training.recipe import Recipe
+from ivector_torch.tv import SubspaceOptions
 
 _NARROW_SHARE = 0.25  # fewer narrow-band recordings than this are strays, which should not cost the rest their band
 _COPIES, _COPIED_UTTERANCES = (1.5, 3.0), 5000  # Each utterance gets copies in this range, for about so many in all.
-_PLENTIFUL_ROWS = 80  # utterances and copies, for each dimension of T
+# With copies and so many rows for each dimension, T needs only a sample of this size and one EM iteration.
+_PLENTIFUL_ROWS, _SAMPLED_ROWS = 80, 45
 _FRAMES_PER_SECOND = 100  # as the UBM's options count them
 _SPARSE_HOP_SECONDS = 0.02  # With fewer frames than this gives, a lower rank did as well on the development trials.
 # Fused views have this share of the Gaussians, and sparse frames this of the rank. A small view has both shares again.
@@ -85,18 +87,16 @@ def with_sizes(recipe: Recipe, source: Dataset, frontends: Sequence[BaseFrontend
     rank = recipe.tv.rank_for(len(source.entries) // halves, components * min(f.dimension for f in frontends))
     if frontends[0].hop_seconds > _SPARSE_HOP_SECONDS and not recipe.tv.rank:
         rank = max(min(rank, _LEAST_REDUCED[1]), math.ceil(_SMALL_RANK * rank))
-    is_plentiful = has_rows_to_spare(len(source.entries) // halves, recipe.augmentation or 0, rank)
-    iterations = 1 if is_plentiful and recipe.tv.iterations is None else recipe.tv.iteration_count
+    tv, rows = (
+        dataclasses.replace(recipe.tv, rank=rank),
+        len(source.entries) // halves * (1 + (recipe.augmentation or 0)),
+    )
+    if recipe.augmentation and rows >= _PLENTIFUL_ROWS * rank and tv.iterations is None:
+        is_unset = tv.utterances_per_dimension == SubspaceOptions().utterances_per_dimension
+        sampled = _SAMPLED_ROWS if is_unset else tv.utterances_per_dimension
+        tv = dataclasses.replace(tv, iterations=1, utterances_per_dimension=sampled)
     ubm = dataclasses.replace(recipe.ubm, components=components)
-    return dataclasses.replace(recipe, ubm=ubm, tv=dataclasses.replace(recipe.tv, rank=rank, iterations=iterations))
-
-
-def has_rows_to_spare(utterances: int, copies_each: float, rank: int) -> bool:
-    """Whether T can start from every second row, and needs only one EM iteration.
-
-    At 100 rows for each dimension, that cost nothing on the development trials. It does on a tiny corpus.
-    """
-    return copies_each > 0 and utterances * (1 + copies_each) >= _PLENTIFUL_ROWS * rank
+    return dataclasses.replace(recipe, ubm=ubm, tv=dataclasses.replace(tv, iterations=tv.iteration_count))
 
 
 def view_recipe(recipe: Recipe, role: Role) -> Recipe:
