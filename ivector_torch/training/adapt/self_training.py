@@ -31,7 +31,7 @@ TOO_FEW = f"Too few people recur in the audio to learn from: that takes {_LEAST_
 _MOST_RECORDINGS = 2500  # all their pairs are scored
 _LARGEST_SHARE = 0.2  # of the recordings. A larger cluster is one voice, which must not stand for the domain
 _ONE_VOICE = 1.5  # the mean ratio within such a cluster
-_LEAST_DISTINCTNESS = 1.4  # where nobody recurs, it stayed under 1.3
+_LEAST_DISTINCTNESS, _DOUBT = 1.3, 3.0  # where nobody recurs it is about 1, give or take this over √recordings
 _ENOUGH_VOICES = 16  # with fewer, the back ends move less, and one wrong cluster can outweigh the gain
 _FOLDS = 3
 _FALSE_ACCEPTS = 0.01
@@ -135,7 +135,7 @@ def find_speakers(system: IVectorSystem, new: Embeddings) -> Clusters | None:
         return None
     tree = Dendrogram(pair_scores(_with_each_plda(system, new, without_channels), new))
     clusters = Clusters(new, tree.clearest_cut(_LEAST_VOICES // 2, _LARGEST_SHARE))
-    is_distinct = distinctness(tree.scores(), clusters.speakers) >= _LEAST_DISTINCTNESS
+    is_distinct = distinctness(tree.scores(), clusters.speakers) >= _LEAST_DISTINCTNESS + _DOUBT / math.sqrt(len(new))
     return clusters if is_distinct and clusters.voices >= _LEAST_VOICES else None
 
 
