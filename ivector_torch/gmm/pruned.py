@@ -62,7 +62,7 @@ class PrunedGMM(Aligner):
     def forward(self, frames: Tensor) -> Tensor:
         """Frame posteriors: [N, D] to [N, C]."""
         gaussians, log_joint = self.shortlist(frames)
-        return log_joint.new_zeros(len(frames), len(self.means)).scatter(1, gaussians, self.pruned(log_joint))
+        return log_joint.new_zeros(frames.shape[0], len(self.means)).scatter(1, gaussians, self.pruned(log_joint))
 
     @kernel
     def shortlist(self, frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,18 +70,20 @@ class PrunedGMM(Aligner):
         selector, roots, top = self.selector, self.precision_roots, min(self.top, len(self.means))
         frames = send(frames, self.means.device).to(self.means.dtype)
         coefficients = self._derived("coefficients", lambda: selector.coefficients_about(selector.centre).T)
-        blocks = [_largest(matmul(selector.expand(b), coefficients), top) for b in frames.split(selector.block_frames)]
-        log2_joint, gaussians = map(torch.cat, zip(*blocks, strict=True))
+        is_graph = torch.compiler.is_compiling()  # nothing in a graph may depend on N
+        blocks = [frames] if is_graph else frames.split(selector.block_frames)
+        best = [_largest(matmul(selector.expand(block), coefficients), top) for block in blocks]
+        log2_joint, gaussians = map(torch.cat, zip(*best, strict=True))
         if roots is None:
             return gaussians, LN2 * log2_joint
-        groups = Groups(gaussians.flatten(), len(roots))
-        distances = _whitened(frames, groups, groups.items // top, selector.means, roots, lengths_only=True).square()
-        return gaussians, self._log_peaks(roots)[gaussians] - distances[groups.slots].view_as(gaussians) / 2
-
-    def _log_peaks(self, roots: Tensor) -> Tensor:
-        """[C]: log π_c N(m_c; m_c, Σ_c)."""
-        scales = roots.diagonal(dim1=1, dim2=2) / math.sqrt(2 * math.pi)
-        return self.selector.weights.log() + scales.log().sum(1)
+        if is_graph:
+            distances = ((frames[:, None] - selector.means[gaussians])[:, :, None] @ roots[gaussians]).norm(dim=(2, 3))
+        else:
+            groups = Groups(gaussians.flatten(), len(roots))
+            distances = _whitened(frames, groups, groups.items // top, selector.means, roots, lengths_only=True)
+            distances = distances[groups.slots].view_as(gaussians)
+        peaks = selector.weights.log() + (roots.diagonal(dim1=1, dim2=2) / math.sqrt(2 * math.pi)).log().sum(1)
+        return gaussians, peaks[gaussians] - distances.square() / 2
 
     def pruned(self, log_joint: Tensor) -> Tensor:
         """The posteriors [..., top] of the shortlists, of which most are zero."""
@@ -124,14 +126,7 @@ class PrunedGMM(Aligner):
     def statistics_of_batch(self, features: Tensor) -> Statistics:
         if not torch.compiler.is_compiling():
             return super().statistics_of_batch(features)
-        # Nothing here may depend on the sizes, which a graph leaves open.
-        selector, roots = self.selector, self.precision_roots
-        log2_joint = selector.expand(features) @ selector.coefficients_about(selector.centre).T
-        log_joint, gaussians = (LN2 * log2_joint).topk(min(self.top, len(self.means)))
-        if roots is not None:
-            offsets = (features[..., None, :] - selector.means[gaussians])[..., None, :]
-            log_joint = self._log_peaks(roots)[gaussians] - (offsets @ roots[gaussians]).square().sum((-2, -1)) / 2
-        posteriors = torch.zeros_like(log2_joint).scatter(2, gaussians, self.pruned(log_joint))
+        posteriors = self(features.flatten(0, 1)).unflatten(0, features.shape[:2])
         counts = posteriors.sum(1)
         first = posteriors.mT @ features - counts[..., None] * self.means
         return Statistics(counts, torch.einsum("bcd,cde->bce", first, self.whiteners))

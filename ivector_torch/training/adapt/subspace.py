@@ -1,12 +1,10 @@
 """The stage that adapts T, and the centring that follows a damped one."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import torch
 
-from ivector_torch.adaptation.backend import center
 from ivector_torch.adaptation.subspace import Step, SubspaceAdaptation
 from ivector_torch.core.errors import InputError
 from ivector_torch.model.embedders import Embedder, extractors_among
@@ -44,6 +42,7 @@ class AdaptSubspace(Stage):
             title = job.new.name + f", view {number}" * (len(extractors) > 1)
             embedders += self._adapted(embedder, statistics, job.new, title)
         job.subspace_data = []
+        job.note("T is adapted to the new audio, so speakers who were enrolled before must be enrolled again.")
         return job.with_embedders(system, embedders)
 
     def _adapted(self, embedder: Embedder, cached: CachedStatistics, new: Dataset, title: str) -> list[Embedder]:
@@ -78,9 +77,4 @@ class DampedCentring(Stage):
         return is_damped and not {"center", "whiten", "coral", "auto"} & set(self.options.stages)
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
-        if not (weight := job.shift(system, new := job.embed(system)).weight):
-            job.note("T is adapted. The back ends keep their mean, since the new audio shows no clear offset.")
-            return system
-        job.note(f"T is adapted, and the back ends are centred {weight:.0%} of the way toward the new audio.")
-        centred = functools.partial(center, weight=weight)
-        return job.with_scorers(system, lambda scorers, vectors: list(map(centred, scorers, vectors)), new)
+        return job.centred(system)
