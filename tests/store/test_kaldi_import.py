@@ -115,7 +115,7 @@ def test_an_imported_model_can_be_adapted(handmade, corpus, tmp_path):
     keys = f"model={tmp_path}/imported/model", f"data.adapt={corpus}/adapt", f"data.eval={corpus}/eval"
     train_with(*keys, "+adapt=[map,kaldi]", f"out={tmp_path}/a")
     train_with(*keys, "+adapt=concat", f"data.train={corpus}/source", f"out={tmp_path}/b")
-    assert IVectorSystem.load(tmp_path / "b/model").subspace.rank == 8
+    assert [view.dimension for view in IVectorSystem.load(tmp_path / "b/model").embedders] == [4, 2]
     assert metrics_of(tmp_path / "a")["cllr"] != metrics_of(tmp_path / "a")["unadapted"]["cllr"]
 
 
