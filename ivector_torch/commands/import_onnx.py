@@ -24,6 +24,6 @@ class Config(OutputOptions):
 
 def run(config: Config) -> None:
     path = Path(required(config.onnx, "onnx", "the network's file")).expanduser()
-    beside = None if config.model is None else chosen_model(config.model)
-    system = import_onnx(path, beside and load_model(beside), config.family, config.sample_rate)
+    beside = None if config.model is None else load_model(chosen_model(config.model))
+    system = import_onnx(path, beside, config.family, config.sample_rate)
     store_imported("import_onnx", system, system.replace(info=None).identity, config)

@@ -91,6 +91,13 @@ def test_a_stored_model_holds_the_network(tiny, recordings, tmp_path):
     assert Speakers.load(tmp_path / "speakers", system).verify("a", recordings[0]) == pytest.approx(1)
 
 
+@pytest.mark.filterwarnings("ignore:.*runs on the CPU")
+def test_a_gpu_gives_the_same_vectors(tiny, gpu, recordings):
+    vectors = IVectorSystem.from_onnx(tiny, gpu).embed(recordings[:3])
+    assert vectors.is_cuda
+    close(vectors, IVectorSystem.from_onnx(tiny).embed(recordings[:3]), 1e-2)
+
+
 def test_beside_a_model_it_is_one_more_view(tiny, trained, recordings, tmp_path):
     run_with("import_onnx", f"onnx={tiny}", f"model={trained}/model", f"out={tmp_path}/out")
     systems = IVectorSystem.load(trained / "model"), IVectorSystem.from_onnx(tiny)

@@ -107,9 +107,10 @@ def find_parties(blocks: Blocks, rate: int, name: str, in_doubt: bool = False) -
     are_isolated = losses + losses.T > _ISOLATED_DB
     may_differ = True if in_doubt else (leads + leads.T > _APART_DB) | (together < _UNRELATED)
     are_apart = are_isolated | ((together < _SAME_LOUDNESS) & may_differ)
-    parties: list[int] = []
-    for row in range(len(used)):
-        parties += [row] * bool(are_apart[row, parties].all())
+    parties = [0]
+    for row in range(1, len(used)):
+        if are_apart[row, parties].all():
+            parties.append(row)
 
     def is_crosstalk(row: int, other: int) -> np.ndarray:
         middle = (leads[row, other] - leads[other, row]) / 2 - np.sign(other - row)  # A tie goes to the louder channel.

@@ -166,8 +166,15 @@ class Measured(NamedTuple):
 
 def measure(encoded: Encoded) -> Measured:
     with encoded.decoding():
-        codec = next(packets := _packets(encoded))[0].stream.codec_context
-        rate, channels = codec.sample_rate, codec.channels
+        first, start = next(packets := _packets(encoded))
+        track, rate, channels = (
+            first.stream,
+            first.stream.codec_context.sample_rate,
+            first.stream.codec_context.channels,
+        )
+        if track.container.format.name == "mp3":  # Its frames lie in a row, so the checks can wait for the decoding.
+            ticks = sum(packet.duration or 0 for packet in chain([first], track.container.demux()))
+            return Measured(rate, channels, round(rate * max(0, start + float(ticks * track.time_base))))
         return Measured(rate, channels, round(rate * max(chain([0], (start for _, start in packets)))))
 
 
@@ -203,7 +210,7 @@ def _frames(encoded: Encoded) -> Iterator[Any]:
         if start - clock > (0 if is_amr else _MIN_PAUSE):
             yield from _silence(start - clock, frames[0])
             clock = start
-        if decoded_bytes and failed and not is_amr and not failed[0].lstrip(b"\0").startswith(_TAGS):
+        if failed and start > _MIN_PAUSE and not (is_amr or _is_tag(failed[0])):  # A stream may start within a frame.
             lost_bytes += sum(map(len, failed))
         if (content := bytes(packet)).startswith(b"\0\0") and "mp3" in packet.stream.codec_context.name:
             lost_bytes += len(content) - len(content.lstrip(b"\0"))  # Its decoder skips zeros.
@@ -211,10 +218,14 @@ def _frames(encoded: Encoded) -> Iterator[Any]:
         for frame in frames:
             clock += frame.samples / frame.sample_rate
             yield frame
-    if failed and not failed[0].lstrip(b"\0").startswith(_TAGS):
-        lost_bytes += sum(len(content) for content in failed[1:] if len(content) > 1)  # A stream may stop in a frame.
+    if failed and not _is_tag(failed[0]):
+        lost_bytes += sum(map(len, failed[1:]))  # It may stop within one too.
     if lost_bytes * clock > _MISSING_SECONDS * decoded_bytes:
         raise encoded.unusable(f"damaged: {lost_bytes:,} of its bytes cannot be decoded")
+
+
+def _is_tag(content: bytes) -> bool:
+    return content.lstrip(b"\0").startswith(_TAGS)
 
 
 def _silence(seconds: float, like: Any) -> Iterator[Any]:
@@ -226,41 +237,46 @@ def _silence(seconds: float, like: Any) -> Iterator[Any]:
         yield frame
 
 
-def _open(extent: Extent, can_seek: bool = True, **options: str) -> Any:
+def _open(extent: Extent, can_seek: bool = True, ignores_length: bool = False) -> Any:
     import av
 
     # Before version 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise.
     any_tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-    options |= {"format_whitelist": _FFMPEG_FORMATS, "protocol_whitelist": "none"}
+    options = {"format_whitelist": _FFMPEG_FORMATS, "protocol_whitelist": "none"}
+    options |= {"ignore_length": "1"} if ignores_length else {}
     return av.open(ExtentReader(extent, can_seek), "r", container_options=options, **any_tags)
 
 
 def _packets(encoded: Encoded) -> Iterator[tuple[Any, float]]:
     """Those of the only audio track, each with the second at which it starts. An empty one marks the end."""
     is_open_ended = _PLAIN_WAV.match(encoded.head)  # It comes here only if its samples go past the declared length.
-    with _open(encoded.extent, **{"ignore_length": "1"} if is_open_ended else {}) as container:
+    with _open(encoded.extent, ignores_length=bool(is_open_ended)) as container:
         if len(tracks := [stream for stream in container.streams.audio if stream.codec_context]) != 1:
             raise encoded.unusable(f"has {len(tracks)} audio tracks that can be decoded; save one on its own")
         track, tick, kind = tracks[0], float(tracks[0].time_base), container.format.name.partition(",")[0]
+        index = track.index
         origin = (container.start_time or 0) / 1e6  # the file's own time at which the recording starts
-        origin *= kind != "matroska" or origin > _MISSING_SECONDS  # Less is only the delay of its codec.
+        if kind == "matroska" and origin < _MISSING_SECONDS:  # That is only the delay of its codec.
+            origin = 0
         clock, end, last_byte, has_skipped = -math.inf, 0.0, 0, False  # `end` is the latest time of any track
         for packet in container.demux():
-            if (position := packet.pos) is not None and packet.size:
-                has_skipped, last_byte = has_skipped or position - last_byte > _FRAMING_BYTES, position + packet.size
-            if packet.size and packet.stream_index != track.index:
+            if not (size := packet.size):
+                continue
+            if (position := packet.pos) is not None:
+                has_skipped, last_byte = has_skipped or position - last_byte > _FRAMING_BYTES, position + size
+            if packet.stream_index != index:
                 end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * packet.time_base))
-            elif packet.size:
-                start = max(clock, 0) if packet.pts is None else packet.pts * tick - origin
-                if _MISSING_SECONDS < start - clock < math.inf and packet.duration and (has_skipped or kind == "flac"):
+            else:
+                so_far, pts, seconds = max(clock, 0), packet.pts, (packet.duration or 0) * tick
+                start = so_far if pts is None else pts * tick - origin
+                if _MISSING_SECONDS < start - clock < math.inf and seconds and (has_skipped or kind == "flac"):
                     raise encoded.unusable(f"damaged: {start - clock:.2f} s are missing at {clock:.2f} s")
-                if start - max(clock, 0) > _MAX_PAUSE or start - clock < -_MIN_PAUSE:  # The times start anew.
-                    origin, start = origin + start - max(clock, 0), max(clock, 0)
+                if start - so_far > _MAX_PAUSE or start - clock < -_MIN_PAUSE:  # The times start anew.
+                    origin, start = origin + start - so_far, so_far
                 if kind == "mov" and packet.is_corrupt:
                     raise encoded.truncated()
                 yield packet, start
-                seconds, has_skipped = (packet.duration or 0) * tick, False
-                clock = start + (seconds if seconds < _MAX_PAUSE else 0)
+                clock, has_skipped = start + (seconds if seconds < _MAX_PAUSE else 0), False
         closing = type(packet)()  # An empty packet draws out what the decoder still holds.
         closing.stream = track
         yield closing, clock
@@ -278,7 +294,7 @@ def _require_whole(encoded: Encoded, track: Any, kind: str, audio_end: float, en
             declared = float(ticks * track.time_base) if ticks else (unsized.duration or 0) / 1e6
     elif kind == "mp3" and declared > audio_end + _MIN_PAUSE:
         with _open(encoded.extent.part(0, last_byte - 1)) as shorter:
-            declared *= shorter.duration == track.container.duration
+            declared = declared if shorter.duration == track.container.duration else 0  # A guess has changed.
     elif kind not in ("mov", "avi", "caf", "wv", "ape"):
         declared = 0
     # A program that writes to a pipe may guess the length, but never that of an MP3 or MP4.
@@ -286,7 +302,7 @@ def _require_whole(encoded: Encoded, track: Any, kind: str, audio_end: float, en
     if declared > audio_end + _MIN_PAUSE and not is_guessed:
         raise encoded.truncated()
     # Where no length can show that a demuxer gave up early or skipped something, the bytes that it left do.
-    has_no_length = kind in ("wav", "voc") or not declared or (kind == "mov" and not track.frames)
-    unread = encoded.extent.size - last_byte - _FRAMING_BYTES - (kind != "aac") * _INDEX_SHARE * encoded.extent.size
-    if has_no_length and kind in ("aac", "matroska", "mov", "wav", "voc") and unread > 0:
+    has_no_length = {"matroska": not declared, "mov": not track.frames}.get(kind, kind in ("aac", "wav", "voc"))
+    index_bytes = 0 if kind == "aac" else _INDEX_SHARE * encoded.extent.size
+    if has_no_length and encoded.extent.size - last_byte > _FRAMING_BYTES + index_bytes:
         raise encoded.unusable(f"damaged: {encoded.extent.size - last_byte:,} of its bytes cannot be read as audio")

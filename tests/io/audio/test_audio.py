@@ -307,6 +307,12 @@ def test_damage_in_the_middle_is_not_passed_over(kind, filling, saved):
         read_audio(Clip(saved(data[:start] + size * filling + data[start + size :])))
 
 
+def test_damage_at_the_start_is_not_taken_for_a_pause():
+    data = FILES["m4a"]()
+    with pytest.raises(UnusableAudio, match="damaged"):
+        read_encoded(data[:100] + b"\x55" * (len(data) // 3) + data[100 + len(data) // 3 :])
+
+
 @pytest.mark.parametrize("kind", ["mp3", "aac", "m4a", "streamed webm", "streamed flac", "caf", "gsm"])
 def test_mutated_files_are_read_or_refused(kind):
     data, random, outcomes = FILES[kind](), np.random.default_rng(0), []
