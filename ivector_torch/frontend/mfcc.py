@@ -83,7 +83,7 @@ def _filter_groups(mel: Tensor, like: Tensor) -> list[tuple[slice, Tensor]]:
 
 
 def band_powers(waveforms: Sequence[Tensor], analyses: Sequence[Analysis]) -> tuple[list[Tensor], Tensor, Tensor]:
-    """For each analysis the power per band [B, T, bands]; then the power in all [B, T], and the real frames [B].
+    """For each analysis the power per band [B, over T, bands]; the power in all [B, T]; and the real frames [B].
 
     Each waveform is scaled to a peak of 1. The analyses differ only in their filters, so one transform serves them
     all. The batch is read as one signal, in blocks of the same few shapes whatever the lengths.
@@ -105,9 +105,8 @@ def band_powers(waveforms: Sequence[Tensor], analyses: Sequence[Analysis]) -> tu
         power = torch.linalg.vector_norm(raw - raw.mean(1, keepdim=True), dim=1).square() / frame
         emphasised = torch.sub(scaled[1:], scaled[:-1], alpha=preemphasis)
         blocks.append([*_filter(emphasised.unfold(0, size, hop)[:count], analyses), power])
-    columns = (torch.cat(column)[:used].unflatten(0, (len(rows), -1)) for column in zip(*blocks, strict=True))
-    *bands, power = (column[:, :frames] for column in columns)
-    return bands, power, send(torch.tensor(lengths), window.device)
+    *bands, power = (torch.cat(column)[:used].unflatten(0, (len(rows), -1)) for column in zip(*blocks, strict=True))
+    return bands, power[:, :frames], send(torch.tensor(lengths), window.device)
 
 
 def _filter(frames: Tensor, analyses: Sequence[Analysis]) -> list[Tensor]:

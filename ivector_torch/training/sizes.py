@@ -1,8 +1,8 @@
 """Settling what a recipe leaves to the data: the sample rate, the front ends, the Gaussians and the rank."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -35,11 +35,9 @@ def with_audio_choices(recipe: Recipe, source: Dataset) -> Recipe:
     options, usual = recipe.frontend, FrontendOptions()
     is_tuned = (options.speech_margin_db, options.hangover) != (usual.speech_margin_db, usual.hangover)
     copies = min(max(round(_COPIED_UTTERANCES / max(1, len(source.entries)), 1), _COPIES[0]), _COPIES[1])
-    return dataclasses.replace(
-        recipe,
-        augmentation=copies * can_augment if recipe.augmentation is None else recipe.augmentation,
-        speech_detector=recipe.speech_detector or ("energy" if is_tuned or source.kind != "audio" else "neural"),
-    )
+    augmentation = copies * can_augment if recipe.augmentation is None else recipe.augmentation
+    detector = recipe.speech_detector or ("energy" if is_tuned or source.kind != "audio" else "neural")
+    return replace(recipe, augmentation=augmentation, speech_detector=detector)
 
 
 def sample_rate_for(datasets: Sequence[Dataset]) -> int:
@@ -64,12 +62,12 @@ def frontends_for(recipe: Recipe, source: Dataset) -> tuple[Recipe, list[BaseFro
             delta_window=options.delta_window,
             cmn_window=300 if options.normalize else 0,
         )
-        return dataclasses.replace(recipe, fusion=False), [KaldiFrontend(stored)], [Role()]
+        return replace(recipe, fusion=False), [KaldiFrontend(stored)], [Role()]
     if fusion is None:
         is_usual = options in (FrontendOptions(sample_rate=rate) for rate in (None, 8000, 16000))
         fusion = can_fuse and is_usual and recipe.tv.rank is None
-    options = dataclasses.replace(options, sample_rate=options.sample_rate or sample_rate_for([source]))
-    recipe = dataclasses.replace(recipe, frontend=options, fusion=fusion)
+    options = replace(options, sample_rate=options.sample_rate or sample_rate_for([source]))
+    recipe = replace(recipe, frontend=options, fusion=fusion)
     if not fusion:
         single = KaldiFrontend(KaldiFrontendOptions.of(options)) if options.kind == "kaldi" else Frontend(options)
         return recipe, [single], [Role()]
@@ -80,30 +78,26 @@ def frontends_for(recipe: Recipe, source: Dataset) -> tuple[Recipe, list[BaseFro
 
 def with_sizes(recipe: Recipe, source: Dataset, frontends: Sequence[BaseFrontend]) -> Recipe:
     halves = 2 if recipe.gender_dependent else 1
-    frames = int(source.seconds * _FRAMES_PER_SECOND) // halves
-    components = recipe.ubm.components_for(frames)
+    utterances, tv = len(source.entries) // halves, recipe.tv
+    components = recipe.ubm.components_for(int(source.seconds * _FRAMES_PER_SECOND) // halves)
     if recipe.fusion and not recipe.ubm.components:
         components = max(min(components, _LEAST_REDUCED[0]), math.ceil(_SMALL_COMPONENTS * components))
-    rank = recipe.tv.rank_for(len(source.entries) // halves, components * min(f.dimension for f in frontends))
-    if frontends[0].hop_seconds > _SPARSE_HOP_SECONDS and not recipe.tv.rank:
+    rank = tv.rank_for(utterances, components * min(frontend.dimension for frontend in frontends))
+    if frontends[0].hop_seconds > _SPARSE_HOP_SECONDS and not tv.rank:
         rank = max(min(rank, _LEAST_REDUCED[1]), math.ceil(_SMALL_RANK * rank))
-    tv, rows = (
-        dataclasses.replace(recipe.tv, rank=rank),
-        len(source.entries) // halves * (1 + (recipe.augmentation or 0)),
-    )
-    if recipe.augmentation and rows >= _PLENTIFUL_ROWS * rank and tv.iterations is None:
-        is_unset = tv.utterances_per_dimension == SubspaceOptions().utterances_per_dimension
-        sampled = _SAMPLED_ROWS if is_unset else tv.utterances_per_dimension
-        tv = dataclasses.replace(tv, iterations=1, utterances_per_dimension=sampled)
-    ubm = dataclasses.replace(recipe.ubm, components=components)
-    return dataclasses.replace(recipe, ubm=ubm, tv=dataclasses.replace(tv, iterations=tv.iteration_count))
+    copies, sampled = recipe.augmentation or 0, tv.utterances_per_dimension
+    if copies and utterances * (1 + copies) >= _PLENTIFUL_ROWS * rank and tv.iterations is None:
+        sampled = _SAMPLED_ROWS if sampled == SubspaceOptions().utterances_per_dimension else sampled
+        tv = replace(tv, iterations=1, utterances_per_dimension=sampled)
+    tv = replace(tv, rank=rank, iterations=tv.iteration_count)
+    return replace(recipe, ubm=replace(recipe.ubm, components=components), tv=tv)
 
 
 def view_recipe(recipe: Recipe, role: Role) -> Recipe:
     """With the sizes of a view in that role."""
     components, rank = recipe.ubm.components or 1, recipe.tv.rank or 1
-    ubm = dataclasses.replace(recipe.ubm, components=math.ceil(_SMALL_COMPONENTS * components))
-    small = dataclasses.replace(recipe, ubm=ubm, tv=dataclasses.replace(recipe.tv, rank=math.ceil(_SMALL_RANK * rank)))
+    ubm = replace(recipe.ubm, components=math.ceil(_SMALL_COMPONENTS * components))
+    small = replace(recipe, ubm=ubm, tv=replace(recipe.tv, rank=math.ceil(_SMALL_RANK * rank)))
     return small if role.is_small and recipe.augmentation else recipe
 
 
