@@ -20,7 +20,9 @@ from ivector_torch.runs.run import Run, RunOptions, joined_world, start_run
 from ivector_torch.store import models
 
 _BUNDLED = "Using the bundled model; model=RUN/model chooses another."
-_UNCALIBRATED = "The scores are not calibrated. `ivector-torch calibrate` does that from a few labelled trials."
+_UNCALIBRATED = (
+    "The scores are not calibrated. `train +adapt=auto` does that without labels, and `calibrate` with them."
+)
 
 
 @option_set
