@@ -63,7 +63,7 @@ def run(config: Config) -> None:
         diarizer = Diarizer(job.system, speakers, *counts, config.unknown_prior)
         rttm.require_distinct_fields(speakers.names if speakers else ())
         talks, notes = read_conversations(data, config.data, reference, uem)
-        if any(counts) and any(talk.counts for talk in talks.values()):
+        if any(counts) and any(any(talk.counts) for talk in talks.values()):
             notes.append("The numbers of speakers in the data's lists are not used, since the command gives its own")
         job.console.say(*notes)
         dataset = Dataset.of("data.eval", Corpus(data, [talk.utterance for talk in talks.values()]), job.run)
@@ -83,10 +83,16 @@ def run(config: Config) -> None:
 
 def _diarize(diarizer: Diarizer, talk: Conversation) -> list[Turn]:
     """In the recording's times. Several rows of a manifest may count the same people, or different ones."""
-    if talk.counts and not (diarizer.num_speakers or diarizer.min_speakers or diarizer.max_speakers):
+    if (
+        talk.counts
+        and all(talk.counts)
+        and not (diarizer.num_speakers or diarizer.min_speakers or diarizer.max_speakers)
+    ):
         diarizer = replace(diarizer, min_speakers=max(talk.counts), max_speakers=min(sum(talk.counts), MOST_SPEAKERS))
     turns = diarizer(speech_channels(talk.clip), talk.segments)
-    return [Turn(round(start + talk.offset, 3), round(end + talk.offset, 3), name) for start, end, name in turns]
+    return [
+        Turn(round(start + talk.clip.start, 3), round(end + talk.clip.start, 3), name) for start, end, name in turns
+    ]
 
 
 def _export_name(file_id: str, form: str) -> str:
@@ -111,7 +117,9 @@ def _publish(
     errors = {name: der.diarization_errors(truth, turns.get(name, []), collar) for name, truth in references.items()}
     rates = {name: error.rates() for name, error in errors.items()}
     total = der.DiarizationErrors.total(errors.values()).rates() | {"collar_seconds": collar} if errors else None
-    seconds = {entry.utterance.id: entry.header.seconds + talks[entry.utterance.id].offset for entry in dataset.entries}
+    seconds = {
+        entry.utterance.id: entry.header.seconds + talks[entry.utterance.id].clip.start for entry in dataset.entries
+    }
     shown, lines = [], []
     for name in filter(turns.__contains__, talks):
         truth = references.get(name, Reference([]))

@@ -94,7 +94,7 @@ def speech_cells(system: IVectorSystem, channels: Channels, segments: Sequence[S
     if (numbers := (ends / CHANNEL_SECONDS).long()).any():
         vectors = torch.cat([vectors, send(_CHANNEL_WEIGHT * one_hot(numbers), vectors.device).to(vectors)], 1)
     # Whole voices are compared in the views that serve in any band, which know the most channels.
-    judges = [view for view in sums if view.extractor.role.scores_narrow_band and not view.extractor.role.is_telephone]
+    judges = [view for view in sums if view.extractor.role.scores_narrow_band and view.extractor.role.has_clean_backend]
     return Cells(starts, ends, vectors, tuple(judges or sums))
 
 

@@ -19,8 +19,10 @@ from ivector_torch.core.spans import spans
 from ivector_torch.diarization.cells import PAUSE_SECONDS, Cells, centred_directions, pauses_before
 
 _BLOCK_SECONDS = 300.0  # So much speech is clustered at once, which keeps the cost in proportion to the length.
-_ROOM_SHARE = 0.35  # So much of the voices' mean is taken for what they share. With few voices, it is mostly they.
+_ROOM_SHARE = 0.5  # So much of the voices' mean is taken for what they share. With few voices, it is mostly they.
 _AMPLE_SECONDS = 120.0  # More speech makes a difference no surer: what remains of it is how a voice varies.
+_CROWD = 20  # More voices than this are mostly those of many blocks, and no larger crowd.
+_CELLS_PER_WINDOW = 3  # So many share their evidence. A short answer, alone between pauses, has all of its own.
 
 _STEPS = 16  # The recursion over time runs on all stretches of so many cells at once.
 _TOLERANCE = 1e-4
@@ -36,14 +38,15 @@ class Criterion(NamedTuple):
     agreement: float  # the product of those means, less that of the recording's typical voice with itself, up to 0
     brevity: float  # seconds ** −¾ of each voice, added: chance moves a short voice further
     shortness: float  # the same of all the speech: centring on little speech widens all differences
+    crowding: float  # the log of the number of voices: among more, two are more likely to be alike
     cosine: float = 0.0  # between the i-vectors of all their cells, in the back end that ignores channels
 
 
 class Settings(NamedTuple):
     """Chosen on the development conversations of docs/diarization.md. scripts/tune_diarization.py searches again."""
 
-    for_ivectors: Criterion = Criterion(-3.0, -6.7, 11.0, 10.7, 55.0, 13.0)
-    for_others: Criterion = Criterion(4.4, -18.7, 18.2, 20.6, 36.0)
+    for_ivectors: Criterion = Criterion(-0.2, -6.7, 13.2, 9.6, 65.0, -0.5, 8.7)
+    for_others: Criterion = Criterion(4.8, -18.7, 18.2, 20.6, 36.0, -0.5)
     initial_seconds: float = 5.0  # Clustering starts with a voice for every so much speech.
     kept_per_round: float = 0.6  # Between two runs of VBx, merges leave at least this share of the voices.
     iterations: int = 2  # of VBx, in each run
@@ -99,7 +102,7 @@ def _merged(cells: Cells, labels: Tensor, least: int, most: int, settings: Setti
 
 
 def merge_evidence(cells: Cells, labels: Tensor) -> Tensor:
-    """[S, S, 6]: for each two voices, the terms of a `Criterion`."""
+    """[S, S, 7]: for each two voices, the terms of a `Criterion`."""
     count = int(labels.max()) + 1
     seconds = sum_by(cells.seconds, labels, count)
     means = sum_by(cells.vectors * cells.seconds[:, None], labels, count) / seconds[:, None]
@@ -111,7 +114,8 @@ def merge_evidence(cells: Cells, labels: Tensor) -> Tensor:
     distances = energies[:, None] + energies - 2 * products
     agreements = (products - energies @ seconds / total).clamp_max(0)  # More only shows that both differ from a host.
     brevities, shortness = (length.clamp_max(_AMPLE_SECONDS) ** -0.75 for length in (seconds, total))
-    terms = torch.ones_like(total), distances, agreements, brevities[:, None] + brevities, shortness, cosines
+    constant, crowding = total.new_tensor([1, math.log(min(count, _CROWD))])
+    terms = constant, distances, agreements, brevities[:, None] + brevities, shortness, crowding, cosines
     return torch.stack(torch.broadcast_tensors(*terms), -1)
 
 
@@ -123,6 +127,8 @@ def resegment(cells: Cells, labels: Tensor, settings: Settings) -> Tensor:
     vectors, seconds = cells.vectors, cells.seconds[:, None]
     follows_pause = send(pauses_before(cells.starts, cells.ends) > PAUSE_SECONDS, vectors.device)
     stay = torch.where(follows_pause, settings.stay_over_pause, settings.stay_in_speech).to(vectors)
+    is_alone = follows_pause & follows_pause.roll(-1)
+    evidence = settings.evidence_per_second * seconds * torch.where(is_alone, _CELLS_PER_WINDOW, 1)[:, None]
     posteriors = one_hot(labels).to(vectors)
     for _ in range(settings.iterations):
         # The Gaussian posterior of each voice: its mean [S, K], and the trace of its covariance [S].
@@ -133,7 +139,7 @@ def resegment(cells: Cells, labels: Tensor, settings: Settings) -> Tensor:
         # The expected log-likelihood of each cell under each voice, without the terms that all voices share.
         fits = vectors @ voices.T - (voices.square().sum(1) + uncertainties) / 2
         shares = (spoken / spoken.sum()).clamp_min(_LEAST_SHARE)
-        posteriors = forward_backward(settings.evidence_per_second * seconds * fits, stay, shares)
+        posteriors = forward_backward(evidence * fits, stay, shares)
     return posteriors.argmax(1)
 
 

@@ -165,6 +165,15 @@ def test_bounds_change_only_a_number_outside_them(least, most, expected):
     assert len(label_cells(planted_cells(4, 30)[0], least, most, Settings()).unique()) == expected
 
 
+def test_short_answers_between_a_main_speakers_turns_are_told_apart():
+    labels = torch.tensor([0] * 8 + [1]).repeat(14)
+    starts = torch.arange(len(labels), dtype=torch.float64) / 2 + 0.3 * (labels + labels.roll(1)).cumsum(0)
+    noise = torch.randn(len(labels), 300) * (1 + labels[:, None])  # An answer's window holds a third of the speech.
+    vectors = centred_directions([torch.randn(2, 300)[labels] + noise], torch.ones(len(labels)))
+    given = label_cells(Cells(starts, starts + 0.5, vectors), 1, 100, Settings())
+    assert (given == given[0]).tolist() == (labels == 0).tolist()
+
+
 def test_turns_bridge_short_pauses_and_stay_inside_the_segments():
     starts = torch.tensor([0.05, 1.0, 3.0, 3.5, 4.1], dtype=torch.float64)
     cells, labels = Cells(starts, starts + 0.5, torch.empty(5, 0)), torch.tensor([1, 1, 1, 0, 1])

@@ -211,7 +211,7 @@ def _from_manifest(path: Path, labels: bool, must_exist: bool) -> list[Utterance
             remedy = "" if ids[row] else "; add a column 'id' to tell the parts of one file apart"
             raise InputError(f"{table.place(row)}: {name!r} is already listed at {utterances[name].origin}{remedy}")
         clip, gender = Clip(files[row], start, end, channels[row]), GENDERS.get(genders[row].lower())
-        utterances[name] = Utterance(name, clip, speakers[row] or None, gender, table.place(row))
+        utterances[name] = Utterance(name, clip, speakers[row] or None, gender, table.place(row), ids[row] or entry)
     return list(utterances.values())
 
 

@@ -74,6 +74,7 @@ class Utterance(NamedTuple):
     speaker: str | None = None
     gender: str | None = None
     origin: str = ""  # the file and line that list it
+    recording: str = ""  # the id of the recording that it is a segment of, if it has one
 
 
 def locate(entry: str, folder: Path, place: str, must_exist: bool = True) -> str:
@@ -104,14 +105,13 @@ def read_keyed(path: Path, form: str, last_takes_rest: bool = False) -> Table:
     return table
 
 
-def from_wav_scp(folder: Path, allow_commands: bool, must_exist: bool = True, whole: bool = False) -> list[Utterance]:
-    """The segments if there are any, unless the `whole` recordings are asked for."""
+def from_wav_scp(folder: Path, allow_commands: bool, must_exist: bool = True) -> list[Utterance]:
     table, recordings = read_keyed(folder / "wav.scp", "recording path", last_takes_rest=True), {}
     for row, (name, entry) in enumerate(zip(table.text(0), table.text(1), strict=True)):
         place = table.place(row)
         recordings[name] = Utterance(name, _recording(entry, folder, place, allow_commands, must_exist), origin=place)
-    if (folder / "segments").exists() and not whole:
-        return _segments(read_segments(folder), recordings)
+    if (folder / "segments").exists():
+        return _segments(folder / "segments", recordings)
     return list(recordings.values())
 
 
@@ -132,11 +132,8 @@ def _recording(entry: str, folder: Path, place: str, allow_commands: bool, must_
     return clip
 
 
-def read_segments(folder: Path) -> Table:
-    return read_keyed(folder / "segments", "utterance recording start end [channel]")
-
-
-def _segments(table: Table, recordings: dict[str, Utterance]) -> list[Utterance]:
+def _segments(path: Path, recordings: dict[str, Utterance]) -> list[Utterance]:
+    table = read_keyed(path, "utterance recording start end [channel]")
     require_start_and_end(table, 2, 3)
     spans, channels = read_spans(table, 2, 3), read_channels(table, 4 if len(table.columns) > 4 else None)
     utterances = []
@@ -155,7 +152,7 @@ def _segments(table: Table, recordings: dict[str, Utterance]) -> list[Utterance]
             end=min(ends, default=None),
             channel=channel if whole.channel is None else whole.channel,
         )
-        utterances.append(Utterance(name, clip, origin=table.place(row)))
+        utterances.append(Utterance(name, clip, origin=table.place(row), recording=recording))
     return utterances
 
 

@@ -143,7 +143,7 @@ def test_kaldi_segments_are_one_conversation_for_each_recording(tmp_path):
     files = {"a.wav": "", "b.wav": "", "wav.scp": "talk a.wav\nother b.wav\n", "segments": segments, "rttm": CLEAN}
     talks, _ = read(tmp_path, files | {"reco2num_spk": "talk 2\nother 3\n"})
     talk, other = talks["talk"], talks["other"]
-    assert (talk.clip[1:3], talk.offset, talk.segments, talk.counts) == ((2, 9), 2, [(0, 1), (3, 7)], [2])
+    assert (talk.clip[1:3], talk.segments, talk.counts) == ((2, 9), [(0, 1), (3, 7)], [2])
     assert (other.clip[1:3], other.counts, other.reference, talk.reference.turns) == ((1, None), [3], None, TURNS)
     with pytest.raises(InputError, match="reco2num_spk, line 2: expected a whole number of speakers"):
         read(tmp_path, {"reco2num_spk": "talk 2\nother 2.5\n"})
@@ -157,7 +157,7 @@ def test_a_nemo_manifest_is_obeyed(tmp_path):
     rows.append(rows[0] | {"offset": 20, "num_speakers": 3})
     talks, notes = read(tmp_path, files | {"list.json": "\n".join(map(json.dumps, rows))}, "list.json")
     talk = talks["a.wav"]
-    assert (talk.offset, talk.segments, talk.counts, talks["b.wav"].counts) == (10, [(0, 5), (10, 15)], [2, 3], [])
+    assert (talk.clip.start, talk.segments, talk.counts, talks["b.wav"].counts) == (10, [(0, 5), (10, 15)], [2, 3], [0])
     assert talk.reference == Reference(TURNS, [], [[(0, 30)], [(10, 15), (20, 25)]])
     assert notes == ["Not scored, since the reference has no turns for them: b.wav"]
 
