@@ -85,10 +85,11 @@ def _chosen_keys(name: str, schema: Any) -> set[str]:
 
     settings = HydraConfig.get()
     register_defaults(name, schema, as_missing=True)
-    keys = hydra.compose(settings.job.config_name, [*settings.overrides.hydra, *settings.overrides.task])
+    overrides = [*settings.overrides.hydra, *settings.overrides.task]
+    keys: Any = OmegaConf.to_container(hydra.compose(settings.job.config_name, overrides))
     register_defaults(name, schema)
     groups = {group.partition("@")[0] for group, choice in settings.runtime.choices.items() if choice}
-    return groups | {key for key, value in flattened(OmegaConf.to_container(keys)).items() if value != MISSING}
+    return groups | {key for key, value in flattened(keys).items() if value != MISSING}
 
 
 def help_text(about: str, schema: Any) -> str:

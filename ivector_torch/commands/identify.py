@@ -53,18 +53,18 @@ class Row(NamedTuple):
 def run(config: Config) -> None:
     known, test = required(config.speakers, "speakers", "the file of enrolled speakers"), config.test_path
     reading = config.data if config.channel is None else dataclasses.replace(config.data, channel=config.channel)
-    if not (config.out or str(reading.channel) == "all" or test.is_dir() or (test.is_file() and not is_audio(test))):
+    if not (isinstance(reading.channel, str) or config.out or test.is_dir() or (test.is_file() and not is_audio(test))):
         with config.loaded_system() as system:
-            _identify_one(config, Speakers.load(known, system), reading)
+            _identify_one(config, Speakers.load(known, system), reading.channel)
     elif config.format == "json":
         raise InputError(f"format=json is for one recording, without out=. The answers for many go to {IDENTIFIED}")
     else:
         _identify_many(config, known, reading)
 
 
-def _identify_one(config: Config, speakers: Speakers, reading: ReadingOptions) -> None:
-    system, test = speakers.system, config.test_path
-    tested, (has_several,) = embed_and_check(system, [test], channel=reading.channel)
+def _identify_one(config: Config, speakers: Speakers, channel: int | None) -> None:
+    system, test, reading = speakers.system, config.test_path, ReadingOptions(channel=channel)
+    tested, (has_several,) = embed_and_check(system, [test], channel=channel)
     answer = speakers.identify_embedded(tested, config.top, config.unknown_prior)
     cautions = [caution_of_several(config, system, test, test, reading)] if has_several else []
     cautions += filter(None, weak_evidence(system, tested, [answer.ranking[0].score]))

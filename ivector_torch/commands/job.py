@@ -32,7 +32,7 @@ class ModelOptions(RunOptions):
 
 @option_set
 class JobOptions(ModelOptions, OutputOptions):
-    pass
+    """Of the commands that write results into a folder."""
 
 
 class Job:

@@ -113,11 +113,9 @@ def _compare(out: OutputFolder, jobs: list[dict[str, Any]]) -> None:
     columns = list(dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row))
     write_csv(out.stage(SUMMARY), columns, [[row.get(name) for name in columns] for row in rows])
     out.stage(REPORT).write_text(render_sweep(swept, jobs), "utf-8", "backslashreplace")
-    table = [["job", *swept, "EER %", "minDCF voxceleb", "Cllr"]]
-    for row in (row for row in rows if "eer" in row):
-        figures = f"{100 * row['eer']:.2f}", f"{row['min_dcf.voxceleb']:.4f}", f"{row['cllr']:.3f}"
-        table.append([*(str(row[name]) for name in ("job", *swept)), *figures])
-    Console().say("", format_table(table), "", f"Compared the jobs in {out.path / SUMMARY} and {REPORT}")
+    rates = ([*(str(row[key]) for key in ("job", *swept)), f"{100 * row['eer']:.2f}"] for row in rows if "eer" in row)
+    table = format_table([["job", *swept, "EER %"], *rates])
+    out.console.say("", table, "", f"Compared the jobs in {out.path / SUMMARY} and {REPORT}")
 
 
 def _figures(metrics: dict[str, Any] | None) -> dict[str, float | None]:

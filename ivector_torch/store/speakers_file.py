@@ -70,7 +70,7 @@ def read_for(path: Path, system: IVectorSystem) -> Enrolments:
     if embeddings:  # Version 1 wrote unused zeros after what the combiner measures.
         routing = embeddings.routing[:, : len(measures_of(system)) - len(system.subsystems)]
         embeddings = dataclasses.replace(embeddings, routing=routing)
-    return Enrolments(owners, embeddings, embedder, min(extractors, default=None))
+    return Enrolments(owners, embeddings, embedder, next(iter(extractors), None))
 
 
 def _how_to_choose(embedder: str | None) -> str:

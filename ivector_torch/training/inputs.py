@@ -88,14 +88,16 @@ class Call(NamedTuple):
         return TrialSet(protocol, Dataset.of("data.eval", corpus, self.run))
 
     def _as_source(self, name: str, audio: Any) -> Any:
+        if isinstance(channel := self.reading.channel, str):
+            raise InputError(f"data.channel={channel} is for a corpus. In a list, give a Clip for each channel")
         if isinstance(audio, str | os.PathLike | Clip):
-            return as_clip(audio, self.reading.channel)
+            return as_clip(audio, channel)
         if isinstance(audio, Tensor | np.ndarray):
             audio = audio.detach().cpu() if isinstance(audio, Tensor) else audio
             if self.sample_rate is None and audio.ndim == 1 and len(audio) <= _LARGEST_EMBEDDING:
                 return Embedding(np.asarray(audio, np.float32))
         try:
-            return decode(audio, name, self.sample_rate, self.reading.channel)
+            return decode(audio, name, self.sample_rate, channel)
         except UnusableAudio as problem:
             return problem  # training leaves it out, as it does such a file
 
