@@ -1,8 +1,8 @@
-"""The guard: no log-likelihood ratio may stand far above what the distance between its two recordings supports.
+"""The guard: no log-likelihood ratio may stand above what the distance between its two recordings supports.
 
 A codec, a gate or a headset that two strangers share moves both of their vectors alike. A back end takes that for a
 rare voice which both have, but it leaves their difference as it is. So a line in the views' mean log distance gives a
-ratio that is blunt, and that also holds in channels which training never saw. That ratio is the ceiling.
+ratio that is blunt, and that also holds in channels which training never saw. That ratio, or else 1, is the ceiling.
 
 The constants were chosen on the development trials of the eight tasks, and on their audio through other processing.
 """
@@ -24,7 +24,7 @@ _TRIALS = 30_000
 _LEAST_DISTANCE = 1e-3  # as between a recording and itself
 # Strangers go on drawing closer with more speech than training has. Between these durations the ceiling falls,
 _LONG_SECONDS, _LONGEST_SECONDS, _FALL = 12.0, 60.0, 1.5  # by this much for a factor of e.
-_SLOPE = 0.2  # A ratio keeps so much of what it has above the ceiling, and with that its rank, but never as much as 1.
+_SLOPE = 0.2  # Within 1 of the ceiling a ratio bends to this slope and then flattens, so that it keeps its rank.
 
 
 class Distance(Scorer):
@@ -61,8 +61,8 @@ class Ceiling(Model):
         enrolled, tested = sides(models[-1], seconds, pairs)
         duration = (2 / (1 / enrolled + 1 / tested)).nan_to_num(0).clamp(_LONG_SECONDS, _LONGEST_SECONDS)
         supported = self.line[0] * self.log_distances(models, tests, pairs) + self.line[1]
-        ceiling = (supported - _FALL * (duration / _LONG_SECONDS).log()).clamp_min(0).to(ratios)
-        return ratios.minimum(ceiling) + softsign(_SLOPE * (ratios - ceiling).relu())
+        bend = (supported - _FALL * (duration / _LONG_SECONDS).log() - 1).clamp_min(0).to(ratios)
+        return ratios.minimum(bend) + softsign(_SLOPE * (ratios - bend).relu())
 
     def log_distances(self, models: list[Tensor], tests: Sequence[Tensor], pairs: Pairs) -> Tensor:
         """Their mean, in which each view counts by its number of directions."""

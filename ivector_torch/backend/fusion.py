@@ -68,10 +68,10 @@ class ChannelTraits(Model):
         seconds, bands = conditions.to(coordinates).T
         seconds = seconds.where(~seconds.isnan(), usual_seconds).clamp(*_SECONDS)
         duration = (seconds.log() - _LOG_SECONDS_MEAN) / _LOG_SECONDS_DEVIATION
-        is_narrow = (bands <= narrow_hz) | (pad(coordinates, (0, 1), value=1) @ self.narrowness > 0.5)
+        seems_narrow = pad(coordinates, (0, 1), value=1) @ self.narrowness > 0.5
+        is_narrow = (bands <= narrow_hz) | seems_narrow & (bands.isnan() | bool(familiar))  # format 2 always guesses
         # The coordinates of narrow-band audio mostly describe what fills its empty band, which differs on every line.
-        # Distortion that fills the band is a channel like any other.
-        coordinates = coordinates * ~(is_narrow if familiar else is_narrow & ~(bands > narrow_hz))[:, None]
+        coordinates = coordinates * ~is_narrow[:, None]
         familiarity = torch.ones_like(duration)
         if familiar:
             familiarity = (familiar[0] / coordinates.norm(dim=1).maximum(familiar[0])) ** _FAMILIARITY_POWER

@@ -28,7 +28,7 @@ def script():
 def test_it_is_small_calibrated_and_credits_its_speech():
     system = IVectorSystem.load()
     assert sum(file.stat().st_size for file in models.FOLDER.iterdir()) <= 12_000_000
-    assert system.calibrated and is_fused(system) and system.sample_rate == 16000
+    assert system.calibrated and is_fused(system) and system.ceiling and system.sample_rate == 16000
     assert len(system.info["credit"]) == 3 and all("CC BY 4.0" in line for line in system.info["credit"])
     # Users' files of enrolled speakers hold this, so another extractor would cost them their enrolments.
     assert embedder_fingerprint(system) == "7118c835783d5865"
