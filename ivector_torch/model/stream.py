@@ -10,10 +10,9 @@ Online i-vectors take shorter windows that overlap less, and those of many recor
 
 import dataclasses
 import math
-from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -88,9 +87,19 @@ class Stream:
     @torch.no_grad()
     def push(self, samples: Tensor | np.ndarray) -> None:
         """Add any number of mono samples: floats with full scale at 1, or integers."""
-        self._append(samples)
-        if (tick := self._tick_at(self._pushed)) > self._window_start + _WINDOW:
-            deque(self._add_in_batches(self._full_windows(tick)), maxlen=0)
+        if not isinstance(samples, Tensor | np.ndarray):
+            raise InputError(f"a stream takes samples as a tensor or an array, not {type(samples).__name__}")
+        if sum(size > 1 for size in samples.shape) > 1:
+            raise InputError(f"a stream takes the samples of one channel, not {list(samples.shape)}")
+        if len(samples := samples.reshape(-1)):
+            chunk = cast(Recording, decode(samples, "the chunk", self.sample_rate, None)).samples
+            self._chunks.append(chunk.to("cpu", torch.float32) * full_scale(chunk))  # The caller may reuse its buffer.
+            self._pushed += len(samples)
+        windows = self._full_windows()
+        while batch := list(islice(windows, _BATCH_WINDOWS)):
+            self._sums.add(batch)
+            if self._tick <= self._window_start + _WINDOW:
+                self._chunks[0] = self._chunks[0].clone()  # A view would keep all of a long chunk alive.
 
     @property
     def vector(self) -> Tensor:
@@ -106,55 +115,32 @@ class Stream:
     @torch.no_grad()
     def embeddings(self) -> Embeddings:
         """The vector with its duration and band, which a system needs for calibrated scores."""
-        tick = self._tick_at(self._pushed)
-        if self._latest is None or self._latest[0] != tick:
-            self._latest = tick, self._embeddings_at([tick])
+        if self._latest is None or self._latest[0] != self._tick:
+            self._latest = self._tick, self._sums.embeddings(self._sums.add([self._window_until(self._tick)]))
         return self._latest[1]
 
-    @torch.no_grad()
     def trace(self, samples: Tensor | np.ndarray, positions: Sequence[int]) -> Tensor:
-        """`push`, and return what `vector` was at some `positions` inside these samples, [K, R], in batches.
+        """`push`, and return what `vector` was at some `positions` inside these samples, [K, R].
 
         Positions count samples from the start of the stream.
         """
-        if len(positions) and not self._pushed <= min(positions) <= max(positions) <= self._pushed + len(samples):
-            raise InputError(
-                f"positions must lie in these samples, from {self._pushed} to {self._pushed + len(samples)}"
-            )
-        self._append(samples)
-        ticks, rows = np.unique([self._tick_at(end) for end in (*positions, self._pushed)], return_inverse=True)
-        traced = self._embeddings_at(ticks.tolist())
-        self._latest = int(ticks[-1]), traced[-1:]
-        return torch.cat(traced.items, 1)[torch.from_numpy(rows[:-1])]
+        start, stop, vectors = self._pushed, self._pushed + len(samples), {}
+        if not all(start <= position <= stop for position in positions):
+            raise InputError(f"positions must lie in these samples, from {start} to {stop}")
+        for position in sorted({*map(int, positions), stop}):
+            self.push(samples[self._pushed - start : position - start])
+            vectors[position] = self.vector
+        return torch.stack([vectors[int(position)] for position in (*positions, stop)])[:-1]
 
-    def _append(self, samples: Tensor | np.ndarray) -> None:
-        if not isinstance(samples, Tensor | np.ndarray):
-            raise InputError(f"a stream takes samples as a tensor or an array, not {type(samples).__name__}")
-        if sum(size > 1 for size in samples.shape) > 1:
-            raise InputError(f"a stream takes the samples of one channel, not {list(samples.shape)}")
-        if len(samples := samples.reshape(-1)):
-            recording = decode(samples, "the chunk", self.sample_rate, None)
-            assert isinstance(recording, Recording)
-            scale = full_scale(recording.samples)
-            self._chunks.append(recording.samples.to("cpu", torch.float32) * scale)  # The caller may reuse its buffer.
-            self._pushed += len(samples)
-
-    def _tick_at(self, position: int) -> int:
-        """The last tick at which the vector changes, up to so many samples."""
-        tick = position // self._tick_samples
+    @property
+    def _tick(self) -> int:
+        """The last at which the vector has changed."""
+        tick = self._pushed // self._tick_samples
         return tick if tick < _EARLY else tick - tick % 2
 
-    def _embeddings_at(self, ticks: Sequence[int]) -> Embeddings:
-        def windows() -> Iterator[_Window]:
-            for tick in ticks:
-                yield from self._full_windows(tick)
-                yield self._window_until(tick)
-
-        return Embeddings.concatenate([self._sums.embeddings(sums) for sums in self._add_in_batches(windows())])
-
-    def _full_windows(self, tick: int) -> Iterator[_Window]:
-        """Those that end before `tick`. The window moves on as each is taken."""
-        while tick > self._window_start + _WINDOW:
+    def _full_windows(self) -> Iterator[_Window]:
+        """The window moves on as each is taken."""
+        while self._tick > self._window_start + _WINDOW:
             end = (_WINDOW - _LOOKAHEAD) * self._tick_samples / self.sample_rate
             yield self._window_until(self._window_start + _WINDOW)._replace(end=end, settles=True)
             self._chunks[0] = self._chunks[0][_MOVE * self._tick_samples :]
@@ -166,12 +152,6 @@ class Stream:
         start = _WINDOW - _LOOKAHEAD - _MOVE if self._window_start else 0
         samples = self._chunks[0][: (tick - self._window_start) * self._tick_samples]
         return _Window(Recording("stream", samples, self.sample_rate), start * self._tick_samples / self.sample_rate)
-
-    def _add_in_batches(self, windows: Iterator[_Window]) -> Iterator[_Sums]:
-        """The sums at the end of each window that is only read."""
-        while batch := list(islice(windows, _BATCH_WINDOWS)):
-            yield self._sums.add(batch)[torch.tensor([not window.settles for window in batch])]
-        self._chunks[0] = self._chunks[0].clone()  # A view would keep all of a long chunk alive.
 
 
 @torch.no_grad()

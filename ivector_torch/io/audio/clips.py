@@ -63,7 +63,7 @@ def open_clip(clip: Clip) -> Iterator[Encoded]:
         )
     require_valid_channel(clip.channel, name)
     if clip.is_command:
-        yield SPOOL.get(("output", name, os.getcwd()), lambda: _run(name), lambda: _inputs_of(name))
+        yield SPOOL.get(("output", name, os.getcwd(), _inputs_of(name)), lambda: _run(name))
         return
     try:
         status = os.stat(clip.path)

@@ -179,7 +179,6 @@ class Encoded:
 
 class _Result(NamedTuple):
     value: Any  # or why the recording is unusable
-    version: Hashable
     size: int  # in bytes
 
 
@@ -197,20 +196,20 @@ class Spool:
         self._key_locks: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._shared: Extent | None = None  # the end of the file that short recordings are added to
 
-    def get(self, key: Hashable, compute: Callable[[], T], version: Callable[[], Hashable] = tuple) -> T:
-        """The result holds while `version` gives what it gave just after `compute`. Threads wait for the first."""
+    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Threads that ask for the same key wait for the first of them."""
         with self._lock:
             key_lock = self._key_locks.setdefault(key, threading.Lock())
         with key_lock:
-            if (result := self._results.get(key)) is None or result.version != version():
+            if (result := self._results.get(key)) is None:
                 try:
                     value: Any = compute()
                 except UnusableAudio as problem:
                     value = copy.copy(problem)  # without the traceback and its samples
                 size = value.extent.size if isinstance(value, Encoded | Decoded) else 0
-                result = _Result(value, version(), max(size, _LEAST_BYTES))
+                result = _Result(value, max(size, _LEAST_BYTES))
             with self._lock:
-                self._size += result.size - self._results.pop(key, _Result(None, None, 0)).size
+                self._size += result.size - self._results.pop(key, _Result(None, 0)).size
                 self._results[key] = result
         if isinstance(result.value, UnusableAudio):
             raise copy.copy(result.value)
