@@ -1,12 +1,8 @@
-"""Adapting a back end with unlabelled embeddings [N, R] of the new domain. Each function returns a new scorer.
-
-Even with no shift, the mean of a few speakers lies far from the source's, and moving there costs accuracy. So the
-distance is weighed against what so many speakers would show by chance.
-"""
+"""Adapting a back end with unlabelled embeddings [N, R] of the new domain. Each function returns a new scorer."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from statistics import fmean
 from typing import TypeVar, cast
 
 import torch
@@ -123,21 +119,6 @@ def interpolate_clusters(pldas: Sequence[PLDA], new: Sequence[Tensor], weight: f
     return [interpolate(plda, vectors, clusters, weight, weight) for plda, vectors in zip(pldas, new, strict=True)]
 
 
-@dataclass(frozen=True)
-class Shift:
-    utterances: int
-    speakers: float  # the effective number, as if all spoke equally often
-    distance: float  # squared, from the source's mean to the new one, as a share of the source's variance
-    chance: float  # the distance that so many speakers would show with no shift
-
-    @property
-    def weight(self) -> float:
-        """How far to adapt, from 0 to 1."""
-        if self.utterances < _LEAST_UTTERANCES or self.speakers < _LEAST_SPEAKERS:
-            return 0.0
-        return max(0.0, 1 - (_CHANCE_MARGIN * self.chance / max(self.distance, 1e-30)) ** 2)
-
-
 def as_plda(scorer: Scorer, vectors: Tensor) -> PLDA:
     """A PLDA that gives ratios. A cosine becomes one with spherical covariances, which ranks trials as it does."""
     if isinstance(scorer, PLDA):
@@ -151,9 +132,13 @@ def as_plda(scorer: Scorer, vectors: Tensor) -> PLDA:
 
 
 @fitting
-def measure_shift(pldas: Sequence[PLDA], new: Sequence[Tensor]) -> Shift:
-    """For each subsystem, its PLDA and its embeddings of the same new-domain utterances."""
-    new = _at_most_clusterable(new)
+def measure_shift(scorers: Sequence[Scorer], new: Sequence[Tensor]) -> float:
+    """How far to follow the new domain's mean, from 0 to 1. Each view has a scorer, and vectors of the same utterances.
+
+    Even with no shift, the mean of a few speakers lies far from the source's, and moving there costs accuracy. So the
+    squared distance is weighed against what so many speakers would show by chance.
+    """
+    pldas, new = list(map(as_plda, scorers, new)), _at_most_clusterable(new)
     count, distances, linear, directions = len(new[0]), [], [], []
     for plda, vectors in zip(pldas, new, strict=True):
         # Without length normalisation: it would blow one speaker's utterances up into a crowd.
@@ -167,12 +152,14 @@ def measure_shift(pldas: Sequence[PLDA], new: Sequence[Tensor]) -> Shift:
         centred = Projection(vectors.to(plain.mean).mean(0), _STRETCH * plain.matrix, reduction=plain.reduction)
         linear.append(PLDA(centred, torch.zeros_like(plda.mean), plda.between, plda.within))
     sizes = agglomerate(_mean_ratios(linear, new)).bincount().double()
-    speakers = count**2 / float(sizes.square().sum())
+    speakers = count**2 / float(sizes.square().sum())  # as if all spoke equally often
     if max(directions) < len(mean) / 2:  # clusters of a single voice are noise
-        speakers = min(speakers, 1 + 2 * sum(directions) / len(directions))
+        speakers = min(speakers, 1 + 2 * fmean(directions))
+    if count < _LEAST_UTTERANCES or speakers < _LEAST_SPEAKERS:
+        return 0.0
     chance = (1 / speakers + 1 / count + 1 / _SOURCE_SPEAKERS) / 2  # about half of the variance is between speakers
     chance *= _UNWHITENED_CHANCE if all(map(is_near_cosine, pldas)) else 1
-    return Shift(count, speakers, sum(distances) / len(distances), chance)
+    return max(0.0, 1 - (_CHANCE_MARGIN * chance / max(fmean(distances), 1e-30)) ** 2)
 
 
 def undo_shift(scorer: S, new: Tensor, weight: float, widens: bool) -> S:

@@ -13,7 +13,7 @@ from ivector_torch.adaptation import (
     coral,
     measure_shift,
 )
-from ivector_torch.adaptation.backend import as_plda, center, coral_plus, interpolate, whiten, widen
+from ivector_torch.adaptation.backend import center, coral_plus, interpolate, undo_shift, whiten, widen
 from ivector_torch.backend import PLDA, BackendOptions, Projection, fit_backend
 from ivector_torch.backend.clustering import agglomerate
 from ivector_torch.evaluation import eer
@@ -106,9 +106,7 @@ class TestEvidence:
 
     @pytest.mark.parametrize(("speakers", "each"), [(40, 20), (8, 50), (2, 200), (1, 300), (20, 1)])
     def test_no_shift_or_too_few_voices_change_nothing(self, plda, speakers, each):
-        shift = measure_shift([plda], [speaker_vectors(speakers, each, 40)[0]])
-        assert shift.weight == 0
-        assert each == 1 or speakers / 2 < shift.speakers <= 3 * speakers
+        assert measure_shift([plda], [speaker_vectors(speakers, each, 40)[0]]) == 0
 
     @pytest.mark.parametrize("labelled", [True, False])
     def test_a_real_shift_is_undone(self, plda, labelled, device):
@@ -117,13 +115,13 @@ class TestEvidence:
         vectors, labels = speaker_vectors(90, 10, 40)
         vectors += 3 * torch.randn(40) + 2 * torch.randn(900, 2).double() @ torch.randn(2, 40).double() / 3
         new, tested, (first, second) = vectors[:600].to(device), vectors[600:], torch.triu_indices(300, 300, 1)
-        shift = measure_shift([as_plda(scorer, new)], [new])
-        adapted = center(scorer, new, shift.weight)
+        weight = measure_shift([scorer], [new])
+        adapted = undo_shift(scorer, new, weight, widens=True)
         before, after = (
             eer(s(tested, tested).cpu()[first, second], labels[first] == labels[second]) for s in (scorer, adapted)
         )
-        assert shift.weight > 0.9 and after < 0.9 * before
-        assert measure_shift([as_plda(adapted, new)], [new]).distance < 0.05 * shift.distance
+        assert weight > 0.9 and after < (0.7 if labelled else 0.9) * before  # a cosine is only centred
+        assert measure_shift([adapted], [new]) == 0
 
 
 def channel(**effects):

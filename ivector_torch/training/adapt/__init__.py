@@ -37,9 +37,7 @@ def adapt(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: R
         list(dict.fromkeys(digest for job in jobs for digest in job.subspace_data)),
         [note for job in jobs for note in job.notes],
     )
-    if "threshold" in adapted.info:
-        result.info["threshold"] = adapted.info["threshold"]
-    return result
+    return result.replace(info=result.info | adapted.info)  # with what the stages recorded
 
 
 def _run_stages(job: Adaptation) -> IVectorSystem:

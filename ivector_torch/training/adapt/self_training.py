@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from ivector_torch.adaptation.backend import as_plda, center, interpolate, widen
 from ivector_torch.backend import PLDA, fit_calibration, fit_norm
@@ -20,6 +19,7 @@ from ivector_torch.backend.clustering import Dendrogram, agglomerate, distinctne
 from ivector_torch.backend.fit import is_near_cosine
 from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.linalg import fitting, seeded_permutation
+from ivector_torch.evaluation import DetectionCurve
 from ivector_torch.model.domain import Reweighted, Voices, confined, suited_to, terms_of
 from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.scoring import is_fused, marked_calibrated, pair_scores, recalibrated, with_known_bands
@@ -207,14 +207,12 @@ def _guarded(
     if ceiling is None:
         return marked_calibrated(system), ratios
 
-    def cllr(scores: Tensor) -> float:
-        return float(softplus(-scores[trials.is_same]).mean() + softplus(scores[~trials.is_same]).mean()) / math.log(4)
-
     models, pairs = ceiling.enroll(new.items, new.speech_seconds), tuple(trials.pairs.to(system.device).T)
+    highest_cost = DetectionCurve(ratios.numpy(), trials.is_same.numpy()).cllr() + _COST_OF_CEILING
     for lift in _LIFTS:
         lifted = ceiling.replace(line=ceiling.line + ceiling.line.new_tensor([0, lift]))
         limited = lifted(ratios.to(system.device), models, new.items, new.speech_seconds, pairs).cpu()
-        if cllr(limited) <= cllr(ratios) + _COST_OF_CEILING:
+        if DetectionCurve(limited.numpy(), trials.is_same.numpy()).cllr() <= highest_cost:
             return marked_calibrated(system.replace(ceiling=lifted)), limited
     return marked_calibrated(system), ratios
 

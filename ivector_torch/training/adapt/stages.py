@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ivector_torch.adaptation import backend
-from ivector_torch.adaptation.backend import Shift
 from ivector_torch.backend import fit_norm
 from ivector_torch.model.domain import confined
 from ivector_torch.model.embedders import Embedder, Embeddings
@@ -102,16 +101,13 @@ class Adaptation:
 
     def centred(self, system: IVectorSystem, widens: bool = False) -> IVectorSystem:
         """With back ends that undo the new domain's shift, as far as it exceeds chance."""
-        if not (weight := self.shift(system, new := self.embed(system)).weight):
+        new = self.embed(system)
+        with self.new.run.console.stage(f"measuring the shift, {self.new.name}"):
+            weight = backend.measure_shift([view.scorer for view in system.subsystems], new.items)
+        if not weight:
             return system
         self.note("The audio differs clearly from the training audio, so the model is centred on it.")
         return self.with_scorers(system, partial(map, partial(backend.undo_shift, weight=weight, widens=widens)), new)
-
-    def shift(self, system: IVectorSystem, new: Embeddings) -> Shift:
-        """How far the new domain lies from the audio that the back ends expect."""
-        pldas = [backend.as_plda(view.scorer, rows) for view, rows in zip(system.subsystems, new.items, strict=True)]
-        with self.new.run.console.stage(f"measuring the shift, {self.new.name}"):
-            return backend.measure_shift(pldas, new.items)
 
     def _embedded_source(self, system: IVectorSystem, new: Embeddings) -> EmbeddedCorpus:
         """As the back ends were trained on it."""
