@@ -85,7 +85,8 @@ class Network(Embedder):
             return run_network(session, torch.stack([parts[position] for position in batch]), self.size)
 
         # The networks take no lengths, so only parts of one length can share a batch.
-        capacity = 1 if isinstance(session.get_inputs()[0].shape[0], int) else _BATCH_FRAMES[like.device.type]
+        sizes = [size for port in (*session.get_inputs(), *session.get_outputs()) for size in port.shape[:1]]
+        capacity = 1 if 1 in sizes else _BATCH_FRAMES[like.device.type]
         lengths = torch.tensor([len(part) for part in parts])
         alike = {length: (lengths == length).nonzero()[:, 0] for length in lengths.unique().tolist()}
         batches = [batch.tolist() for length in alike for batch in alike[length].split(max(1, capacity // length))]
