@@ -1,11 +1,15 @@
 """The stage that adapts T, and the centring that follows a damped one."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
+from ivector_torch.adaptation.backend import widen
 from ivector_torch.adaptation.subspace import Step, SubspaceAdaptation
+from ivector_torch.backend import PLDA, Scorer
 from ivector_torch.core.errors import InputError
 from ivector_torch.model.embedders import Embedder, extractors_among
 from ivector_torch.model.system import IVectorSystem
@@ -16,6 +20,8 @@ from ivector_torch.training.adapt.stages import Adaptation, Need, Stage
 from ivector_torch.training.recipe import Recipe
 from ivector_torch.training.sizes import require_room_for_subspace
 from ivector_torch.tv import Subspace
+
+_LARGEST_VOICE_SHARE = 0.035  # of all variance, that voices add along one direction. Chosen on the development trials
 
 
 class AdaptSubspace(Stage):
@@ -37,7 +43,7 @@ class AdaptSubspace(Stage):
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
         extractors, embedders = extractors_among(system.embedders), list[Embedder]()
-        statistics = CachedStatistics(job.new, extractors, system.detector, self.recipe.tv).compute()
+        statistics = CachedStatistics(job.new, extractors, system.detector).compute()
         for number, embedder in enumerate(system.embedders, 1):
             title = job.new.name + f", view {number}" * (len(extractors) > 1)
             embedders += self._adapted(embedder, statistics, job.new, title)
@@ -77,4 +83,13 @@ class DampedCentring(Stage):
         return is_damped and not {"center", "whiten", "coral", "auto"} & set(self.options.stages)
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
-        return job.centred(system)
+        if (centred := job.centred(system)) is system:
+            return system
+        return job.with_scorers(centred, functools.partial(map, _without_channels), job.embed(centred))
+
+
+def _without_channels(scorer: Scorer, vectors: Tensor) -> Scorer:
+    """In a mix of channels, T learns the few directions that part them. A PLDA is told that those are no voices."""
+    if not isinstance(scorer, PLDA):
+        return scorer
+    return widen(scorer, vectors, within=1.0, between=0.0, margin=1 + _LARGEST_VOICE_SHARE * len(scorer.mean))
