@@ -20,8 +20,9 @@ from ivector_torch.training.adapt.self_training import self_adapted
 _MOST_RECORDINGS = 20_000  # Their pairs take 20 bytes each, which is 4 GB.
 _GROUPED_AT_ONCE = 2500  # for identifying, whose time must not grow with the square of the archive
 # Ratios at which merging may stop. In a new domain all ratios shift, so no single one serves.
-_THRESHOLDS = torch.arange(0.5, 9, 0.5).tolist()
-_FEW_GROUPS = 4  # Among so few, two recordings are often one speaker's, and even odds may do.
+_THRESHOLDS = torch.arange(0.25, 9, 0.25).tolist()
+_FEW_GROUPS, _FEW_THRESHOLD = 4, -0.5  # Among so few, two recordings are often one speaker's before any evidence.
+_PAST_THE_CEILING = 0.6  # It flattens the likely pairs, whose order decides the groups. They get this share back.
 _NEAREST_BY_CHANCE = 0.9  # how far a nearest neighbour stands out, in standard deviations of the scores
 
 
@@ -50,7 +51,10 @@ def cluster_archive(
         notes.append(note)
     if not (num_speakers or system.calibrated):
         raise InputError(" ".join([*notes, "The model's scores are not calibrated, so clustering needs num_speakers"]))
-    tree = Dendrogram(pair_scores(system, archive))
+    scores = pair_scores(system, archive)
+    if system.ceiling and not system.domain:  # Adapting has lifted it already.
+        scores.lerp_(pair_scores(system.replace(ceiling=None), archive), _PAST_THE_CEILING)
+    tree = Dendrogram(scores)
     return tree.cut(count=num_speakers) if num_speakers else best_cut(tree), notes
 
 
@@ -60,7 +64,7 @@ def best_cut(tree: Dendrogram) -> Tensor:
     Everyone has a nearest neighbour. If those clusters stand out no further than that would make them, most people
     occur once, and each cluster has to beat chance.
     """
-    thresholds = [0.0, *_THRESHOLDS] if tree.cut(0.0).max() < _FEW_GROUPS else _THRESHOLDS
+    thresholds = [_FEW_THRESHOLD, *_THRESHOLDS] if tree.cut(_FEW_THRESHOLD).max() < _FEW_GROUPS else _THRESHOLDS
     cuts, scores = list({int(cut.max()): cut for cut in map(tree.cut, thresholds)}.values()), tree.scores()
     if len(cuts) == 1:
         return cuts[0]
