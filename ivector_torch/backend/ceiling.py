@@ -24,7 +24,7 @@ _TRIALS = 30_000
 _LEAST_DISTANCE = 1e-3  # as between a recording and itself
 # Strangers go on drawing closer with more speech than training has. Between these durations the ceiling falls,
 _LONG_SECONDS, _LONGEST_SECONDS, _FALL = 12.0, 60.0, 1.5  # by this much for a factor of e.
-_SLOPE = 0.2  # Within 1 of the ceiling a ratio bends to this slope and then flattens, so that it keeps its rank.
+_SLOPE = 0.3  # Within 1 of the ceiling a ratio bends to this slope and then flattens, so that it keeps its rank.
 
 
 class Distance(Scorer):

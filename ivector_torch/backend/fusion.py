@@ -36,7 +36,7 @@ _HIDDEN = 16
 _STEPS, _BATCH, _LEARNING_RATE = 600, 1024, 0.03
 # The optimiser's class would import torch's compiler, which takes two seconds.
 _adam_step = partial(adam, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False)
-_WEIGHT_DECAY, _UNEQUAL_WEIGHTS_COST = 1e-3, 0.003
+_WEIGHT_DECAY, _UNEQUAL_WEIGHTS_COST = 3e-4, 0.003
 _ENOUGH_SPEAKERS = 70  # With fewer speakers in the target trials, both penalties grow.
 _TRUSTED_SPEAKERS = 20  # With fewer, the ratios shrink. This was chosen on synthetic corpora of 8 and 30 speakers.
 

@@ -38,7 +38,7 @@ def test_it_follows_its_formula(ceiling, device):
     ]
     supported = ceiling.line[0] * (12 * squares[0].log() + 2 * squares[1].log()) / 14 + ceiling.line[1]
     limit = (supported - 1.5 * math.log(30 / 12) - 1).clamp_min(0)
-    excess = 0.2 * (4 - limit).relu()
+    excess = 0.3 * (4 - limit).relu()
     moved, items = ceiling.replace(distances=list(ceiling.distances)).to(device), [rows.to(device) for rows in items]
     matrix, pairs = guarded(moved, 4.0, items, 30.0), tuple(torch.tensor([[3, 19], [7, 18]], device=device))
     torch.testing.assert_close(matrix.cpu().double(), limit.clamp_max(4) + excess / (1 + excess), atol=1e-4, rtol=0)
