@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ivector_torch.adaptation.backend import widen
+from ivector_torch.adaptation.backend import center, measure_shift, widen
 from ivector_torch.adaptation.subspace import Step, SubspaceAdaptation
-from ivector_torch.backend import PLDA, Scorer
+from ivector_torch.backend import PLDA
 from ivector_torch.core.errors import InputError
 from ivector_torch.model.embedders import Embedder, extractors_among
 from ivector_torch.model.system import IVectorSystem
@@ -71,8 +72,8 @@ class AdaptSubspace(Stage):
 class DampedCentring(Stage):
     """Centres the back ends as far as the shift exceeds chance, unless another stage sees to the mean.
 
-    An adapted T also learns the offset that all of the new domain shares. A back end that is trained on the source
-    would take that offset for a likeness between the voices.
+    An adapted T also learns the offset that all of the new domain shares, and in a mix of channels the few directions
+    that part them. A back end from the source would take both for a likeness between the voices.
     """
 
     name, order = "centring", 35
@@ -83,13 +84,15 @@ class DampedCentring(Stage):
         return is_damped and not {"center", "whiten", "coral", "auto"} & set(self.options.stages)
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
-        if (centred := job.centred(system)) is system:
+        new = job.embed(system)
+        if not (weight := measure_shift([view.scorer for view in system.subsystems], new.items)):
             return system
-        return job.with_scorers(centred, functools.partial(map, _without_channels), job.embed(centred))
+        job.note("The audio differs clearly from the training audio, so the model is centred on it.")
 
+        def adapted(scorer: Any, vectors: Tensor) -> Any:
+            scorer = center(scorer, vectors, weight**2)  # the new prior of w has taken up a small offset already
+            if not isinstance(scorer, PLDA):
+                return scorer
+            return widen(scorer, vectors, within=1.0, between=0.0, margin=1 + _LARGEST_VOICE_SHARE * len(scorer.mean))
 
-def _without_channels(scorer: Scorer, vectors: Tensor) -> Scorer:
-    """In a mix of channels, T learns the few directions that part them. A PLDA is told that those are no voices."""
-    if not isinstance(scorer, PLDA):
-        return scorer
-    return widen(scorer, vectors, within=1.0, between=0.0, margin=1 + _LARGEST_VOICE_SHARE * len(scorer.mean))
+        return job.with_scorers(system, functools.partial(map, adapted), new)
