@@ -200,8 +200,8 @@ def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
         array = values.numpy()
         places = np.flatnonzero(array >= np.partition(array, -count)[:, -count, None])
         if len(places) == count * len(array) and not np.isnan(array[:, 0]).any():  # or else there are ties
-            places = places.reshape(-1, count)
-            return torch.from_numpy(array.take(places)), torch.from_numpy(places % array.shape[1])
+            by_row = places.reshape(-1, count)
+            return torch.from_numpy(array.take(by_row)), torch.from_numpy(by_row % array.shape[1])
     return values.topk(count)
 
 
