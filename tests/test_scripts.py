@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -63,17 +64,28 @@ def test_librispeech(tmp_path):
 def test_paper_tables_hold_each_runs_figures(corpus, tmp_path):
     data = "--train", corpus / "source", "--task", "toy", "-", corpus / "eval", "--out", tmp_path
     table = python("scripts/paper_tables.py", "fang2012", *data, *SMALL)
-    rows = {line.split("|")[1].strip(): line for line in table.splitlines()}
+    overall, changes = table.split("\n\n")[:2]
+    rows = {line.split("|")[1].strip(): line for line in overall.splitlines()}
+    assert len(re.findall(r"[+-]\d+ \[[+-]\d+, [+-]\d+\]", changes)) == 5
     metrics = json.loads((tmp_path / "fang2012/1-toy-PLDA/metrics.json").read_text())
     assert len(rows) == 8 and f"/ {100 * metrics['eer']:.2f}" in rows["PLDA"] and "0.4725 / 6.92" in rows["PLDA"]
 
 
 def test_paper_tables_adapt_as_the_train_command_does_and_draw_a_curve(corpus, tmp_path):
     data = "--train", corpus / "source", "--task", "toy", corpus / "adapt", corpus / "eval", "--out", tmp_path
-    printed = python("scripts/paper_tables.py", "li2014", *data, "--rows", "^combined", "--amount", 20, *SMALL)
+    printed = python(
+        "scripts/paper_tables.py",
+        "li2014",
+        *data,
+        "--rows",
+        "^combined, (joint|damped), on dev",
+        "--amount",
+        20,
+        *SMALL,
+    )
     paths = (f"data.{key}={corpus / name}" for key, name in (("train", "source"), ("adapt", "adapt"), ("eval", "eval")))
     train_with("+recipe=li2014", "+adapt=combined", "calibration_folds=0", *SMALL, *paths, f"out={tmp_path}/run")
-    metrics, curve = metrics_of(tmp_path / "run"), printed.split("\n\n")[1].splitlines()
+    metrics, curve = metrics_of(tmp_path / "run"), printed.split("\n\n")[2].splitlines()
     none, few, whole = (float(cell.split("/")[0]) for cell in curve[2].split("|")[2:5])
     assert [none, whole] == pytest.approx([100 * metrics["unadapted"]["eer"], 100 * metrics["eer"]], abs=0.1)
     assert few != whole and len(curve) == 4 and "combined, damped" in curve[3]

@@ -323,10 +323,11 @@ class Embeddings:
 
     @property
     def is_empty(self) -> Tensor:
-        """Which rows [N] are the zeros that stand for a recording without speech."""
+        """Which rows [N] stand for a recording without speech. As bare vectors, those are all zeros."""
+        is_silent = self.speech_seconds == 0
         if not all(isinstance(items, Tensor) for items in self.items):
-            return torch.zeros_like(self.speech_seconds, dtype=torch.bool)
-        return ~torch.stack([vectors.any(1) for vectors in self.items]).any(0)
+            return is_silent
+        return is_silent | ~torch.stack([vectors.any(1) for vectors in self.items]).any(0)
 
     def of_subsystems(self, which: slice) -> "Embeddings":
         return Embeddings(self.items[which], self.conditions, self.routing)

@@ -101,7 +101,7 @@ class Speakers:
         """Add many recordings' embeddings, each to the speaker of that name. A repeat replaces what it repeats."""
         if len(names) != len(embeddings) or not all(isinstance(name, str) and name for name in names):
             raise InputError(f"each of the {len(embeddings)} utterances needs a speaker's name, as text")
-        if silent := [repr(name) for name in compress(names, (embeddings.is_empty | embeddings.is_empty).tolist())]:
+        if silent := [repr(name) for name in compress(names, embeddings.is_empty.tolist())]:
             raise InputError(f"there is no speech to enrol for {first_few(silent)}")
         with self._changing:
             if (before := self._enrolments).owners:
