@@ -44,16 +44,17 @@ class Dendrogram:
         merges = int((self._merge_scores >= threshold).sum()) if count is None else self.size - count
         return number_speakers(hierarchy.fcluster(self._tree, merges, "distance").tolist())
 
-    def clearest_cut(self, least: int, largest_share: float = 1.0) -> Tensor:
+    def clearest_cut(self, least: int, largest_share: float = 1.0, chance: float = 0.0) -> Tensor:
         """Of the cuts into `least` or more clusters, the finest that stands nearly as far apart as any.
 
         The scores' scale does not matter. No cluster holds more than `largest_share` of the items, unless one does in
-        every cut.
+        every cut. `chance` is that of `separation`, in standard deviations of the scores.
         """
         counts = np.unique(np.geomspace(least, max(least, 0.8 * self.size), _COUNTS_TRIED).astype(int))
         cuts, scores = [self.cut(count=count) for count in counts.tolist()], self.scores()
         cuts = [cut for cut in cuts if cut.bincount().max() <= largest_share * self.size] or cuts[-1:]
-        margins = np.array([separation(scores, cut) for cut in cuts])
+        penalty = chance * float(self._pairs.std())
+        margins = np.array([separation(scores, cut, penalty) for cut in cuts])
         return cuts[np.flatnonzero(margins >= margins.max() - _NEARLY * abs(margins.max()))[-1]]
 
     def scores(self) -> Tensor:

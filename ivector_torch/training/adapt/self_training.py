@@ -32,6 +32,7 @@ _MOST_RECORDINGS = 2500  # all their pairs are scored
 _LARGEST_SHARE = 0.2  # of the recordings. A larger cluster is one voice, which must not stand for the domain
 _ONE_VOICE = 1.5  # the mean ratio within such a cluster
 _LEAST_DISTINCTNESS, _DOUBT = 1.25, 7.5  # where nobody recurs, it stayed below the first + the second / √recordings
+_NEAREST_BY_CHANCE = 0.3
 _ENOUGH_VOICES = 16  # with fewer, the back ends move less, and one wrong cluster can outweigh the gain
 _FOLDS = 3
 _FALSE_ACCEPTS = 0.01
@@ -134,9 +135,12 @@ def find_speakers(system: IVectorSystem, new: Embeddings) -> Clusters | None:
     if len(new) < _LEAST_RECORDINGS:
         return None
     tree = Dendrogram(pair_scores(_with_each_plda(system, new, without_channels), new))
-    clusters = Clusters(new, tree.clearest_cut(_LEAST_VOICES // 2, _LARGEST_SHARE))
-    is_distinct = distinctness(tree.scores(), clusters.speakers) >= _LEAST_DISTINCTNESS + _DOUBT / math.sqrt(len(new))
-    return clusters if is_distinct and clusters.voices >= _LEAST_VOICES else None
+    least_distinctness = _LEAST_DISTINCTNESS + _DOUBT / math.sqrt(len(new))
+    for chance in (0.0, _NEAREST_BY_CHANCE):  # in poor audio, pairs of neighbours can outdo the speakers
+        clusters = Clusters(new, tree.clearest_cut(_LEAST_VOICES // 2, _LARGEST_SHARE, chance))
+        if distinctness(tree.scores(), clusters.speakers) >= least_distinctness:
+            return clusters if clusters.voices >= _LEAST_VOICES else None
+    return None
 
 
 def _starting_point(system: IVectorSystem, new: Embeddings) -> tuple[IVectorSystem, Embeddings]:
@@ -191,8 +195,8 @@ def _held_out_trials(clusters: Clusters, adapted_on: AdaptedOn) -> _Trials:
         traits = system.combiner.prepare(embeddings, None)
         terms = terms_of(system.combiner, scores, traits, traits, (enroll, test))
         folds.append((pairs, torch.stack([term.float().cpu() for term in terms], 1)))
-    pairs, terms = map(torch.cat, zip(*folds, strict=True))
-    return _Trials(pairs, speakers[pairs[:, 0]] == speakers[pairs[:, 1]], terms)
+    pairs, all_terms = map(torch.cat, zip(*folds, strict=True))
+    return _Trials(pairs, speakers[pairs[:, 0]] == speakers[pairs[:, 1]], all_terms)
 
 
 def _guarded(

@@ -159,7 +159,7 @@ class Coral(Stage):
 class ScorerStage(Stage):
     """A stage that changes trained scorers. The calibration repeats it without the recordings that it tests on."""
 
-    def adapt(self, scorer: Any, vectors: Tensor) -> Any:
+    def adapt(self, scorer: Any, vectors: Tensor, /) -> Any:
         """One scorer, for the new domain's vectors [N, R]."""
         raise NotImplementedError
 
