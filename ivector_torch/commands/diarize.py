@@ -28,6 +28,8 @@ from ivector_torch.model.recordings import speech_channels
 from ivector_torch.model.speakers import Speakers
 from ivector_torch.runs.dataset import Dataset
 
+Turns = dict[str, list[Turn]]  # by conversation
+
 METRICS, REPORT = METRIC_FILES
 _LONGEST_FILE_NAME = 180  # in bytes, which leaves room for a checksum, a suffix and the mark of a partial file
 
@@ -67,10 +69,10 @@ def run(config: Config) -> None:
             notes.append("The numbers of speakers in the data's lists are not used, since the command gives its own")
         job.console.say(*notes)
         dataset = Dataset.of("data.eval", Corpus(data, [talk.utterance for talk in talks.values()]), job.run)
-        exports = {(name, form): _export_name(talks[name].file_id, form) for name in talks for form in config.export}
+        exports = [_export_name(talk.file_id, form) for talk in talks.values() for form in config.export]
         parts = [(talk.segments, talk.counts) for talk in talks.values()]
         inputs = dataset.key, parts, known and (file_checksum(known), config.unknown_prior), counts
-        files = RESULT, *METRIC_FILES, SKIPPED, *exports.values()
+        files = RESULT, *METRIC_FILES, SKIPPED, *exports
         job.claim_results("diarize", files, *inputs, reads=[data, known, reference, uem])
         dataset.warn_if_narrow(job.system)
         done = dataset.map_utterances("diarization", lambda utterance: _diarize(diarizer, talks[utterance.id]))
@@ -78,7 +80,7 @@ def run(config: Config) -> None:
         if not turns:
             dataset.require_all_usable()
         if job.leads:
-            _publish(job, dataset, talks, turns, exports, config.collar, notes)
+            _publish(job, dataset, talks, turns, config, notes)
 
 
 def _diarize(diarizer: Diarizer, talk: Conversation) -> list[Turn]:
@@ -104,16 +106,10 @@ def _export_name(file_id: str, form: str) -> str:
 
 
 def _publish(
-    job: Job,
-    dataset: Dataset,
-    talks: dict[str, Conversation],
-    turns: dict[str, list[Turn]],
-    exports: dict[tuple[str, str], str],
-    collar: float,
-    notes: list[str],
+    job: Job, dataset: Dataset, talks: dict[str, Conversation], turns: Turns, config: Config, notes: list[str]
 ) -> None:
     """An unusable recording that has a reference counts as missed speech."""
-    references = {name: talk.reference for name, talk in talks.items() if talk.reference}
+    collar, references = config.collar, {name: talk.reference for name, talk in talks.items() if talk.reference}
     errors = {name: der.diarization_errors(truth, turns.get(name, []), collar) for name, truth in references.items()}
     rates = {name: error.rates() for name, error in errors.items()}
     total = der.DiarizationErrors.total(errors.values()).rates() | {"collar_seconds": collar} if errors else None
@@ -125,12 +121,11 @@ def _publish(
         truth = references.get(name, Reference([]))
         shown.append(der.Diarized(name, seconds[name], turns[name], truth.turns, rates.get(name)))
         lines.append(rttm.rttm_lines(talks[name].file_id, turns[name], truth.channel))
+        for form in dict.fromkeys(config.export):
+            rttm.export_turns(job.out.stage(_export_name(talks[name].file_id, form)), form, turns[name], seconds[name])
     job.out.stage(RESULT).write_text("".join(lines), "utf-8", "backslashreplace", "\n")
     page = der.render_timelines(shown, total, notes, list(map(str, dataset.problems.values())))
     job.out.stage(REPORT).write_text(page, "utf-8", "backslashreplace")
-    for (name, form), file in exports.items():
-        if name in turns:
-            rttm.export_turns(job.out.stage(file), form, turns[name], seconds[name])
     if total:
         job.out.stage(METRICS).write_text(json.dumps(total | {"recordings": rates}, indent=1) + "\n")
         summary = "DER {der:.1%}: {missed:.1%} missed, {false_alarm:.1%} false speech, {confusion:.1%} confusion"
@@ -138,5 +133,5 @@ def _publish(
     if len(shown) == 1:
         voices = list(dict.fromkeys(turn.speaker for turn in shown[0].turns))
         job.console.say(f"Speakers ({len(voices)}): {first_few(voices, limit=10)}")
-    written = [RESULT, REPORT, *[METRICS] * bool(total), *["turns/"] * bool(exports)]
+    written = [RESULT, REPORT, *[METRICS] * bool(total), *["turns/"] * bool(config.export)]
     job.finish(dataset, f"{', '.join(written)} to {job.out.path}")

@@ -88,7 +88,8 @@ def speech_cells(system: IVectorSystem, channels: Channels, segments: Sequence[S
         if extractor := view.embedder.extractor:
             sums.append(CellSums(extractor, view.scorer, values))
             values = _window_offsets(extractor, values, *_window_cells(starts, ends))
-            values = values + view.scorers[-1].projection.mean if hasattr(view.scorer, "projection") else values
+            if projection := getattr(view.scorers[-1], "projection", None):
+                values = values + projection.mean  # which it takes off again
         coordinates.append(voice_coordinates(view.scorers[-1], values, _EMPHASIS))
     vectors = centred_directions(coordinates, send(ends - starts, system.device).float())
     if (numbers := (ends / CHANNEL_SECONDS).long()).any():
@@ -174,7 +175,8 @@ def voice_coordinates(scorer: Scorer, vectors: Tensor, emphasis: float) -> Tenso
     if isinstance(scorer, PLDA):
         coordinates, between_variances = scorer.diagonal_coordinates(vectors)
         return (coordinates * between_variances.clamp_min(_LEAST_BETWEEN_VARIANCE) ** emphasis).float()
-    return (scorer.projection(vectors) if hasattr(scorer, "projection") else vectors).float()
+    projection = getattr(scorer, "projection", None)
+    return (projection(vectors) if projection else vectors).float()
 
 
 def centred_directions(views: list[Tensor], weights: Tensor, share: float = 1.0) -> Tensor:

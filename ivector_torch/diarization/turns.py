@@ -42,7 +42,7 @@ class Diarizer:
     def __post_init__(self) -> None:
         for key in ("num_speakers", "min_speakers", "max_speakers"):
             count = getattr(self, key)
-            if count is not None and not (isinstance(count, numbers.Integral) and 1 <= count <= MOST_SPEAKERS):
+            if count is not None and not (isinstance(count, numbers.Integral) and 1 <= int(count) <= MOST_SPEAKERS):
                 raise InputError(f"{key}={count!r}: must be a whole number from 1 to {MOST_SPEAKERS}")
         given = [count for count in (self.min_speakers, self.num_speakers, self.max_speakers) if count]
         if given != sorted(given):

@@ -1,7 +1,6 @@
 """The diarization error rate (DER), and the offline page that shows a timeline for each recording."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -116,27 +115,19 @@ def render_timelines(
 
 def _charts(recording: Diarized) -> tuple[_Chart, list[_Chart]]:
     """The whole recording, and the parts of a long one."""
-    lanes = [_Lane(name, colour, turns) for colour, (name, turns) in enumerate(_by_speaker(recording.turns).items())]
-    lanes += [_Lane(name, None, turns) for name, turns in _by_speaker(recording.reference).items()]
+    colours = {name: colour for colour, name in enumerate(dict.fromkeys(turn.speaker for turn in recording.turns))}
+
+    def chart(start: float, seconds: float) -> _Chart:
+        keys = [*colours.items(), *dict.fromkeys((turn.speaker, None) for turn in recording.reference)]
+        lanes, end = {key: _Lane(*key, []) for key in keys}, start + seconds
+        for turns, its_colours in ((recording.turns, colours), (recording.reference, {})):
+            for first, last, name in turns:
+                if first < end and last > start:
+                    lanes[name, its_colours.get(name)].turns.append(Turn(max(first, start), min(last, end), name))
+        return _Chart(start, seconds, [lane for lane in lanes.values() if lane.turns])
+
     starts = range(0, math.ceil(recording.seconds), _PART_SECONDS) if recording.seconds > _PART_SECONDS else ()
-    parts = [_chart(lanes, start, _PART_SECONDS) for start in starts]
-    return _chart(lanes, 0, recording.seconds), [part for part in parts if part.lanes]
-
-
-def _chart(lanes: Sequence[_Lane], start: float, seconds: float) -> _Chart:
-    end, shown = start + seconds, []
-    for lane in lanes:
-        inside = (turn for turn in lane.turns if turn.start < end and turn.end > start)
-        if turns := [turn._replace(start=max(turn.start, start), end=min(turn.end, end)) for turn in inside]:
-            shown.append(lane._replace(turns=turns))
-    return _Chart(start, seconds, shown)
-
-
-def _by_speaker(turns: Sequence[Turn]) -> dict[str, list[Turn]]:
-    grouped = defaultdict(list)
-    for turn in turns:
-        grouped[turn.speaker].append(turn)
-    return grouped
+    return chart(0, recording.seconds), [part for start in starts if (part := chart(start, _PART_SECONDS)).lanes]
 
 
 def _clock(seconds: float) -> str:

@@ -8,6 +8,7 @@ difference of two running sums of C + R numbers. Any other embedder reads each w
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -117,7 +118,7 @@ def embed_spans(embedder: Embedder, frames: Frames, bounds: Tensor) -> Tensor:
     if extractor := embedder.extractor:
         edges, cells = rows.unique(return_inverse=True)
         return ivectors_of(extractor, sums_between(cell_sums(extractor, frames, edges[:-1], edges[1:]), *cells))
-    vectors = []
+    vectors: list[Any] = []
     for block in rows.T.split(_WINDOWS_AT_ONCE):
         parts = [frames.values[first:last] for first, last in block.tolist()]
         if embedder.frontends:

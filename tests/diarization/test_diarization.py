@@ -11,6 +11,7 @@ import soundfile
 import torch
 from helpers import array, close, metrics_of, run_with
 from store.test_kaldi_import import handmade  # noqa: F401
+from store.test_onnx import write_network
 
 from ivector_torch import Frames, InputError, IVectorSystem, Speakers
 from ivector_torch.backend import Cosine
@@ -245,6 +246,15 @@ def test_a_users_own_network_has_windows_and_turns(system, talk, piece_seconds, 
     times, vectors = network.windows(talk[0], window=1, hop=1, sample_rate=RATE)
     close(vectors[1:2], network.embed(talk[0][RATE : 2 * RATE], RATE), 0.05)
     assert times[:2].tolist() == [0.5, 1.5]
+
+
+def test_an_imported_network_diarizes_alone_also_beside_other_views(system, talk, tmp_path):
+    path = write_network(tmp_path / "tiny.onnx")
+    alone, beside = IVectorSystem.from_onnx(path), IVectorSystem.from_onnx(path, beside=system.cpu())
+    turns = alone.diarize(talk[0], num_speakers=3, sample_rate=RATE)
+    assert len(voices(turns)) == 3 and beside.diarize(talk[0], num_speakers=3, sample_rate=RATE) == turns
+    assert turns != system.diarize(talk[0], num_speakers=3, sample_rate=RATE)
+    close(beside.windows(talk[0], window=60, sample_rate=RATE)[1], beside.embed(talk[0], RATE), 1e-3)
 
 
 def test_one_short_utterance_is_one_speaker(default, recordings):
