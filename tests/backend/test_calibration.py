@@ -4,8 +4,9 @@ import torch
 from helpers import close, metrics_of, run_with, scores_of
 
 from ivector_torch import InputError, IVectorSystem
-from ivector_torch.backend import fit_calibration
+from ivector_torch.backend import Cosine, Projection, fit_calibration
 from ivector_torch.backend.calibration import folds, sessions_of
+from ivector_torch.model.combiners import WeightedSum
 from ivector_torch.model.scoring import marked_calibrated, recalibrated
 
 
@@ -91,3 +92,22 @@ def test_score_files_are_fused_and_applied_to_other_trials(tmp_path):
     assert metrics_of(tmp_path / "out")["eer"] == pytest.approx(0.079, abs=0.01)  # Φ(−√2); each alone has Φ(−1)
     run_with("fuse", *keys, "overwrite=true", f"apply=[{tmp_path}/a.new,{tmp_path}/b.new]")
     assert scores_of(tmp_path / "out") == pytest.approx({("x", "y"): 3, ("z", "y"): -1}, abs=0.2)
+
+
+def test_a_penalty_shrinks_the_weights_and_not_the_offset():
+    is_target = torch.rand(5000) < 0.5
+    scores = true_ratios(is_target) + 7
+    free, held = (fit_calibration(scores, is_target, 0.5, penalty) for penalty in (0, 0.5))
+    assert 0 < held.weights < 0.5 * free.weights and abs(held(scores[:, None]).mean()) < 0.1
+
+
+def test_calibrating_weighs_systems_that_stand_side_by_side(trained, corpus):
+    good = IVectorSystem.load(trained / "model")
+    view = good.subsystems[0]
+    blind = view.replace(
+        scorer=Cosine(Projection(torch.zeros(size := view.embedder.dimension), torch.eye(size)[:, :2])), norm=None
+    )
+    combiner = WeightedSum.of([0.01, 1], parts=[good.combiner, WeightedSum.of([1.0])])
+    both = good.replace(subsystems=[*good.subsystems, blind], combiner=combiner).calibrate(corpus / "eval")
+    weights = both.combiner.parts[0].weights
+    assert both.calibrated and weights[0] > 0.3
