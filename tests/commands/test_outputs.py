@@ -361,4 +361,4 @@ def test_every_key_and_value_in_the_manual_or_a_message_is_accepted(shell, monke
             if value in ("true", "false"):
                 found = cli.OmegaConf.select(cli.OmegaConf.create(dataclasses.asdict(received[-1])), key)
                 assert found is (value == "true"), argument
-    assert {"data.allow_commands=true", "overwrite=true", "+adapt=[map,kaldi]"} <= mentioned
+    assert {"data.allow_commands=true", "overwrite=true", "+adapt=[channel,auto]"} <= mentioned

@@ -1,5 +1,6 @@
 """Every way to give the same data gives the same result."""
 
+import html
 import pickle
 import shutil
 import sys
@@ -207,7 +208,9 @@ def test_a_stored_back_end_adapts_without_its_source(embeddings, recordings, tmp
     stored = f"model={tmp_path}/run/model", embeddings["adapt"], embeddings["eval"], f"out={tmp_path}/new"
     train_with(*stored, "+adapt=auto")
     assert metrics_of(tmp_path / "new")["eer"] < 0.9 * metrics_of(tmp_path / "new")["unadapted"]["eer"]
-    assert "after adapting the back end" in (tmp_path / "new/report.html").read_text()
+    assert IVectorSystem.load(tmp_path / "new/model").info["notes"][0] in html.unescape(
+        (tmp_path / "new/report.html").read_text()
+    )
     for keys, message in ((["+adapt=coral"], "data.train is missing"), (["+adapt=map"], "embeddings cannot")):
         with pytest.raises(InputError, match=message):
             train_with(*stored, *keys)
