@@ -15,10 +15,9 @@ from ivector_torch.io.lists.table import listed
 from ivector_torch.model.extraction import speech_check_of
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_for
-from ivector_torch.training.archives import cluster_archive, require_clusterable
+from ivector_torch.training.archives import SURE_SECONDS, cluster_archive, require_clusterable
 
 UTT2SPK, UNSURE = "utt2spk", "unsure.txt"
-_SURE_SECONDS = 1.0
 
 
 @option_set
@@ -54,8 +53,8 @@ def run(config: Config) -> None:
         pairs = zip(ids, speakers.tolist(), strict=True)
         lines = [f"{name} speaker{number + 1:0{len(str(count))}}\n" for name, number in pairs]
         job.out.stage(UTT2SPK).write_text("".join(lines), "utf-8")
-        if short := list(compress(ids, (embedded.embeddings.speech_seconds < _SURE_SECONDS).tolist())):
+        if short := list(compress(ids, (embedded.embeddings.speech_seconds < SURE_SECONDS).tolist())):
             job.out.stage(UNSURE).write_text("".join(f"{name}\n" for name in short), "utf-8")
-            cause = f"{len(short):,} recordings hold less than {_SURE_SECONDS:g} s of speech"
+            cause = f"{len(short):,} recordings hold less than {SURE_SECONDS:g} s of speech"
             job.console.say(f"{cause}, so their groups are unsure. {job.out.path / UNSURE} lists them.")
         job.finish(dataset, f"{count:,} speakers of {len(lines):,} recordings to {job.out.path / UTT2SPK}")

@@ -19,10 +19,11 @@ from ivector_torch.core.spans import spans
 from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.extraction import as_recordings, embedder_fingerprint, joined_vectors
 from ivector_torch.model.recordings import Audio, Recordings
-from ivector_torch.model.scoring import SpeakerModels, score_one
+from ivector_torch.model.scoring import SpeakerModels, marked_calibrated, score_one
 from ivector_torch.model.system import IVectorSystem
 
 _SAME_CONTENT = 0.02  # the distance between two vectors over their length. Separate takes lie ten times further apart
+_USUAL_STRANGER = -3.5  # the highest median ratio of different people that is taken for no shared channel
 _RIVAL_ODDS = 3.0  # the log odds against one person being two groups of an archive, as on two microphones
 _BLOCK_SCORES = 2**21  # of enrolment utterances against tests, at a time
 
@@ -42,6 +43,20 @@ class Identification(NamedTuple):
     def probability(self) -> float | None:
         """That `speaker` is the right answer, also where that is unknown."""
         return self.unknown_probability if self.speaker is None else self.ranking[0].probability
+
+
+def without_ceiling(system: IVectorSystem) -> IVectorSystem:
+    domain = system.domain and system.domain.replace(former=without_ceiling(system.domain.former))
+    return marked_calibrated(system.replace(ceiling=None, domain=domain), system.calibrated)
+
+
+def less_shared_channel(ratios: Tensor, strangers: Tensor) -> Tensor:
+    """What is left of ratios without a ceiling, given the median ratio of `strangers` in the same audio.
+
+    The ceiling holds down every ratio that a shared channel could explain. But such a channel raises the strangers'
+    ratios too, so where there are many pairs they show how much it gave.
+    """
+    return ratios - (strangers - _USUAL_STRANGER).clamp_min(0)
 
 
 class Enrolments(NamedTuple):
@@ -73,7 +88,7 @@ class Speakers:
         self.system = system
         self._enrolments = Enrolments([], None, embedder_fingerprint(system), system.info.get("embeddings_extractor"))
         self._changing = threading.Lock()
-        self._prepared: tuple[Enrolments, object, list[str], SpeakerModels] | None = None
+        self._prepared: tuple[Enrolments, object, list[str], SpeakerModels, IVectorSystem | None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.system,), {"_enrolments": self._enrolments}  # A lock cannot be copied.
@@ -151,6 +166,8 @@ class Speakers:
     ) -> list[Identification]:
         """For many tests at once. The enrolled speakers share the rest of the prior.
 
+        Among three or more, the others stand for strangers, so the best one's score may pass the system's ceiling.
+
         `voices` [N] groups the tests by speaker, as `cluster` does. An enrolled person is most likely only one of the
         groups, so the scores of the others fall by as much as theirs trail the best one's, up to a limit.
         A system that is not calibrated ranks them, and names nobody.
@@ -159,9 +176,17 @@ class Speakers:
             raise InputError(
                 "identifying needs an enrolled speaker, top of 1 or more, and unknown_prior from 0 to below 1"
             )
-        names, models = self._models(enrolments, fingerprint := self.system.fingerprint())
+        names, models, unguarded = self._models(enrolments, fingerprint := self.system.fingerprint())
         is_calibrated = self.system.calibrated_for == fingerprint
         unknown = math.log(len(names) * unknown_prior / (1 - unknown_prior)) if unknown_prior else -math.inf
+
+        def scores_of(block: slice) -> Tensor:
+            scores = self.system.score(models, tests[block]).T  # [tests, speakers]
+            if unguarded is None:
+                return scores
+            ratios, best = unguarded.score(models, tests[block]).T, scores.argmax(1, keepdim=True)
+            others = ratios.scatter(1, best, math.nan).nanquantile(0.5, 1, keepdim=True)
+            return scores.scatter_reduce(1, best, less_shared_channel(ratios.gather(1, best), others), "amax")
 
         def answer(best: list[float], positions: list[int], total: float) -> Identification:
             ranking = [
@@ -172,13 +197,12 @@ class Speakers:
                 return Identification(None, ranking, None)
             return Identification(ranking[0].name if best[0] >= unknown else None, ranking, math.exp(unknown - total))
 
-        rows = max(1, _BLOCK_SCORES // len(enrolments.owners))
-        blocks: Iterable[Tensor] = (self.system.score(models, tests[block]).T for block in spans(len(tests), rows))
+        blocks: Iterable[Tensor] = map(scores_of, spans(len(tests), max(1, _BLOCK_SCORES // len(enrolments.owners))))
         if voices is not None:
             means = group_means(scores := torch.cat(list(blocks)), voices := voices.to(self.system.device))[0]
             blocks = [scores - (means.amax(0) - means).clamp_max(_RIVAL_ODDS)[voices]]
         answers: list[Identification] = []
-        for scores in (block.double() for block in blocks):  # [tests, speakers]
+        for scores in (block.double() for block in blocks):
             best, positions = scores.topk(min(top, len(names)))
             totals = torch.logaddexp(scores.logsumexp(1), scores.new_tensor(unknown))
             answers += map(answer, best.tolist(), positions.tolist(), totals.tolist())
@@ -220,7 +244,7 @@ class Speakers:
             repeated.update(rows[is_same.triu(1).any(1).cpu()].tolist())
         return enrolments.at(sorted(set(range(len(embeddings))) - repeated)) if repeated else enrolments
 
-    def _models(self, enrolments: Enrolments, fingerprint: str) -> tuple[list[str], SpeakerModels]:
+    def _models(self, enrolments: Enrolments, fingerprint: str) -> tuple[list[str], SpeakerModels, Any]:
         """In single precision: one pass over them is all that identifying costs."""
         # The rows are in each scorer's eigenbasis, so they last only as long as the scorers' derived tensors.
         scorers = [scorer for view in self.system.subsystems for scorer in view.scorers]
@@ -230,5 +254,7 @@ class Speakers:
             models = self.system.enroll(self._embeddings(enrolments), speakers)
             narrow = [view._replace(rows=[rows.float() for rows in view.rows]) for view in models.of_subsystems]
             names = list(dict.fromkeys(enrolments.owners))
-            self._prepared = prepared = enrolments, state, names, models._replace(of_subsystems=narrow)
+            may_pass = len(names) > 2 and self.system.calibrated and (self.system.ceiling or self.system.domain)
+            unguarded = without_ceiling(self.system) if may_pass else None
+            self._prepared = prepared = enrolments, state, names, models._replace(of_subsystems=narrow), unguarded
         return prepared[2:]

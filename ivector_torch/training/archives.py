@@ -13,7 +13,7 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.spans import spans
 from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.scoring import pair_scores
-from ivector_torch.model.speakers import Identification, Speakers
+from ivector_torch.model.speakers import Identification, Speakers, less_shared_channel, without_ceiling
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.training.adapt.self_training import self_adapted
 
@@ -22,7 +22,8 @@ _GROUPED_AT_ONCE = 2500  # for identifying, whose time must not grow with the sq
 # Ratios at which merging may stop. In a new domain all ratios shift, so no single one serves.
 _THRESHOLDS = torch.arange(0.25, 9, 0.25).tolist()
 _FEW_GROUPS, _FEW_THRESHOLD = 4, -0.5  # Among so few, two recordings are often one speaker's before any evidence.
-_PAST_THE_CEILING = 0.6  # It flattens the likely pairs, whose order decides the groups. They get this share back.
+_UNSUPPORTED = 0.5  # about the ratio that the ceiling leaves to strangers who share a channel
+SURE_SECONDS = 1.0  # of speech. Shorter recordings are often placed wrongly
 _NEAREST_BY_CHANCE = 0.9  # how far a nearest neighbour stands out, in standard deviations of the scores
 
 
@@ -52,8 +53,11 @@ def cluster_archive(
     if not (num_speakers or system.calibrated):
         raise InputError(" ".join([*notes, "The model's scores are not calibrated, so clustering needs num_speakers"]))
     scores = pair_scores(system, archive)
-    if system.ceiling and not system.domain:  # Adapting has lifted it already.
-        scores.lerp_(pair_scores(system.replace(ceiling=None), archive), _PAST_THE_CEILING)
+    # The ceiling flattens the likely pairs, whose order decides the groups. Adapting has lifted it already.
+    if system.ceiling and system.calibrated and not system.domain and len(scores):
+        ratios = pair_scores(without_ceiling(system), archive)
+        is_unsure = archive.speech_seconds.median() < SURE_SECONDS  # No such pair would pass it.
+        scores = ratios if is_unsure else less_shared_channel(ratios, ratios.median()).maximum(scores - _UNSUPPORTED)
     tree = Dendrogram(scores)
     return tree.cut(count=num_speakers) if num_speakers else best_cut(tree), notes
 
