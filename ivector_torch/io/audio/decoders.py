@@ -286,7 +286,10 @@ def _packets(encoded: Encoded) -> Iterator[tuple[Any, float]]:
 
 def _require_whole(encoded: Encoded, track: Any, kind: str, audio_end: float, end: float, last_byte: int) -> None:
     """The packets reached these times, and `last_byte`. A length that FFmpeg guessed from the size does not count."""
-    encoded.require_no_other_file(last_byte)
+    # The demuxer of AVI runs on into a joined file, and drops its sound.
+    encoded.require_no_other_file(8 + int.from_bytes(encoded.head[4:8], "little") if kind == "avi" else last_byte)
+    if kind == "ogg" and {video.codec_context.name for video in track.container.streams.video} & {"theora", "vp8"}:
+        raise encoded.unusable("Ogg video cannot show that its sound is whole; save the sound on its own")
     declared = float(((track.start_time or 0) + max(track.duration or 0, track.frames)) * track.time_base)
     if kind in ("matroska", "flv", "asf", "wav"):
         with _open(encoded.extent, can_seek=False) as unsized:

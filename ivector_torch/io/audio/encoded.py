@@ -43,8 +43,8 @@ _SIGNATURES = re.compile(
 )
 # How WAV, Wave64, AIFF, AU, SPHERE, CAF, MP4, Matroska, ASF and FLV begin, at a length that other bytes hardly match.
 _OPENINGS = re.compile(
-    rb"""(RIFF|RF64|FORM)....(WAVE|AVI|AIF) | riff\x2e\x91\xcf | \.snd\0\0\0 | NIST_1A | caff\0\x01\0 | ftyp[\w\x20]{4}
-    | \x1a\x45\xdf\xa3.{1,8}\x42[\x82\x86] | \x30\x26\xb2\x75\x8e\x66 | FLV\x01.\0\0\0
+    rb"""(RIFF|RF64|FORM)....(WAVE|AVI\x20|AIF) | riff\x2e\x91\xcf | \.snd\0\0\0 | NIST_1A | caff\0\x01\0
+    | ftyp[\w\x20]{4} | \x1a\x45\xdf\xa3.{1,8}\x42[\x82\x86] | \x30\x26\xb2\x75\x8e\x66 | FLV\x01.\0\0\0
     """,
     re.VERBOSE | re.DOTALL,
 )

@@ -265,18 +265,22 @@ def test_a_pause_in_a_browsers_recording_keeps_later_times(saved):
     assert likeness(paused[-48000:], 48000, VOICE[-RATE:]) > 0.95
 
 
-@pytest.mark.parametrize(("container", "codec"), [("matroska", "flac"), ("mp4", "aac"), ("mpegts", "aac")])
-def test_a_video_whose_sound_starts_late_keeps_its_times(container, codec, saved):
+def video(container, codec, delay, picture_codec="mpeg4"):
     with av.open(target := io.BytesIO(), "w", container) as output:
-        picture, sound = output.add_stream("mpeg4", 5), output.add_stream(codec, RATE, layout="mono")
+        picture, sound = output.add_stream(picture_codec, 5), output.add_stream(codec, RATE, layout="mono")
         picture.codec_context.width = picture.codec_context.height = 16
         frame = av.AudioFrame.from_ndarray(VOICE[None], "s16p", "mono")
-        frame.sample_rate, frame.pts = RATE, 2 * RATE
+        frame.sample_rate, frame.pts = RATE, delay * RATE
         packets = [*sound.encode(frame), *sound.encode(None)]
         for _ in range(30):
             packets += picture.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8)))
         output.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
-    clip = Clip(saved(target.getvalue()))
+    return target.getvalue()
+
+
+@pytest.mark.parametrize(("container", "codec"), [("matroska", "flac"), ("mp4", "aac"), ("mpegts", "aac")])
+def test_a_video_whose_sound_starts_late_keeps_its_times(container, codec, saved):
+    clip = Clip(saved(video(container, codec, 2)))
     samples = read_audio(clip)[0].numpy().astype(float)
     delay = scipy.signal.correlate(samples, VOICE.astype(float)).argmax() - len(VOICE) + 1
     assert delay / RATE == pytest.approx(2, abs=0.01) and read_header(clip).seconds == pytest.approx(6, abs=0.1)
@@ -363,6 +367,15 @@ def test_what_is_audio(saved, tmp_path):
     assert is_audio(raw)
     with pytest.raises(UnusableAudio, match=r"a.raw: raw audio has no header"):
         read_audio(Clip(raw))
+
+
+@pytest.mark.parametrize(("container", "picture", "codec"), [("avi", "mpeg4", "pcm_s16le"), ("ogg", "libvpx", "flac")])
+def test_a_video_that_would_be_read_short_is_refused(container, picture, codec):
+    data = video(container, codec, 0, picture)
+    if container == "avi":
+        assert np.array_equal(read_encoded(data)[0], VOICE)
+    with pytest.raises(UnusableAudio, match=r"joined end to end|Ogg video"):
+        read_encoded(2 * data if container == "avi" else data)
 
 
 def test_several_tracks_are_refused_by_name():
