@@ -9,7 +9,7 @@ import pytest
 import reference
 import soundfile
 import torch
-from helpers import ROOT, array, close, compose, scores_of, speaker_vectors
+from helpers import ROOT, array, close, compose, scores_of, speaker_vectors, train_with
 
 from ivector_torch import Frames, InputError, IVectorSystem, Speakers
 from ivector_torch.core.options import CONF
@@ -52,12 +52,14 @@ def test_fit_on_a_corpus_or_on_paths_gives_the_commands_scores(trained, corpus, 
     assert found.calibrated and capsys.readouterr() == ("", "")
 
 
-def test_the_default_and_auto_give_the_commands_scores(adapted_default, noisy, corpus, recordings):
+def test_the_default_and_its_adaptation_give_the_commands_scores(trained_default, noisy, corpus, recordings, tmp_path):
+    data = f"data.adapt={noisy}/adapt", f"data.eval={corpus}/eval"
+    train_with(f"model={trained_default}/model", "+adapt=[iterative,auto]", *data, f"out={tmp_path}")
     default = IVectorSystem.fit(corpus / "source", options={"calibration_folds": 1})
-    adapted = default.adapt(noisy / "adapt", source=corpus / "source")
-    rows = (line.split() for line in (adapted_default / "scores.unadapted.txt").read_text().splitlines())
+    adapted = default.adapt(noisy / "adapt", ["iterative", "auto"])
+    rows = (line.split() for line in (tmp_path / "scores.unadapted.txt").read_text().splitlines())
     close(all_pairs(default, recordings)[0], [float(row[2]) for row in rows], 1e-3)
-    close(all_pairs(adapted, recordings)[0], list(scores_of(adapted_default).values()), 1e-3)
+    close(all_pairs(adapted, recordings)[0], list(scores_of(tmp_path).values()), 1e-3)
     assert adapted.fingerprint() != default.fingerprint() and adapted.info["notes"]
 
 

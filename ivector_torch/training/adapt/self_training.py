@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ivector_torch.adaptation.backend import as_plda, center, interpolate, widen
+from ivector_torch.adaptation.backend import as_plda, center, interpolate, measure_shift, widen
 from ivector_torch.backend import PLDA, fit_calibration, fit_norm
 from ivector_torch.backend.calibration import speaker_folds, voice_types
 from ivector_torch.backend.clustering import Dendrogram, agglomerate, distinctness
@@ -90,8 +90,11 @@ def self_trained(system: IVectorSystem, former: IVectorSystem, new: Embeddings) 
     start, sample = _starting_point(system, new)
     if (clusters := find_speakers(start, sample)) is None:
         return SelfAdapted(system, TOO_FEW, False)
-    adapted = _trained_on(start, clusters)
-    trials = _held_out_trials(clusters, lambda part: _trained_on(start, part))
+    # A back end that labelled speech has fitted to one channel is better than the clusters', unless the audio differs.
+    is_specific = system.calibrated and not is_fused(system)
+    weight = measure_shift([view.scorer for view in start.subsystems], sample.items) if is_specific else 1.0
+    adapted = _trained_on(start, clusters, weight)
+    trials = _held_out_trials(clusters, lambda part: _trained_on(start, part, weight))
     weighing = fit_calibration(trials.terms, trials.is_same, 0.5, _PENALTY)
     calibration = fit_calibration(sums := weighing(trials.terms)[:, None], trials.is_same, 0.5)  # undoes its timidity
     combiner = Reweighted(calibration.weights * weighing.weights, calibration(weighing.offset), [adapted.combiner])
@@ -158,9 +161,9 @@ def _starting_point(system: IVectorSystem, new: Embeddings) -> tuple[IVectorSyst
     return start, sample[groups.bincount()[groups] <= _LARGEST_SHARE * len(sample)]
 
 
-def _trained_on(system: IVectorSystem, clusters: Clusters) -> IVectorSystem:
+def _trained_on(system: IVectorSystem, clusters: Clusters, weight: float) -> IVectorSystem:
     """Each back end centred on the recordings, and mixed with the clusters' covariances. Few count less."""
-    variety = min(1.0, clusters.voices / _ENOUGH_VOICES)
+    variety = weight * min(1.0, clusters.voices / _ENOUGH_VOICES)
     residuals = len(clusters.speakers) - int(clusters.speakers.max()) - 1
 
     def trained(plda: PLDA, vectors: Tensor) -> PLDA:

@@ -140,7 +140,7 @@ def in_new_domain(system, speakers):
     """Vectors for the default system, in which the first view tells the speakers apart far better than the others."""
     size, first = sum(embedder.dimension for embedder in system.embedders), system.subspace.rank
     labels = torch.arange(speakers).repeat_interleave(10)
-    vectors = 0.3 * torch.randn(speakers, size)[labels] + 0.3 * torch.randn(len(labels), size)
+    vectors = 0.6 * torch.randn(speakers, size)[labels] + 0.3 * torch.randn(len(labels), size)
     vectors[:, :first] = torch.randn(speakers, first)[labels] + 0.3 * torch.randn(len(labels), first)
     return 2 * vectors, labels
 
@@ -150,7 +150,12 @@ def test_the_default_adapts_without_its_source_and_stores_no_second_extractor(tr
     system.adapt(in_new_domain(system, 40)[0]).save(tmp_path)
     adapted, tested = IVectorSystem.load(tmp_path), in_new_domain(system, 30)
     before, after = curve_of(system, *tested), curve_of(adapted, *tested)
-    assert adapted.calibrated and after.eer() < 0.8 * before.eer() and after.cllr() < before.cllr()
+    assert (
+        "threshold" in adapted.info
+        and adapted.calibrated
+        and after.eer() < 0.8 * before.eer()
+        and after.cllr() < before.cllr()
+    )
     assert not any(embedder.reads_audio for embedder in adapted.domain.former.embedders)
 
 
