@@ -46,20 +46,16 @@ def cluster_archive(
 ) -> tuple[Tensor, list[str]]:
     """Each recording's speaker [N], from 0 and on the CPU, and notes on the adapting."""
     require_clusterable(len(archive), num_speakers)
-    notes = []
-    if self_adapt:
-        system, note, _ = self_adapted(system, archive)
-        notes.append(note)
+    system, note, is_adapted = self_adapted(system, archive) if self_adapt else (system, "", False)
     if not (num_speakers or system.calibrated):
-        raise InputError(" ".join([*notes, "The model's scores are not calibrated, so clustering needs num_speakers"]))
-    scores = pair_scores(system, archive)
-    # The ceiling flattens the likely pairs, whose order decides the groups. Adapting has lifted it already.
-    if system.ceiling and system.calibrated and not system.domain and len(scores):
-        ratios = pair_scores(without_ceiling(system), archive)
-        is_unsure = archive.speech_seconds.median() < SURE_SECONDS  # No such pair would pass it.
-        scores = ratios if is_unsure else less_shared_channel(ratios, ratios.median()).maximum(scores - _UNSUPPORTED)
+        raise InputError(f"{note} The model's scores are not calibrated, so clustering needs num_speakers".lstrip())
+    # The ceiling flattens the likely pairs, whose order decides the groups. Adapting has removed a shared channel,
+    # and the groups of very short clips are unsure in any case.
+    scores = pair_scores(without_ceiling(system), archive)
+    if system.ceiling and len(scores) and not (is_adapted or archive.speech_seconds.median() < SURE_SECONDS):
+        scores = less_shared_channel(scores, scores.median()).maximum(pair_scores(system, archive) - _UNSUPPORTED)
     tree = Dendrogram(scores)
-    return tree.cut(count=num_speakers) if num_speakers else best_cut(tree), notes
+    return tree.cut(count=num_speakers) if num_speakers else best_cut(tree), [note] * self_adapt
 
 
 def best_cut(tree: Dendrogram) -> Tensor:
@@ -91,6 +87,6 @@ def identify_archive(
     speakers, answers = copy.copy(speakers), []
     speakers.system = adapted.system
     for part in (archive[block] for block in spans(len(archive), _GROUPED_AT_ONCE)):
-        voices = best_cut(Dendrogram(pair_scores(adapted.system, part)))
+        voices = best_cut(Dendrogram(pair_scores(without_ceiling(adapted.system), part)))
         answers += speakers.identify_each(part, 1, unknown_prior, voices)
     return answers, adapted.system, notes
