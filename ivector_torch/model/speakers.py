@@ -23,7 +23,9 @@ from ivector_torch.model.scoring import SpeakerModels, marked_calibrated, score_
 from ivector_torch.model.system import IVectorSystem
 
 _SAME_CONTENT = 0.02  # the distance between two vectors over their length. Separate takes lie ten times further apart
-_USUAL_STRANGER = -3.5  # the highest median ratio of different people that is taken for no shared channel
+# The highest median ratio of different people that is taken for no shared channel. On the development trials, any
+# higher one named more than a tenth of the strangers under some processing.
+_USUAL_STRANGER = -5.0
 _RIVAL_ODDS = 3.0  # the log odds against one person being two groups of an archive, as on two microphones
 _BLOCK_SCORES = 2**21  # of enrolment utterances against tests, at a time
 
