@@ -15,9 +15,10 @@ from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.scoring import pair_scores
 from ivector_torch.model.speakers import Identification, Speakers, less_shared_channel, without_ceiling
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.training.adapt.self_training import self_adapted
+from ivector_torch.training.adapt.self_training import TOO_FEW, SelfAdapted, self_adapted
 
 _MOST_RECORDINGS = 20_000  # Their pairs take 20 bytes each, which is 4 GB.
+_SMALL_ARCHIVE, _NEARLY_ALL = 500, 0.9
 _GROUPED_AT_ONCE = 2500  # for identifying, whose time must not grow with the square of the archive
 # Ratios at which merging may stop. In a new domain all ratios shift, so no single one serves.
 _THRESHOLDS = torch.arange(0.25, 9, 0.25).tolist()
@@ -46,16 +47,29 @@ def cluster_archive(
 ) -> tuple[Tensor, list[str]]:
     """Each recording's speaker [N], from 0 and on the CPU, and notes on the adapting."""
     require_clusterable(len(archive), num_speakers)
-    system, note, is_adapted = self_adapted(system, archive) if self_adapt else (system, "", False)
+    system, note, is_adapted = _adapted(system, archive) if self_adapt else (system, "", False)
     if not (num_speakers or system.calibrated):
         raise InputError(f"{note} The model's scores are not calibrated, so clustering needs num_speakers".lstrip())
+    tree = _tree(system, archive, is_adapted)
+    return tree.cut(count=num_speakers) if num_speakers else best_cut(tree), [note] * self_adapt
+
+
+def _adapted(system: IVectorSystem, archive: Embeddings) -> SelfAdapted:
+    """In a small archive chance can pass for people who recur, so a guarded model's own groups get a veto."""
+    if system.ceiling and system.calibrated and 0 < len(archive) <= _SMALL_ARCHIVE:
+        groups = best_cut(_tree(system, archive, False))
+        if len(groups.unique()) > _NEARLY_ALL * len(archive):
+            return SelfAdapted(system, TOO_FEW, False)
+    return self_adapted(system, archive)
+
+
+def _tree(system: IVectorSystem, archive: Embeddings, is_adapted: bool) -> Dendrogram:
     # The ceiling flattens the likely pairs, whose order decides the groups. Adapting has removed a shared channel,
     # and the groups of very short clips are unsure in any case.
     scores = pair_scores(without_ceiling(system), archive)
     if system.ceiling and len(scores) and not (is_adapted or archive.speech_seconds.median() < SURE_SECONDS):
         scores = less_shared_channel(scores, scores.median()).maximum(pair_scores(system, archive) - _UNSUPPORTED)
-    tree = Dendrogram(scores)
-    return tree.cut(count=num_speakers) if num_speakers else best_cut(tree), [note] * self_adapt
+    return Dendrogram(scores)
 
 
 def best_cut(tree: Dendrogram) -> Tensor:
@@ -80,13 +94,13 @@ def identify_archive(
     speakers: Speakers, archive: Embeddings, unknown_prior: float, self_adapt: bool
 ) -> tuple[list[Identification], IVectorSystem, list[str]]:
     """Each recording's answer, the system that gave it, and notes on the adapting."""
-    adapted = self_adapted(speakers.system, archive) if self_adapt else None
+    adapted = _adapted(speakers.system, archive) if self_adapt else None
     notes = [adapted.note] if adapted else []
     if not (adapted and adapted.is_adapted):
         return speakers.identify_each(archive, 1, unknown_prior), speakers.system, notes
     speakers, answers = copy.copy(speakers), []
     speakers.system = adapted.system
     for part in (archive[block] for block in spans(len(archive), _GROUPED_AT_ONCE)):
-        voices = best_cut(Dendrogram(pair_scores(without_ceiling(adapted.system), part)))
+        voices = best_cut(_tree(adapted.system, part, True))
         answers += speakers.identify_each(part, 1, unknown_prior, voices)
     return answers, adapted.system, notes
