@@ -117,12 +117,6 @@ def noisy(tmp_path_factory) -> Path:
     return folder
 
 
-@pytest.fixture(scope="session")
-def adapted_default(trained_default, noisy, corpus, tmp_path_factory) -> Path:
-    out = tmp_path_factory.mktemp("adapted")
-    data = f"data.train={corpus}/source", f"data.adapt={noisy}/adapt", f"data.eval={corpus}/eval"
-    train_with(f"model={trained_default}/model", "+adapt=auto", *data, f"out={out}")
-    return out
 
 
 @pytest.fixture

@@ -118,6 +118,7 @@ def test_the_scripts_that_tune_diarization(corpus, trained, recordings, tmp_path
     truth.write_text("".join(f"{path.parent.name}/{path.name} {path.parent.name} 0 all\n" for path in recordings))
     script("one_microphone_talks.py", corpus / "eval", truth, talks, "--seconds", 10, "--count", 2)
     assert sorted(path.name for path in talks.iterdir()) == ["reference.rttm", "talk00.wav", "talk01.wav"]
-    script("tune_diarization.py", trained / "model", talks, "--vary", "least_distance=-9")  # This splits every voice.
+    script("tune_diarization.py", trained / "model", talks, "--vary", "initial_seconds=99")
     *tried, chosen = capsys.readouterr().out.splitlines()
-    assert len(tried) == 2 and chosen.startswith("Settings(") and "least_distance=-9" not in chosen
+    assert len(tried) == 5 and chosen.startswith("Settings(") and "initial_seconds=99" in tried[-1]
+    assert len({line.partition(": ")[2] for line in tried}) == 5 and any(line.endswith(chosen) for line in tried)
