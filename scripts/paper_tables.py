@@ -27,7 +27,7 @@ from ivector_torch.evaluation.summary import MetricOptions, resampled_rates
 from ivector_torch.runs.console import format_table
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.training.inputs import open_call
-from ivector_torch.training.scoring import TrialSet
+from ivector_torch.training.trials import TrialSet
 from ivector_torch.tv import SubspaceOptions
 
 Metrics = dict[str, Any]

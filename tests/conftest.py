@@ -117,8 +117,6 @@ def noisy(tmp_path_factory) -> Path:
     return folder
 
 
-
-
 @pytest.fixture
 def system(trained, device):
     return IVectorSystem.load(trained / "model", device)

@@ -10,8 +10,7 @@ from ivector_torch.commands.outputs import RESULT_FILES, Claim, fingerprint, req
 from ivector_torch.commands.score import EvalData, fingerprint_of
 from ivector_torch.core.options import Probability, option_set
 from ivector_torch.store import models
-from ivector_torch.training.calibrate import calibrate
-from ivector_torch.training.scoring import TrialSet
+from ivector_torch.training.trials import TrialSet, calibrate
 
 
 @option_set

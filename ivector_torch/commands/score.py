@@ -14,7 +14,7 @@ from ivector_torch.evaluation.report import Result
 from ivector_torch.evaluation.summary import MetricOptions, summarize
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.training.backends import are_pretrained, plain_cosine
-from ivector_torch.training.scoring import TrialOptions, TrialSet
+from ivector_torch.training.trials import TrialOptions, TrialSet
 
 
 @option_set

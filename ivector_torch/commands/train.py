@@ -27,8 +27,8 @@ from ivector_torch.simulation import synthetic
 from ivector_torch.training.adapt import adapt, changes_scoring, check_adaptable
 from ivector_torch.training.fit import fit, plan, refit
 from ivector_torch.training.recipe import Recipe, inherited_recipe, keys_of, recipe_of
-from ivector_torch.training.scoring import TrialSet
 from ivector_torch.training.sizes import sample_rate_for
+from ivector_torch.training.trials import TrialSet
 
 SYNTHETIC = "Trained on the embedded synthetic corpus: its figures say nothing about real speech."
 

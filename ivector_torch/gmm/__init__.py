@@ -1,8 +1,7 @@
 """The universal background model, frame posteriors and Baum-Welch statistics."""
 
-from ivector_torch.gmm.mixture import DiagonalGMM, ShortlistGMM
+from ivector_torch.gmm.mixture import Aligner, DiagonalGMM, ShortlistGMM, Statistics, collect_statistics
 from ivector_torch.gmm.pruned import PrunedGMM
-from ivector_torch.gmm.statistics import Aligner, Statistics, collect_statistics
 from ivector_torch.gmm.training import (
     GMMAccumulator,
     UBMOptions,

@@ -15,8 +15,7 @@ from ivector_torch.core.model import setting, tensor
 from ivector_torch.core.parallel import map_blocks
 from ivector_torch.core.spans import spans
 from ivector_torch.distributed import ALONE, World
-from ivector_torch.gmm.mixture import DiagonalGMM
-from ivector_torch.gmm.statistics import Aligner, Statistics
+from ivector_torch.gmm.mixture import Aligner, DiagonalGMM, Statistics
 from ivector_torch.kernels import is_tuned_for
 from ivector_torch.kernels.densities import LN2, Groups
 from ivector_torch.kernels.products import matmul, operand, products

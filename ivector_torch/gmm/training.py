@@ -16,9 +16,8 @@ from ivector_torch.core.options import Count, Natural, Positive, option_set
 from ivector_torch.core.parallel import MAX_TASKS, add_blocks
 from ivector_torch.core.spans import spans
 from ivector_torch.distributed import ALONE, World
-from ivector_torch.gmm.mixture import DiagonalGMM, ShortlistGMM
+from ivector_torch.gmm.mixture import DiagonalGMM, ShortlistGMM, Statistics
 from ivector_torch.gmm.pruned import PrunedGMM, refine_full_covariances
-from ivector_torch.gmm.statistics import Statistics
 
 MIN_FRAMES_PER_GAUSSIAN = 10
 _SCALE_FRAMES = 5000  # enough for the overall mean and variance

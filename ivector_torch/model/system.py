@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 
 from ivector_torch.backend import Scorer
 from ivector_torch.backend.ceiling import Ceiling
+from ivector_torch.backend.scorer import Pairs
 from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.core.linalg import entry_points
 from ivector_torch.core.memory import choose_device
@@ -34,7 +35,7 @@ from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.gmm import Aligner
 from ivector_torch.model import scoring
 from ivector_torch.model.analyzer import Batch
-from ivector_torch.model.combiners import Combiner, GenderRouter, Pairs, WeightedSum
+from ivector_torch.model.combiners import Combiner, GenderRouter, WeightedSum
 from ivector_torch.model.domain import Domain
 from ivector_torch.model.embedders import CovarianceExtractor, Embedder, Embeddings, only_ivectors
 from ivector_torch.model.extraction import (
@@ -53,7 +54,7 @@ if TYPE_CHECKING:
     from ivector_torch.model.stream import Stream
     from ivector_torch.training.fit import EmbedderChoice
     from ivector_torch.training.inputs import Data, SpeakerLabels
-    from ivector_torch.training.scoring import TrialSet
+    from ivector_torch.training.trials import TrialSet
 
 Options = Mapping[str, Any] | None
 Lengths = Sequence[int] | Tensor | None
@@ -215,14 +216,14 @@ class IVectorSystem(Model):
         verbose: bool = False,
     ) -> "IVectorSystem":
         """Make the scores log-likelihood ratios in the domain of labelled `data`, at their best near `prior`."""
-        from ivector_torch.training import calibrate, inputs
+        from ivector_torch.training import inputs, trials
 
         with inputs.open_call(data, options, sample_rate, verbose, self.device) as call:
             prior = call.keys.pop("prior", prior)
             if call.keys:
                 raise InputError(f"{next(iter(call.keys))}: calibrating has no such key")
             tests = call.trials(data, speakers, self.gender_dependent)
-            return calibrate.calibrate(self._frozen_copy(call.run.device), tests, prior)
+            return trials.calibrate(self._frozen_copy(call.run.device), tests, prior)
 
     # Vectors
 

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, cast
 from torch import Tensor
 
 from ivector_torch.backend import PLDA, SVM, BaseNorm, Cosine, EmbeddingNorm, ScoreNorm, Scorer
-from ivector_torch.backend.scorer import Items, sides
+from ivector_torch.backend.scorer import Items, Pairs, sides
 from ivector_torch.core.model import Model, require
 from ivector_torch.frontend import FrontendOptions
 from ivector_torch.model.baselines import GMMUBM, JFA, SupervectorSVM
-from ivector_torch.model.combiners import Pairs
 from ivector_torch.model.embedders import Embedder, FrameExtractor, Role, StatisticsExtractor
 
 

@@ -25,7 +25,7 @@ from ivector_torch.model.recordings import Recordings, as_clip, as_list, decode,
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.run import Run, RunOptions, start_run
 from ivector_torch.training.recipe import Keys, Recipe, expand_groups, nested
-from ivector_torch.training.scoring import TrialOptions, TrialSet
+from ivector_torch.training.trials import TrialOptions, TrialSet
 
 Data = Recordings | Dataset  # a path here is anything that data.train takes
 SpeakerLabels = Sequence[Hashable] | Tensor | np.ndarray | None

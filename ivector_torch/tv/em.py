@@ -16,7 +16,7 @@ from ivector_torch.core.precision import Rounding
 from ivector_torch.core.spans import spans
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.gmm import Aligner
-from ivector_torch.gmm.statistics import Statistics, merged
+from ivector_torch.gmm.mixture import Statistics, merged
 from ivector_torch.kernels.products import add_outer, as_factor, matmul, project
 from ivector_torch.tv.subspace import Subspace
 

@@ -9,8 +9,8 @@ from helpers import ROOT, close
 from make_stored_fixture import Pooler
 
 from ivector_torch import InputError, IVectorSystem
+from ivector_torch.backend.calibration import NO_EVIDENCE
 from ivector_torch.model.combiners import WeightedSum
-from ivector_torch.model.scoring import NO_EVIDENCE
 from ivector_torch.store import models
 
 

@@ -8,7 +8,6 @@ from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_dataset, require_one_extractor
 from ivector_torch.training import genders
-from ivector_torch.training.adapt import channel, subspace  # their stages register themselves
 from ivector_torch.training.adapt.stages import Adaptation, Need, chosen_stages
 from ivector_torch.training.extractors import with_copies
 from ivector_torch.training.fit import refit
