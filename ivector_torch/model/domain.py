@@ -35,7 +35,7 @@ _BLOCK_ROWS = 4096
 _FOLDS = 3
 _SHRINKAGE = 0.3  # of the domain's covariance, toward the one that it is compared with
 # In standard deviations; chosen on development trials. Where the former system has no ratios, more lies inside.
-_EDGE, _WIDE_EDGE = (-2.7, -2.0), (-3.4, -2.6)
+_EDGE, _WIDE_EDGE = (-2.1, -1.4), (-3.4, -2.6)
 
 
 class Reweighted(WeightedSum):

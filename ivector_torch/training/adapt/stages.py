@@ -212,7 +212,7 @@ class Auto(Stage):
         if is_adapted:
             job.note(
                 f"Its scores are calibrated for such audio, where about 1% of strangers score above "
-                f"{system.info['threshold']['score']:g}. Without labels that is an estimate: allow for up to 3%."
+                f"{system.info['threshold']['score']:g}. Without labels, allow for several times that."
             )
             return system
         # Widening would end a fusion's calibration.
