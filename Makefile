@@ -26,11 +26,10 @@ gpu-report:
 
 install: $(VENV)/.installed
 
-# The variables, unlike the option, also reach the environment in which pip builds the package.
+# The option adds to any constraints in the user's pip configuration. The variable is for the build's environment.
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	PIP_CONSTRAINT="$$PIP_CONSTRAINT $(CONSTRAINTS)" PIP_BUILD_CONSTRAINT="$(CONSTRAINTS)" \
-		$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	PIP_BUILD_CONSTRAINT="$(CONSTRAINTS)" $(BIN)/python -m pip install --quiet $(CONSTRAINTS:%=--constraint %) --editable ".[dev]"
 	touch $@
 
 # Lint and test with the newest versions that pyproject.toml allows. Only if all passes do they become the constraints.

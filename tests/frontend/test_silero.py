@@ -3,6 +3,8 @@ import sys
 from functools import partial
 from importlib.metadata import distribution
 
+import numpy as np
+import onnxruntime
 import pytest
 import soundfile
 import torch
@@ -30,12 +32,15 @@ def probabilities(network, samples):
     return network(torch.nn.functional.pad(samples, (CHUNK, CHUNK)).unflatten(1, (-1, CHUNK)))[:, 1:-1]
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.load")
 def test_the_network_agrees_with_the_package_across_blocks(voices, monkeypatch):
     monkeypatch.setattr(silero, "block_size", lambda *_: 14)
     batch = torch.stack([resample(voice, synthetic.RATE, RATE)[: 40 * CHUNK] for voice in voices[:2]])
-    original = torch.jit.load(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit")))
-    torch.testing.assert_close(probabilities(Silero(), batch), original.audio_forward(batch, RATE), atol=1e-4, rtol=0)
+    path = distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx")
+    original, state, expected = onnxruntime.InferenceSession(str(path)), np.zeros((2, 2, 128), np.float32), []
+    for chunk in torch.nn.functional.pad(batch, (64, 0)).unfold(1, 64 + CHUNK, CHUNK).unbind(1):  # with its context
+        output, state = original.run(None, {"input": chunk.numpy(), "state": state, "sr": np.array(RATE)})
+        expected.append(torch.from_numpy(output))
+    torch.testing.assert_close(probabilities(Silero(), batch), torch.cat(expected, 1), atol=1e-4, rtol=0)
 
 
 def test_building_it_leaves_global_state_alone():

@@ -8,10 +8,13 @@ from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_dataset, require_one_extractor
 from ivector_torch.training import genders
+from ivector_torch.training.adapt import channel, subspace
 from ivector_torch.training.adapt.stages import Adaptation, Need, chosen_stages
 from ivector_torch.training.extractors import with_copies
 from ivector_torch.training.fit import refit
 from ivector_torch.training.recipe import Recipe, stored_recipe, with_history
+
+__all__ = ["adapt", "changes_scoring", "channel", "check_adaptable", "subspace"]  # Stages register on import.
 
 
 def adapt(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: Recipe) -> IVectorSystem:
