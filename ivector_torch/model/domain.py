@@ -161,7 +161,9 @@ class Domain(Model):
         former = self.former.score(enrolled.former, tests, pairs).to(scores)
         if not self.former.calibrated:  # they keep their order, between −1 and 0: sure of nothing
             former = (softsign(former) - 1) / 2
-        return former.lerp(scores, ((likeness - self.outside) / (self.inside - self.outside)).clamp(0, 1).to(scores))
+        share = ((likeness - self.outside) / (self.inside - self.outside)).clamp(0, 1).to(scores)
+        # Some of the domain's own trials lie at its edge, and the former system overrates the shift that they share.
+        return former.lerp(scores, share).minimum(scores).where(share > 0, former)
 
     def _moved(self, adapted: IVectorSystem, embeddings: Embeddings) -> tuple[Embeddings, Tensor]:
         if self.voices is None:
