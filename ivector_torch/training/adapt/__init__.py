@@ -3,7 +3,6 @@
 from ivector_torch.backend import PLDA
 from ivector_torch.core.errors import InputError
 from ivector_torch.model.domain import confined
-from ivector_torch.model.extraction import analyzer_of
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_dataset, require_one_extractor
@@ -21,8 +20,7 @@ def adapt(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: R
     """By the stages of `recipe.adapt`. Their notes go into the result's `info`."""
     check_adaptable(recipe, source, new, system)
     require_one_extractor(system, [*new.utterances, *(source.utterances if source else [])])
-    if new.kind == "audio" and new.run.world.leads:
-        analyzer_of(system).warn_if_narrow(new.rates)
+    new.warn_if_narrow(system)
     if source and changes_scoring(recipe, system):
         system = refit(system, source, recipe)
     jobs = _jobs(system, new, source, recipe)
