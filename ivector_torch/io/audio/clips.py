@@ -37,6 +37,10 @@ class Clip(NamedTuple):
         """The recording, for messages."""
         return f"{os.fspath(self.path)}:{self.offset}" if self.offset else os.fspath(self.path)
 
+    def on_channel(self, channel: int | None) -> "Clip":
+        """With that channel, unless the clip has chosen its own."""
+        return self if self.channel is not None else self._replace(channel=channel)
+
 
 def require_valid_channel(channel: int | None, name: str) -> None:
     if channel is not None and not (isinstance(channel, Integral) and channel >= 0):

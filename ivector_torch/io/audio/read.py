@@ -1,7 +1,7 @@
 """Reading the mono samples of a clip, whole or in blocks."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import IO, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ivector_torch.core.errors import UnusableAudio
 from ivector_torch.io.audio import decoders
 from ivector_torch.io.audio.channels import BLOCK_SAMPLES, Parties, choose_channel, find_parties, mute, require_finite
 from ivector_torch.io.audio.clips import Clip, open_clip, open_data
@@ -46,6 +47,13 @@ def read_header(clip: Clip) -> Header:
         sound = pcm or encoded.remembered("length", decoders.measure)
         start, stop = _bounds(sound, clip, encoded)
         return Header(sound.rate, (stop - start) / sound.rate, encoded.stamp, sound.channels)
+
+
+def header_if_usable(clip: Clip) -> Header | None:
+    """For the readers of lists. An unusable recording is named later, when the audio is surveyed."""
+    with suppress(UnusableAudio):
+        return read_header(clip)
+    return None
 
 
 def own_channels(clip: Clip) -> list[int]:

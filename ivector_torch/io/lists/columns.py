@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Collection
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -69,22 +68,16 @@ class IdIndex:
         if name in self.ids:
             return [name]
         stem = without_suffix(name)
-        return self._by_stem.get(stem) or self._by_tail.get(stem, [])
+        return self._by_stem.get(stem) or self._by_stem.get(f"*/{stem}", [])
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
+        """`a/b/c.wav` stands under `a/b/c`, `*/b/c` and `*/c`."""
         ids_of: dict[str, list[str]] = {}
         for name in self.ids:
-            ids_of.setdefault(without_suffix(name), []).append(name)
-        return ids_of
-
-    @cached_property
-    def _by_tail(self) -> dict[str, list[str]]:
-        ids_of: dict[str, list[str]] = {}
-        for name in self.ids:
-            tail = without_suffix(name)
+            ids_of.setdefault(tail := without_suffix(name), []).append(name)
             while tail := tail.partition("/")[2]:
-                ids_of.setdefault(tail, []).append(name)
+                ids_of.setdefault(f"*/{tail}", []).append(name)
         return ids_of
 
 
@@ -120,21 +113,16 @@ def read_sides(table: Table, column: int) -> np.ndarray:
     return sides
 
 
-class TimeColumn(NamedTuple):
-    column: int
-    unit: str  # seconds, milliseconds or samples
-
-
-def find_time_columns(table: Table) -> dict[str, TimeColumn]:
-    """By their role: start, end or duration. A column that may be a time and is not understood is refused."""
-    by_role: dict[str, TimeColumn] = {}
+def find_time_columns(table: Table) -> dict[str, tuple[int, str]]:
+    """The column and unit of the start, end and duration. One that may be a time and is not understood is refused."""
+    by_role: dict[str, tuple[int, str]] = {}
     names = {column: match for column, name in enumerate(table.header) if (match := _TIME_COLUMN.fullmatch(name))}
     has_onset = any(match[1] == "onset" for match in names.values())
     for column, match in names.items():
         role = "end" if match[1] == "offset" and has_onset else _ROLES[match[1]]
         if role in by_role and role != "duration":
             raise table.column_error(column, f"gives a second {role}; remove one of the two")
-        by_role.setdefault(role, TimeColumn(column, _UNITS[match[2]]))
+        by_role.setdefault(role, (column, _UNITS[match[2]]))
     lacks_end = by_role.keys() == {"start"}
     for column in range(len(table.header)):
         if column not in names and _may_be(table, column, _BOUNDARY, _TIME, *[_LENGTH] * lacks_end):
@@ -150,14 +138,6 @@ def refuse_times(table: Table, reason: str) -> None:
     for column, name in enumerate(table.header):
         if (match := _TIME_COLUMN.fullmatch(name)) and _ROLES[match[1]] != "duration" and _has_times(table, column):
             raise table.column_error(column, f"is a time. {reason}")
-
-
-def require_start_and_end(table: Table, start: int, end: int) -> None:
-    """A header must not say that the two columns hold anything else."""
-    for column, role in ((start, "start"), (end, "end")):
-        match = _TIME_COLUMN.fullmatch(table.header[column]) if column < len(table.header) else None
-        if match and (_ROLES[match[1]], _UNITS[match[2]]) != (role, "seconds"):
-            raise table.column_error(column, f"stands where the {role} in seconds belongs")
 
 
 def _may_be(table: Table, column: int, *patterns: re.Pattern[str]) -> bool:
@@ -176,27 +156,19 @@ def _has_times(table: Table, column: int) -> bool:
     return any(re.fullmatch(r"[\[( ]*\.?\d[-–\d.,:; hmsec\])]*", cell) for cell in cells)
 
 
-def read_spans(
-    table: Table,
-    start: int | None,
-    end: int | None,
-    duration: int | None = None,
-    per_second: dict[int, float | np.ndarray] | None = None,
-) -> list[OpenSpan]:
-    """In seconds. `per_second` gives the scale of columns in other units. An end of −1 is the recording's."""
+def read_times(table: Table, column: int, role: str) -> np.ndarray:
+    """An empty start is 0. An empty end or duration is −1, which reaches to the recording's end."""
+    return table.numbers(column, role, "0" if role == "start" else "-1")
 
-    def seconds(column: int | None, what: str, blank: int) -> np.ndarray:
-        if column is None:
-            return np.full(len(table), float(blank))
-        values = table.numbers(column, what, str(blank))
-        return np.where(values == -1, -1, values / (per_second or {}).get(column, 1))
 
-    starts, ends = seconds(start, "start", 0), seconds(end, "end", -1)
-    if duration is not None:
-        lengths = seconds(duration, "duration", -1)
-        ends = np.where(lengths == -1, -1, starts + np.maximum(lengths, 0))
+def read_seconds(table: Table, column: int, role: str) -> np.ndarray:
+    """Of a column that its place makes the start or the end. A header must not say that it holds anything else."""
+    match = _TIME_COLUMN.fullmatch(table.header[column]) if column < len(table.header) else None
+    if match and (_ROLES[match[1]], _UNITS[match[2]]) != (role, "seconds"):
+        raise table.column_error(column, f"stands where the {role} in seconds belongs")
+    return read_times(table, column, role)
+
+
+def as_spans(table: Table, starts: np.ndarray, ends: np.ndarray) -> list[OpenSpan]:
     table.require((starts >= 0) & ((ends > starts) | (ends == -1)), "a start of 0 or more, and a later end or -1")
     return [(first, None if last < 0 else last) for first, last in zip(starts.tolist(), ends.tolist(), strict=True)]
-
-
-# The names that manifests give their columns.

@@ -13,12 +13,12 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from ivector_torch.core.errors import InputError, UnusableAudio, first_few, warn
+from ivector_torch.core.errors import InputError, first_few, warn
 from ivector_torch.core.options import Natural, option_set
 from ivector_torch.core.parallel import read_ahead
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES, is_audio
-from ivector_torch.io.audio.read import Header, own_channels, read_header
+from ivector_torch.io.audio.read import header_if_usable, own_channels
 from ivector_torch.io.lists import columns, listings
 from ivector_torch.io.lists.listings import GENDERS, KINDS, Utterance, locate, read_keyed
 from ivector_torch.io.lists.table import MAX_COLUMNS, Form, Table, listed, numbered_lines, read_table
@@ -93,16 +93,8 @@ def read_corpus(
         if len({utterance.id for utterance in utterances}) < len(utterances):
             raise InputError(f"{path}: a side of a call, such as ID_a, would have the id of another recording")
     elif options.channel is not None:
-        utterances = [with_channel(utterance, options.channel) for utterance in utterances]
+        utterances = [utterance.on_channel(options.channel) for utterance in utterances]
     return corpus.subset(utterances)
-
-
-def with_channel(utterance: Utterance, channel: int) -> Utterance:
-    """Choose a channel, unless one is chosen already."""
-    clip = utterance.source
-    if isinstance(clip, Clip) and clip.channel is None:
-        return utterance._replace(source=clip._replace(channel=channel))
-    return utterance
 
 
 def _sides(utterance: Utterance) -> list[Utterance]:
@@ -139,7 +131,7 @@ def _utterances(path: Path, options: ReadingOptions, labels: bool, must_exist: b
         return audio
     if embeddings := next((path / name for name in _EMBEDDING_FILES if (path / name).exists()), None):
         return listings.from_embeddings(embeddings)
-    raise InputError(f"{path}: has no wav.scp, feats.scp, embeddings or audio files ({', '.join(AUDIO_SUFFIXES)})")
+    raise InputError(f"{path}: holds no audio files, wav.scp, feats.scp or embeddings")
 
 
 def _genders(path: Path) -> dict[str, str]:
@@ -264,35 +256,27 @@ def _channels(table: Table) -> list[int | None]:
 
 
 def _spans(table: Table, files: list[str], is_json: bool) -> list[columns.OpenSpan]:
-    times = columns.find_time_columns(table)
+    found = columns.find_time_columns(table)
     # Beside an end, or in a table with no start, a duration only describes the file. NeMo reads just that much of it.
-    if "end" in times or not ("start" in times or is_json):
-        times.pop("duration", None)
-    header_of = cache(_header)
-    units = dict(times.values())
+    if "end" in found or not ("start" in found or is_json):
+        found.pop("duration", None)
+    times = {"start": np.zeros(len(table)), "end": np.full(len(table), -1.0)}
+    times |= {role: columns.read_times(table, column, role) for role, (column, _) in found.items()}
+    units = {role: unit for role, (_, unit) in found.items()}
+    header_of = cache(lambda file: header_if_usable(Clip(file)))
     if {"wav", "start", "stop"} <= set(table.header):
         # SpeechBrain reads to the end where the two are equal. It counts them in samples, but others fill its columns
         # with seconds. Samples show in stops that, as seconds, all lie past the ends of their files.
-        start_column, stop_column = times["start"].column, times["end"].column
-        table = table.without_cells(stop_column, equal_to=start_column)
-        starts, stops = table.numbers(start_column, "start", "0"), table.numbers(stop_column, "stop", "0")
+        starts, stops = times["start"], times["end"]
+        times["end"] = np.where(stops == starts, -1, stops)
         ends = ((end, header_of(file)) for end, file in zip(np.maximum(starts, stops), files, strict=True) if end > 0)
         whole_numbers = not (starts % 1).any() and not (stops % 1).any()
         if whole_numbers and all(header is None or end > header.seconds + 1 for end, header in ends):
             units = dict.fromkeys(units, "samples")
-    per_second: dict[int, float | np.ndarray] = {}
-    for column, unit in units.items():
-        if unit == "samples":
-            per_second[column] = np.array([header.rate if (header := header_of(file)) else 1 for file in files])
-        elif unit == "milliseconds":
-            per_second[column] = 1000
-    start, end, duration = (times[role].column if role in times else None for role in ("start", "end", "duration"))
-    return columns.read_spans(table, start, end, duration, per_second)
-
-
-def _header(file: str) -> Header | None:
-    """None for an unusable file, which is named when the audio is surveyed."""
-    try:
-        return read_header(Clip(file))
-    except UnusableAudio:
-        return None
+    for role, unit in units.items():
+        rates = (header.rate if (header := header_of(file)) else 1 for file in files)
+        per_second = np.fromiter(rates, float) if unit == "samples" else 1000 if unit == "milliseconds" else 1
+        times[role] = np.where(times[role] == -1, -1, times[role] / per_second)
+    if (lengths := times.get("duration")) is not None:
+        times["end"] = np.where(lengths == -1, -1, times["start"] + np.maximum(lengths, 0))
+    return columns.as_spans(table, times["start"], times["end"])

@@ -6,11 +6,11 @@ import re
 import shlex
 import zipfile
 import zlib
-from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ivector_torch.core.errors import ChannelsDiffer, InputError, UnusableAudio,
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.read import read_blocks, read_header
 from ivector_torch.io.kaldi import Location, read_archive
-from ivector_torch.io.lists.columns import COLUMN_NAMES, read_channels, read_spans, require_start_and_end
+from ivector_torch.io.lists.columns import COLUMN_NAMES, as_spans, read_channels, read_seconds
 from ivector_torch.io.lists.table import Form, Row, Table, read_table
 from ivector_torch.io.lists.vectors import extractor_of, own_archive
 
@@ -27,26 +27,28 @@ _COLUMN_NAMES = {*COLUMN_NAMES, "recording", "recordingid", "segment", "segmenti
 _ALLOW_COMMANDS = "If you trust the file, set data.allow_commands=true"
 _WIDE_BAND = 16000  # resampling to this rate or above keeps all that a model reads
 
-# The options that are understood: with None an option takes no value, and otherwise one that matches the pattern.
-_ANY, _COUNT, _RATE = ".*", r"[1-9]\d*", r"\d+(\.\d+)?k?"
+# The commands that only convert, as patterns of their words. Any other option may change the sound.
+_INPUT, _COUNT, _RATE = r"(?P<path>-|[^-\s]\S*)", r"[1-9]\d*", r"\d+(\.\d+)?k?"
 _LOSSLESS = "wav|flac|sph|aiff?"
 _WITH_HEADER = f"{_LOSSLESS}|au|ogg|vorbis|opus|mp3|aac|m4a|mp4|mov|webm|matroska"
-_Options = dict[str, str | None]
-_SPH2PIPE: _Options = {"-p": None, "-f": "wav|rif|sph|aif|mac|au", "-c": _COUNT, "-t": _ANY}
-_FLAC: _Options = dict.fromkeys(("-c", "-d", "-s", "-f", "--stdout", "--decode", "--silent", "--totally-silent"))
-_SOX: _Options = dict.fromkeys(("-G", "-D", "-R", "-q", "-V", "-V0", "-V1", "-V2", "--no-dither"))
-_SOX_INPUT = _SOX | {"-t": _WITH_HEADER}
-_SOX_OUTPUT = _SOX | {"-t": _LOSSLESS, "-r": _RATE, "-b": "16|24|32", "-e": "signed(-integer)?|float(ing-point)?"}
-_SOX_OUTPUT |= {"-c": _COUNT}
-_SOX_EFFECTS: _Options = {"remix": _COUNT, "channels": _COUNT, "rate": _RATE}
-_SOX_LONG_NAMES = {"--type": "-t", "--rate": "-r", "--bits": "-b", "--encoding": "-e", "--channels": "-c"}
-_FFMPEG: _Options = dict.fromkeys(("-nostdin", "-y", "-vn", "-hide_banner", "-nostats"))
-_FFMPEG |= {"-v": _ANY, "-loglevel": _ANY, "-threads": _ANY}
-_FFMPEG_INPUT = _FFMPEG | {"-f": _WITH_HEADER}
-_FFMPEG_OUTPUT = _FFMPEG | {"-f": _LOSSLESS, "-ar": _RATE, "-ac": _COUNT, "-map_channel": r"0\.0\.\d+"}
-_FFMPEG_OUTPUT |= dict.fromkeys(("-acodec", "-c:a", "-codec:a"), "pcm_(s16|s24|s32|f32)[lb]e|flac")
-_FFMPEG_OUTPUT |= {"-ab": _ANY, "-b:a": _ANY}  # lossless codecs ignore a bit rate
-_STANDARD_STREAMS = ("-", "pipe:", "pipe:0", "pipe:1")
+_SPH2PIPE = rf" -p| -f (wav|rif|sph|aif|mac|au)| -c (?P<channel>{_COUNT})| -t (?P<start>[\d.]*):(?P<end>[\d.]*)"
+_FLAC = " -[cdsf]+| --(stdout|decode|silent|totally-silent)"
+_SOX = " -[GDRq]| -V[012]?| --no-dither"
+_SOX_OUTPUT = f"{_SOX}| (-t|--type) (?P<type>{_LOSSLESS})| (-r|--rate) {_RATE}| (-c|--channels) {_COUNT}"
+_SOX_OUTPUT += "| (-b|--bits) (16|24|32)| (-e|--encoding) (signed(-integer)?|float(ing-point)?)"
+_SOX_EFFECTS = f"( rate {_RATE})*( remix (?P<channel>{_COUNT}))?( rate {_RATE}| channels {_COUNT})*"
+_FFMPEG = r" -(nostdin|y|vn|hide_banner|nostats)| -(v|loglevel|threads) \S+"
+_FFMPEG_OUTPUT = rf"{_FFMPEG}| -f (?P<type>{_LOSSLESS})| -ar {_RATE}| -ac {_COUNT}"
+_FFMPEG_OUTPUT += r"| -map_channel 0\.0\.(?P<index>\d+)| -(acodec|c:a|codec:a) (pcm_(s16|s24|s32|f32)[lb]e|flac)"
+_FFMPEG_OUTPUT += r"| -(ab|b:a) \S+"  # lossless codecs ignore a bit rate
+_CONVERSIONS = (
+    f"cat {_INPUT}",
+    f"sph2pipe({_SPH2PIPE})* {_INPUT}",
+    f"flac({_FLAC})* {_INPUT}({_FLAC})*",
+    f"sox({_SOX}| (-t|--type) ({_WITH_HEADER}))* {_INPUT}({_SOX_OUTPUT})* -{_SOX_EFFECTS}",
+    f"ffmpeg({_FFMPEG}| -f ({_WITH_HEADER}))* -i {_INPUT}({_FFMPEG_OUTPUT})* (-|pipe:1?)",
+)
+_STANDARD_INPUT = ("-", "pipe:", "pipe:0")
 
 
 class StoredFeatures(NamedTuple):
@@ -75,6 +77,9 @@ class Utterance(NamedTuple):
     gender: str | None = None
     origin: str = ""  # the file and line that list it
     recording: str = ""  # the id of the recording that it is a segment of, if it has one
+
+    def on_channel(self, channel: int | None) -> "Utterance":
+        return self._replace(source=self.source.on_channel(channel)) if isinstance(self.source, Clip) else self
 
 
 def locate(entry: str, folder: Path, place: str, must_exist: bool = True) -> str:
@@ -123,8 +128,7 @@ def _recording(entry: str, folder: Path, place: str, allow_commands: bool, must_
         return Clip(locate(entry, folder, place, must_exist))
     if allow_commands:
         return Clip(entry.removesuffix("|").strip(), is_command=True)
-    conversion = plain_conversion(entry)
-    if conversion is None:
+    if (conversion := plain_conversion(entry)) is None:
         raise InputError(f"{place}: {entry!r} is a shell command that may change the sound. {_ALLOW_COMMANDS}")
     clip = conversion.clip._replace(path=locate(conversion.clip.path, folder, place, must_exist))
     if os.path.isfile(clip.path) and (change := conversion.change_to(clip)):
@@ -134,9 +138,8 @@ def _recording(entry: str, folder: Path, place: str, allow_commands: bool, must_
 
 def _segments(path: Path, recordings: dict[str, Utterance]) -> list[Utterance]:
     table = read_keyed(path, "utterance recording start end [channel]")
-    require_start_and_end(table, 2, 3)
-    spans, channels = read_spans(table, 2, 3), read_channels(table, 4 if len(table.columns) > 4 else None)
-    utterances = []
+    spans = as_spans(table, read_seconds(table, 2, "start"), read_seconds(table, 3, "end"))
+    channels, utterances = read_channels(table, 4 if len(table.columns) > 4 else None), []
     for row, (name, recording) in enumerate(zip(table.text(0), table.text(1), strict=True)):
         if recording not in recordings:
             raise InputError(f"{table.place(row)}: the recording {recording!r} is not in wav.scp")
@@ -147,11 +150,7 @@ def _segments(path: Path, recordings: dict[str, Utterance]) -> list[Utterance]:
         if whole.end is not None and whole.start + start >= whole.end:
             raise InputError(f"{table.place(row)}: the segment starts after the end of {recording!r}")
         ends = [time for time in (whole.end, None if end is None else whole.start + end) if time is not None]
-        clip = whole._replace(
-            start=whole.start + start,
-            end=min(ends, default=None),
-            channel=channel if whole.channel is None else whole.channel,
-        )
+        clip = whole._replace(start=whole.start + start, end=min(ends, default=None)).on_channel(channel)
         utterances.append(Utterance(name, clip, origin=table.place(row), recording=recording))
     return utterances
 
@@ -221,8 +220,8 @@ def _read_npz(path: Path) -> list[tuple[str, np.ndarray]]:
 
 class Conversion(NamedTuple):
     clip: Clip
-    rate: float = math.inf  # the lowest that it resamples to
-    channels: float = math.inf  # the fewest that it mixes down to
+    rate: float  # the lowest that it resamples to
+    channels: float  # the fewest that it mixes down to
 
     def change_to(self, clip: Clip) -> str | None:
         """What resampling or mixing would do to the sound of this file, if anything."""
@@ -240,94 +239,37 @@ class Conversion(NamedTuple):
 
 def plain_conversion(command: str) -> Conversion | None:
     """What a command such as `sph2pipe -f wav -c 2 a.sph |` does, or None if only running it can tell."""
-    if re.search(r"[$`*?~\\]", command):
-        return None
+    lexer = shlex.shlex(command.removesuffix("|"), posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
     try:
-        lexer = shlex.shlex(command.removesuffix("|"), posix=True, punctuation_chars=True)
-        lexer.whitespace_split, lexer.commenters = True, ""
-        words_by_stage: list[list[str]] = [[]]
-        for word in lexer:
-            if word == "|":
-                words_by_stage.append([])
-            elif re.fullmatch(r"[();<>|&]+", word):
-                return None
-            else:
-                words_by_stage[-1].append(word)
-        stages = [_PROGRAMS[os.path.basename(program)](words) for program, *words in words_by_stage]
-    except (ValueError, KeyError):  # the parsers' answers to anything that might do more than convert
+        words = list(lexer)
+        if re.search(r"[$`*?~\\]", command) or any(word != "|" and re.fullmatch(r"[();<>|&]+", word) for word in words):
+            return None
+        stages = [_stage(*group) for is_pipe, group in groupby(words, "|".__eq__) if not is_pipe]
+        first, *later = (stage.clip for stage in stages)
+    except ValueError:
         return None
-    first, *later = (stage.clip for stage in stages)
-    if first.path in _STANDARD_STREAMS or any(clip not in map(Clip, _STANDARD_STREAMS) for clip in later):
+    if first.path in _STANDARD_INPUT or any(clip not in map(Clip, _STANDARD_INPUT) for clip in later):
         return None
     return Conversion(first, min(stage.rate for stage in stages), min(stage.channels for stage in stages))
 
 
-def _parse(words: list[str], known: _Options, until_operand: bool = False) -> tuple[dict[str, str], list[str]]:
-    """The options, and the other words. With `until_operand`, options end at the first of those."""
-    options, rest, remaining = dict[str, str](), list[str](), iter(words)
-    for word in remaining:
-        if word not in known and (word == "-" or not word.startswith("-")):
-            rest += [word, *remaining] if until_operand else [word]
-            continue
-        pattern = known[word]
-        (value,) = [""] if pattern is None else islice(remaining, 1)
-        if word in options or not re.fullmatch(pattern or "", value):
-            raise ValueError(word)
-        options[word] = value
-    return options, rest
-
-
-def _lowest(options: dict[str, str], names: Collection[str]) -> float:
-    """Of rates such as 8000 or 16k, or of counts."""
-    return min((float(options[name].replace("k", "e3")) for name in names if name in options), default=math.inf)
-
-
-def _channel(number_from_one: str | None) -> int | None:
-    return None if number_from_one is None else int(number_from_one) - 1
-
-
-def _cat(words: list[str]) -> Conversion:
-    (path,) = words
-    return Conversion(Clip(path))
-
-
-def _sph2pipe(words: list[str]) -> Conversion:
-    options, (path,) = _parse(words, _SPH2PIPE)
-    start, end = options.get("-t", ":").split(":")
-    clip = Clip(path, float(start or 0), float(end) if end else None, _channel(options.get("-c")))
-    if not 0 <= clip.start < (1e9 if clip.end is None else clip.end) <= 1e9:
-        raise ValueError(words)
-    return Conversion(clip)
-
-
-def _flac(words: list[str]) -> Conversion:
-    letters = [[f"-{letter}" for letter in word[1:]] if re.fullmatch(r"-\w+", word) else [word] for word in words]
-    _, (path,) = _parse([word for group in letters for word in group], _FLAC)
-    return Conversion(Clip(path))
-
-
-def _sox(words: list[str]) -> Conversion:
-    """sox [options] input [options] - [effects]"""
-    _, (path, *words) = _parse([_SOX_LONG_NAMES.get(word, word) for word in words], _SOX_INPUT, until_operand=True)
-    options, (output, *words) = _parse(words, _SOX_OUTPUT, until_operand=True)
-    effects, others = _parse(words, _SOX_EFFECTS)
-    mixed_first = {"channels", "remix"} <= effects.keys() and words.index("channels") < words.index("remix")
+def _stage(program: str, *words: str) -> Conversion:
+    """One program of a pipe. It raises ValueError if that might do more than convert."""
+    line = " ".join([os.path.basename(program), *(quote(word, safe="/:") for word in words)])
+    (match,) = filter(None, (re.fullmatch(pattern, line) for pattern in _CONVERSIONS))
+    given = {name: value for name, value in match.groupdict().items() if value}
+    path, start, end = unquote(given["path"]), float(given.get("start", 0)), float(given.get("end", math.inf))
     # Without a type, sox encodes its output as the input was, which for MP3 loses sound again.
-    if output != "-" or others or mixed_first or not ("-t" in options or re.search(rf"\.({_LOSSLESS})$", path)):
-        raise ValueError(words)
-    settings, clip = options | effects, Clip(path, channel=_channel(effects.get("remix")))
-    return Conversion(clip, _lowest(settings, ("-r", "rate")), _lowest(settings, ("-c", "channels")))
+    is_lossy = "type" in match.re.groupindex and "type" not in given and not re.search(rf"\.({_LOSSLESS})$", path)
+    if is_lossy or start >= end:
+        raise ValueError(line)
+    channel = int(given["channel"]) - 1 if "channel" in given else int(given["index"]) if "index" in given else None
+    clip = Clip(path, start, end if "end" in given else None, channel)
+    return Conversion(clip, _lowest(line, "-r|--rate|rate|-ar"), _lowest(line, "-c|--channels|channels|-ac"))
 
 
-def _ffmpeg(words: list[str]) -> Conversion:
-    """ffmpeg [options] -i input [options] -"""
-    position = words.index("-i")
-    _, before = _parse(words[:position], _FFMPEG_INPUT)
-    options, (path, output) = _parse(words[position + 1 :], _FFMPEG_OUTPUT)
-    if before or output not in _STANDARD_STREAMS or "-f" not in options:
-        raise ValueError(words)
-    channel = int(options["-map_channel"].removeprefix("0.0.")) if "-map_channel" in options else None
-    return Conversion(Clip(path, channel=channel), _lowest(options, ["-ar"]), _lowest(options, ["-ac"]))
-
-
-_PROGRAMS = {"cat": _cat, "sph2pipe": _sph2pipe, "flac": _flac, "sox": _sox, "ffmpeg": _ffmpeg}
+def _lowest(line: str, options: str) -> float:
+    """Of the values of these options, such as 8000 or 16k."""
+    values = re.findall(rf" (?:{options}) ([\d.]+k?)(?= |$)", line)
+    return min((float(value.replace("k", "e3")) for value in values), default=math.inf)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ivector_torch.core.errors import InputError, UnusableAudio, first_few
+from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.trials import Label, Trials
 from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.audio.read import read_header
+from ivector_torch.io.audio.read import header_if_usable
 from ivector_torch.io.lists import columns
 from ivector_torch.io.lists.columns import IdIndex, with_side
-from ivector_torch.io.lists.corpus import Corpus, ReadingOptions, read_corpus, with_channel
+from ivector_torch.io.lists.corpus import Corpus, ReadingOptions, read_corpus
 from ivector_torch.io.lists.listings import Utterance
 from ivector_torch.io.lists.table import Form, Table, listed, read_table
 from ivector_torch.io.lists.trials import all_pairs, read_trials
@@ -105,6 +105,9 @@ class _Choice(NamedTuple):
     id: str  # of the corpus, as lists spell it
     side: int | None = None
 
+    def of(self, call: Utterance) -> Utterance:
+        return call if self.side is None else call._replace(id=with_side(call.id, self.side)).on_channel(self.side)
+
 
 def read_protocol(
     path: Path, options: ReadingOptions, trials_path: Path | None, enrollment_paths: list[Path], genders: bool = False
@@ -133,7 +136,7 @@ def read_protocol(
     chosen = sorted(used, key=lambda choice: (order[choice.id], -1 if choice.side is None else choice.side))
     positions = {choice: position for position, choice in enumerate(chosen)}
     return Protocol(
-        corpus.subset(_on_channel(utterances[choice.id], choice.side, channel) for choice in chosen),
+        corpus.subset(choice.of(utterances[choice.id]).on_channel(channel) for choice in chosen),
         trials,
         [[positions[choice] for choice in model] for model in models],
         [positions[choice] for choice in tests],
@@ -223,7 +226,7 @@ def _require_sides_exist(used: set[_Choice], utterances: dict[str, Utterance], p
         if not isinstance(source, Clip):
             lacks_side = is_named_twice
         elif source.channel is None:
-            lacks_side = is_named_twice and _is_mono(source)
+            lacks_side = is_named_twice and (header := header_if_usable(source)) is not None and header.channels == 1
         else:
             lacks_side = source.channel != 1 or _Choice(name, 0) in used
         if lacks_side:
@@ -231,16 +234,3 @@ def _require_sides_exist(used: set[_Choice], utterances: dict[str, Utterance], p
                 f"{utterances[name].origin or path}: {name!r} is one side of a call or has one channel, and the lists "
                 f"ask for another. Give each its own recording, such as {columns.without_suffix(name)}_a and _b"
             )
-
-
-def _is_mono(clip: Clip) -> bool:
-    try:
-        return read_header(clip).channels == 1
-    except UnusableAudio:  # it is named when the audio is surveyed
-        return False
-
-
-def _on_channel(utterance: Utterance, side: int | None, default: int | None) -> Utterance:
-    if side is not None:
-        return with_channel(utterance._replace(id=with_side(utterance.id, side)), side)
-    return utterance if default is None else with_channel(utterance, default)

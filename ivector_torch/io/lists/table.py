@@ -70,12 +70,6 @@ class Table:
         columns = [column.filter(is_kept) for column in self.columns]
         return replace(self, columns=columns, widths=self.widths[is_kept], lines=self.lines[is_kept])
 
-    def without_cells(self, column: int, equal_to: int) -> "Table":
-        """With the cells of one column emptied where they repeat another's."""
-        columns = list(self.columns)
-        columns[column] = pc.if_else(pc.equal(columns[column], columns[equal_to]), "", columns[column])
-        return replace(self, columns=columns)
-
     def place(self, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}"
 
@@ -153,12 +147,10 @@ def read_table(path: Path, form: Form | None = None, fields: int | None = None) 
     """
     form = form or Form()
     layout, chunks = _below_header(path, form)
-    separator = layout.separator
-    most_fields = MAX_COLUMNS + 1 if fields is None else max(fields, len(layout.header or ()))
+    separator, most_fields = layout.separator, max(fields or MAX_COLUMNS + 1, len(layout.header or ()))
     if separator is not None:
         try:
-            rows = _split_csv(chunks, separator, most_fields, path, lambda row: form.is_data(row, []))
-            return _table(path, layout, rows)
+            return _table(path, layout, _split_csv(path, chunks, separator, most_fields, form))
         except _BrokenQuotes:
             if separator != "\t" or not path.is_file():
                 raise
@@ -232,20 +224,13 @@ def _read_chunks(path: Path) -> Iterator[_Chunk]:
                 text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             if not text.isascii() or b"\0" in text:
                 text = text.replace(codecs.BOM_UTF8, b"")
-                _require_utf8(text, path, first_line)
+                try:
+                    text.replace(b"\0", b"\xff").decode()  # A zero byte is valid, but is no text: UTF-16 has many.
+                except UnicodeDecodeError as error:
+                    line = first_line + text.count(b"\n", 0, error.start)
+                    raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
             yield _Chunk(text, first_line)
             first_line += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
-
-
-def _require_utf8(text: bytes, path: Path, first_line: int) -> None:
-    try:
-        text.decode()
-        position = text.find(b"\0")
-    except UnicodeDecodeError as error:
-        position = error.start
-    if position >= 0:
-        line = first_line + text.count(b"\n", 0, position)
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8")
 
 
 class _Layout(NamedTuple):
@@ -318,67 +303,41 @@ def _split_plainly(chunk: _Chunk, separator: str | None, most_fields: int) -> _R
     return _Rows(cells, np.diff(rows.offsets.to_numpy()), numbers)
 
 
-def _split_csv(
-    chunks: Iterable[_Chunk], separator: str, most_fields: int, path: Path, is_data: Callable[[Row], bool]
-) -> Iterator[_Rows]:
+def _split_csv(path: Path, chunks: Iterator[_Chunk], separator: str, most_fields: int, form: Form) -> Iterator[_Rows]:
     """Chunks are split plainly up to the first with a quote, which gives the same cells many times faster."""
-    remaining = iter(chunks)
-    for chunk in remaining:
-        if b'"' in chunk.text:
-            yield from _split_quoted(chunk, remaining, separator, most_fields, path, is_data)
-        else:
-            yield _split_plainly(chunk, separator, most_fields)
-
-
-def _split_quoted(
-    first: _Chunk,
-    others: Iterable[_Chunk],
-    separator: str,
-    most_fields: int,
-    path: Path,
-    is_data: Callable[[Row], bool],
-) -> Iterator[_Rows]:
+    for first in chunks:
+        if b'"' in first.text:
+            break
+        yield _split_plainly(first, separator, most_fields)
+    else:
+        return
     padding = re.compile(rf'" +(?=[{separator}\n]|$)')  # the strict reader allows no space after a closing quote
-    texts = (io.StringIO(padding.sub('"', chunk.text.decode())) for chunk in chain([first], others))
+    texts = (io.StringIO(padding.sub('"', chunk.text.decode())) for chunk in chain([first], chunks))
     reader = csv.reader(chain.from_iterable(texts), delimiter=separator, skipinitialspace=True, strict=True)
-    cells: list[str] = []
-    widths: list[int] = []
-    lines: list[int] = []
-
-    def gathered() -> _Rows:
-        text = pc.ascii_trim_whitespace(pa.array(cells, pa.string()))
-        return _Rows(text, np.array(widths, np.int32), np.array(lines, np.int32))
-
-    line = first.first_line
+    line, cells, widths, lines = first.first_line, list[str](), list[int](), list[int]()
     try:
-        for row in reader:
+        for row in chain(reader, [[]]):  # The added row takes no line, and so marks the end.
             start, line = line, first.first_line + reader.line_num
-            if line > start + 1 and _swallows_rows(row, separator, is_data):
-                raise _BrokenQuotes(f"{path}, line {start}: a quote opens here and takes in the rows below; close it")
+            # Two stray quotes are valid CSV, in which all the rows between them are one cell.
+            for inner in separator.join(row).split("\n")[1:] if line > start + 1 else ():
+                if len(fields := inner.split(separator)) >= min(2, len(row)) and form.is_data(fields, []):
+                    raise _BrokenQuotes(f"{path}, line {start}: a quote here takes in the rows below; close it")
             while row and not row[-1].strip():
                 row.pop()
-            if not row or (row[0][:1] == "#" and re.match(_COMMENT, separator.join(row))):
-                continue
             if len(row) > most_fields:
                 row[most_fields - 1 :] = [separator.join(row[most_fields - 1 :])]
-            cells += row
-            widths.append(len(row))
-            lines.append(start)
-            if len(lines) == _ROWS_AT_ONCE:
-                yield gathered()
+            if row and not (row[0][:1] == "#" and re.match(_COMMENT, separator.join(row))):
+                cells += row
+                widths.append(len(row))
+                lines.append(start)
+            if len(lines) == _ROWS_AT_ONCE or line == start:
+                text = pc.ascii_trim_whitespace(pa.array(cells, pa.string()))
+                yield _Rows(text, np.array(widths, np.int32), np.array(lines, np.int32))
                 cells, widths, lines = [], [], []
     except csv.Error as error:
         raise _BrokenQuotes(
             f'{path}, line {line}: not CSV: {error}. Close each quoted cell, and write a quote inside it as ""'
         ) from None
-    yield gathered()
-
-
-def _swallows_rows(row: Row, separator: str, is_data: Callable[[Row], bool]) -> bool:
-    """Two stray quotes are valid CSV, in which all the rows between them are one cell."""
-    later_lines = separator.join(row).split("\n")[1:]
-    pieces = (line.split(separator) for line in later_lines)
-    return any(len(piece) >= min(2, len(row)) and is_data(piece) for piece in pieces)
 
 
 def _below_header(path: Path, form: Form) -> tuple[_Layout, Iterator[_Chunk]]:
@@ -400,16 +359,14 @@ def _below_header(path: Path, form: Form) -> tuple[_Layout, Iterator[_Chunk]]:
 
 
 def _table(path: Path, layout: _Layout, blocks: Iterable[_Rows]) -> Table:
-    pieces, widths, lines = [], [], []
-    for rows in blocks:
-        if not len(rows.lines):
-            continue
-        if rows.widths.max() > MAX_COLUMNS:
-            line = rows.lines[rows.widths.argmax()]
-            raise InputError(f"{path}, line {line}: more than the limit of {MAX_COLUMNS} columns")
-        pieces.append(_columns(rows))
-        widths.append(rows.widths.astype(np.uint8))
-        lines.append(rows.lines)
+    pieces, all_widths, all_lines = [], [], []  # for each block; a piece is a list of columns
+    for cells, widths, lines in (rows for rows in blocks if len(rows.lines)):
+        if widths.max() > MAX_COLUMNS:
+            raise InputError(f"{path}, line {lines[widths.argmax()]}: more than the limit of {MAX_COLUMNS} columns")
+        starts = widths.cumsum() - widths
+        pieces.append([cells.take(pa.array(starts + i, mask=widths <= i)).fill_null("") for i in range(widths.max())])
+        all_widths.append(widths.astype(np.uint8))
+        all_lines.append(lines)
     if not pieces:
         raise InputError(f"{path}: the file has no entries")
     if len(layout.header or ()) > MAX_COLUMNS:
@@ -418,13 +375,4 @@ def _table(path: Path, layout: _Layout, blocks: Iterable[_Rows]) -> Table:
         pa.chunked_array([piece[index] if index < len(piece) else pa.repeat("", len(piece[0])) for piece in pieces])
         for index in range(max(len(layout.header or ()), *map(len, pieces)))
     ]
-    return Table(path, layout.separator, layout.header, columns, np.concatenate(widths), np.concatenate(lines))
-
-
-def _columns(rows: _Rows) -> list[pa.Array]:
-    starts, columns = rows.widths.cumsum() - rows.widths, []
-    for index in range(rows.widths.max()):
-        short = rows.widths <= index
-        column = rows.cells.take(pa.array(starts + index, mask=short if short.any() else None))
-        columns.append(column.fill_null("") if short.any() else column)
-    return columns
+    return Table(path, layout.separator, layout.header, columns, np.concatenate(all_widths), np.concatenate(all_lines))

@@ -81,15 +81,10 @@ def _trials(table: Table, columns: _TrialColumns) -> Trials:
     trials = Trials(enroll, test, labels, groups, table.path, table.lines, sides is not None and not sides.any())
     if labels is not None:
         pairs, is_target = trials.pair_codes(), labels == Label.TARGET
-        if len(both := np.intersect1d(_distinct(pairs[is_target]), _distinct(pairs[~is_target]), assume_unique=True)):
-            trial = int(np.flatnonzero(pairs == both[0])[-1])
+        if (is_both := ~is_target & np.asarray(pc.is_in(pairs, pa.array(pairs[is_target])))).any():
+            trial = int(is_both.argmax())
             raise InputError(f"{trials.place(trial)}: {trials.describe(trial)} is listed as both target and nontarget")
     return trials
-
-
-def _distinct(values: np.ndarray) -> np.ndarray:
-    values.sort()
-    return values[np.diff(values, prepend=-1) != 0]
 
 
 def _ids(table: Table, column: int) -> Categories:
@@ -252,25 +247,18 @@ def _positional(table: Table, scored: bool) -> _TrialColumns:
     enroll, test = (1, 2) if label == 0 else (0, 1)
     others = [column for column in range(len(cells)) if column not in (enroll, test, label, side)]
     numeric = [column for column in others if share(column, set(filter(_NUMBER.fullmatch, cells[column]))) > 0.5]
-    score: int | None
     if scored:
-        score = _only_score(table, numeric, cells, label)
-    else:  # a score file may serve as the key. Its scores are many, unlike the values of a condition
-        score = next((column for column in numeric if 2 * len(set(cells[column])) > len(cells[0])), None)
+        like_labels = label is not None and all(set(cells[column]) <= _DIGITS.keys() for column in (label, *numeric))
+        if len(numeric) != 1 or like_labels:
+            raise InputError(
+                f"{table.place(0)}: cannot tell which column is the score. "
+                "Add a header that names the columns, with enroll, test and score among them"
+            )
+    # A score file may serve as the key. Its scores are many, unlike the values of a condition.
+    score = next((column for column in numeric if scored or 2 * len(set(cells[column])) > len(cells[0])), None)
     form = "1|0 enroll test" if label == 0 else "enroll test target|nontarget [condition]"
     last_needed = max(test, label or 0, side or 0, (scored and score) or 0)
     table.require_width(last_needed + 1, len(cells), "enroll test score, with a label in each row" if scored else form)
     others = [column for column in others if column != score]
     conditions = {f"condition{number if number > 1 else ''}": column for number, column in enumerate(others, 1)}
     return _TrialColumns(enroll, test, conditions, label, score, side)
-
-
-def _only_score(table: Table, numeric: list[int], cells: list[list[str]], label: int | None) -> int:
-    """The one column of numbers that is not the label."""
-    like_labels = label is not None and all(set(cells[column]) <= _DIGITS.keys() for column in (label, *numeric))
-    if len(numeric) != 1 or like_labels:
-        raise InputError(
-            f"{table.place(0)}: cannot tell which column is the score. "
-            "Add a header that names the columns, with enroll, test and score among them"
-        )
-    return numeric[0]
