@@ -5,6 +5,7 @@ Only changes of that difference count, so the channels' gains do not matter.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,8 @@ Parties = dict[int, np.ndarray | None]  # by channel: at which steps it holds on
 
 def to_mono(samples: Tensor, rate: int, channel: int | None, name: str) -> Tensor:
     """One channel of [channels, samples]."""
-    blocks = _blocks_of(samples, name)
-    return samples[choose_channel(lambda: find_parties(blocks, rate, name, True), len(samples), channel, name)]
+    parties = partial(find_parties, _blocks_of(samples, name), rate, name)
+    return samples[choose_channel(parties, len(samples), channel, name)]
 
 
 def to_parties(samples: Tensor, rate: int, name: str) -> list[Tensor]:
@@ -59,7 +60,7 @@ def require_finite(values: np.ndarray, name: str) -> None:
         raise UnusableAudio(f"{name}: holds NaN or infinite samples")
 
 
-def choose_channel(parties: Callable[[], Parties], channels: int, channel: int | None, name: str) -> int:
+def choose_channel(parties: Callable[..., Parties], channels: int, channel: int | None, name: str) -> int:
     """The channel that was asked for, or else that of the only party."""
     require_valid_channel(channel, name)
     if channels == 1:  # whatever channel was chosen: a corpus may mix calls with single sides
@@ -68,7 +69,7 @@ def choose_channel(parties: Callable[[], Parties], channels: int, channel: int |
         if channel >= channels:
             raise InputError(f"{name}: has channels 0 to {channels - 1}, so there is no channel {channel}")
         return int(channel)
-    first, *others = parties()
+    first, *others = parties(in_doubt=True)
     if others:
         raise ChannelsDiffer(
             f"{name}: its {channels} channels differ and may hold different speakers. Choose one, counted from 0: "

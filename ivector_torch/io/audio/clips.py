@@ -4,7 +4,6 @@ import io
 import math
 import os
 import re
-import stat
 import subprocess
 import tempfile
 import threading
@@ -47,12 +46,9 @@ def require_valid_channel(channel: int | None, name: str) -> None:
         raise InputError(f"{name}: channels are counted from 0, so there is no channel {channel!r}")
 
 
-def file_stamp(path: str | os.PathLike[str]) -> tuple[int, ...]:
+def file_stamp(path: str | os.PathLike[str] | int) -> tuple[int, ...]:
     """Changes when the file does, even if its size and modification time are put back."""
-    return _stamp(os.stat(path))
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    status = os.stat(path)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -69,28 +65,21 @@ def open_clip(clip: Clip) -> Iterator[Encoded]:
     if clip.is_command:
         yield SPOOL.get(("output", name, os.getcwd(), _inputs_of(name)), lambda: _run(name))
         return
-    try:
-        status = os.stat(clip.path)
-    except (OSError, ValueError):
-        status = None
-    if status is None or not stat.S_ISREG(status.st_mode):
-        raise InputError(f"{name}: no such audio file")
+    if not os.path.isfile(clip.path):
+        raise InputError(f"{name}: {'is a folder, and not an' if os.path.isdir(clip.path) else 'no such'} audio file")
     try:
         file = open(clip.path, "rb", buffering=0)  # noqa: SIM115
     except OSError as error:
         raise UnusableAudio(f"{name}: cannot be read: {error.strerror}") from None
     with file:
-        extent, stamp = Extent(file, threading.Lock(), 0, status.st_size), _stamp(status)
+        status, stamp = os.stat(file.fileno()), file_stamp(file.fileno())
+        extent = Extent(file, threading.Lock(), 0, status.st_size)
         if clip.offset:
-            extent = _wav_in_archive(extent, clip.offset, name)
+            head = extent.read(clip.offset, 12) if clip.offset > 0 else b""
+            if head[:4] != b"RIFF" or head[8:] != b"WAVE":
+                raise InputError(f"{name}: no WAV file starts at this byte of the archive")
+            extent = extent.part(clip.offset, clip.offset + 8 + int.from_bytes(head[4:8], "little"))
         yield Encoded(name, extent, stamp, (name, status.st_ino, stamp), is_whole_file=not clip.offset)
-
-
-def _wav_in_archive(archive: Extent, offset: int, name: str) -> Extent:
-    head = archive.read(offset, 12) if offset > 0 else b""
-    if head[:4] != b"RIFF" or head[8:] != b"WAVE":
-        raise InputError(f"{name}: no WAV file starts at this byte of the archive")
-    return archive.part(offset, offset + 8 + int.from_bytes(head[4:8], "little"))
 
 
 def _run(command: str) -> Encoded:

@@ -33,6 +33,7 @@ _LOGGED_CUT = re.compile(r"(RIFF|data|SSND|Data Size|riff|Riff size) *: (\d+) \(
 _METADATA_CHUNK = re.compile(rb"[A-Za-z_][\w ]{3}(...\x00|\x00...)", re.DOTALL)  # a name, and a size in either order
 _STREAMED_BYTES = 0x7F000000  # a header that was written to a pipe claims this many or more
 _MAX_TAG_BYTES = 4096  # after the last frame of a FLAC or Ogg
+_OGG_PAGE_BYTES = 2**16
 
 # Only formats that hold their own samples are opened, and no protocol is allowed, so nothing else is ever read.
 _FFMPEG_FORMATS = "mov,matroska,ogg,flac,mpegts,mpeg,flv,asf,avi,mp3,aac,loas,ac3,eac3,amr,wav,caf,wv,ape,voc,ircam"
@@ -41,6 +42,7 @@ _MIN_PAUSE = 0.2  # seconds; less may be the encoder's delay
 _MAX_PAUSE = 600  # seconds; more is a jump of the recorder's clock
 _STREAMED_SECONDS = 24 * 3600  # a compressed WAV that was written to a pipe declares more than this
 _FRAMING_BYTES = 512  # a container puts fewer than this between two packets
+_LEAD_IN_BYTES = 2**11  # an MP3's length header, or the rest of a frame where a stream was joined late, is shorter
 _INDEX_SHARE = 0.05  # of a container's bytes may follow its last packet
 
 
@@ -68,46 +70,58 @@ class PcmFile:
             if self.length - self._position > _MISSING_SECONDS * self.rate:
                 raise self._encoded.unusable("truncated or damaged: it gives less audio than it declares")
             samples[count:] = 0
-        if (
-            self.is_compressed
-            and stop == self.length
-            and self._encoded.extent.size - _byte(self._file) > _MAX_TAG_BYTES
-        ):
+        is_at_end = self.is_compressed and stop == self.length
+        if is_at_end and self._encoded.extent.size - _byte(self._file) > _MAX_TAG_BYTES:
             raise self._encoded.overlong()
         return samples
 
 
+class Measured(NamedTuple):
+    """What is known of a recording before FFmpeg decodes it."""
+
+    rate: int
+    channels: int
+    length: int  # samples, perhaps with the encoder's padding
+
+
 @contextmanager
-def open_pcm(encoded: Encoded) -> Iterator[PcmFile | None]:
-    """None for what is left to FFmpeg: the other formats, and files that give no length at which to stop."""
-    encoded.require_last_page()
-    is_wav = _PLAIN_WAV.match(encoded.head)
-    if not (is_wav or _LIBSNDFILE_FORMATS.match(encoded.head)):
-        yield None
-        return
+def open_sound(encoded: Encoded) -> Iterator[PcmFile | Measured]:
+    """What libsndfile cannot read whole is left to FFmpeg: other formats, and files with no length at which to stop."""
+    if encoded.head.startswith(b"OggS"):  # It declares no length, but it marks its last page, which lists its sizes.
+        page = encoded.extent.read(max(0, encoded.extent.size - _OGG_PAGE_BYTES), _OGG_PAGE_BYTES).split(b"OggS\0")[-1]
+        if len(page) < 22 or not page[0] & 4 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]]):
+            raise encoded.truncated()
     if encoded.head.startswith(b"NIST") and b"embedded-shorten" in encoded.head:
         raise encoded.unusable("SPHERE with shorten compression; convert it with sph2pipe")
-    source: int | ExtentReader
-    if encoded.is_whole_file and os.name == "posix":
-        encoded.extent.file.seek(0)
-        source = os.dup(encoded.extent.file.fileno())  # libsndfile closes its copy, also when it fails
-    else:
-        source = ExtentReader(encoded.extent)
-    with encoded.decoding(), soundfile.SoundFile(source) as file:
-        sound = PcmFile(file, encoded)
-        if sound.format == "OGG" and "libogg reports a hole" in file.extra_info:  # It took the next page for the first.
+    if _PLAIN_WAV.match(encoded.head) or _LIBSNDFILE_FORMATS.match(encoded.head):
+        source: int | ExtentReader = ExtentReader(encoded.extent)
+        if encoded.is_whole_file and os.name == "posix":
+            encoded.extent.file.seek(0)
+            source = os.dup(encoded.extent.file.fileno())  # libsndfile closes its copy, also when it fails
+        with encoded.decoding(), soundfile.SoundFile(source) as file:
+            if _knows_length(file, encoded):
+                yield PcmFile(file, encoded)
+                return
+    yield encoded.remembered("length", lambda: _measure(encoded))
+
+
+def _knows_length(file: soundfile.SoundFile, encoded: Encoded) -> bool:
+    """Whether libsndfile has the right length. What no decoder would read rightly is refused."""
+    if file.format == "OGG":
+        if "libogg reports a hole" in file.extra_info:  # It took the next page for the first.
             raise encoded.unusable("damaged: a page of its audio is missing")
-        if sound.is_compressed:
-            # A FLAC that was written to a pipe gives no count of samples, or passes on the huge one of a WAV.
-            most = max(_STREAMED_BYTES // 8, 20 * encoded.extent.size) if sound.format == "FLAC" else 2**62
-            yield sound if 0 < sound.length < most else None
-            return
-        _require_plain_samples(file, encoded)
-        if not encoded.is_piped and _is_cut(file, encoded):
-            raise encoded.truncated()
-        if (goes_on := _goes_on(file, encoded)) and not is_wav:
-            raise encoded.overlong()
-        yield None if goes_on else sound
+        return 0 < file.frames < 2**62
+    if file.format == "FLAC":  # Written to a pipe, it gives no count of samples, or passes on the huge one of a WAV.
+        return 0 < file.frames < max(_STREAMED_BYTES // 8, 20 * encoded.extent.size)
+    # Some writers put 24 bits into the low end of 4 bytes, which libsndfile reads as noise.
+    is_padded = file.subtype == "PCM_32" and re.search(r"Valid Bits +: 24", file.extra_info)
+    if (file.read(2**12, "int32") % 2**8).any() if is_padded else "Ambiguous information" in file.extra_info:
+        raise encoded.unusable("its samples are padded in a non-standard way; convert it to plain PCM")
+    if not encoded.is_piped and _is_cut(file, encoded):
+        raise encoded.truncated()
+    if (goes_on := _goes_on(file, encoded)) and not _PLAIN_WAV.match(encoded.head):
+        raise encoded.overlong()
+    return not goes_on
 
 
 def _is_cut(file: soundfile.SoundFile, encoded: Encoded) -> bool:
@@ -142,36 +156,16 @@ def _goes_on(file: soundfile.SoundFile, encoded: Encoded) -> bool:
     return goes_on
 
 
-def _require_plain_samples(file: soundfile.SoundFile, encoded: Encoded) -> None:
-    """Some writers put 24 bits into the low end of 4 bytes, which libsndfile reads as noise."""
-    is_misplaced = "Ambiguous information" in file.extra_info
-    if file.subtype == "PCM_32" and re.search(r"Valid Bits +: 24", file.extra_info):
-        is_misplaced = (file.read(2**12, "int32") % 2**8).any()
-    if is_misplaced:
-        raise encoded.unusable("its samples are padded in a non-standard way; convert it to plain PCM")
-
-
 def _byte(file: soundfile.SoundFile) -> int:
     """How far libsndfile has read."""
     return os.lseek(file.name, 0, os.SEEK_CUR) if isinstance(file.name, int) else file.name.tell()
 
 
-class Measured(NamedTuple):
-    """What is known of a recording before FFmpeg decodes it."""
-
-    rate: int
-    channels: int
-    length: int  # samples, perhaps with the encoder's padding
-
-
-def measure(encoded: Encoded) -> Measured:
+def _measure(encoded: Encoded) -> Measured:
     with encoded.decoding():
         first, start = next(packets := _packets(encoded))
-        track, rate, channels = (
-            first.stream,
-            first.stream.codec_context.sample_rate,
-            first.stream.codec_context.channels,
-        )
+        track, codec = first.stream, first.stream.codec_context
+        rate, channels = codec.sample_rate, codec.channels
         if track.container.format.name == "mp3":  # Its frames lie in a row, so the checks can wait for the decoding.
             ticks = sum(packet.duration or 0 for packet in chain([first], track.container.demux()))
             return Measured(rate, channels, round(rate * max(0, start + float(ticks * track.time_base))))
@@ -186,7 +180,9 @@ def decode(encoded: Encoded, rate: int) -> Iterator[np.ndarray]:
         queue, resampler = av.AudioFifo(), None  # Few long frames convert much faster than many short ones.
         for frame in chain(_frames(encoded), [None]):
             if frame is not None:
-                resampler = resampler or av.AudioResampler("s16" if "s16" in frame.format.name else "flt", rate=rate)
+                if resampler is None:  # Mono needs no interleaving, and a resampler with nothing to do costs nothing.
+                    planar = "p" * (frame.format.is_planar and len(frame.layout.channels) == 1)
+                    resampler = av.AudioResampler(("s16" if "s16" in frame.format.name else "flt") + planar, rate=rate)
                 frame.pts = None
                 queue.write(frame)  # It refuses a change of rate or channels.
             if resampler and queue.samples >= (_BLOCK_SAMPLES if frame else 1):
@@ -263,6 +259,8 @@ def _packets(encoded: Encoded) -> Iterator[tuple[Any, float]]:
             if not (size := packet.size):
                 continue
             if (position := packet.pos) is not None:
+                if not last_byte and kind in ("mp3", "aac"):
+                    _require_no_lost_start(encoded, position)
                 has_skipped, last_byte = has_skipped or position - last_byte > _FRAMING_BYTES, position + size
             if packet.stream_index != index:
                 end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * packet.time_base))
@@ -282,6 +280,15 @@ def _packets(encoded: Encoded) -> Iterator[tuple[Any, float]]:
         yield closing, clock
         if not is_open_ended:
             _require_whole(encoded, track, kind, origin + clock, max(end, origin + clock), last_byte)
+
+
+def _require_no_lost_start(encoded: Encoded, first_byte: int) -> None:
+    """MP3 and AAC are frames in a row, whose demuxers skip all before the first. Zeros after a tag only pad it."""
+    size = sum(byte << 7 * place for place, byte in enumerate(encoded.head[9:5:-1]))  # ID3 has seven bits a byte
+    tag_bytes = 10 + size if encoded.head.startswith(b"ID3") else 0
+    skipped = encoded.extent.part(tag_bytes, first_byte).read(0, first_byte)
+    if len(skipped.lstrip(b"\0") if tag_bytes else skipped) > _LEAD_IN_BYTES and not _is_tag(skipped):
+        raise encoded.unusable(f"damaged: {len(skipped):,} bytes at its start cannot be read as audio")
 
 
 def _require_whole(encoded: Encoded, track: Any, kind: str, audio_end: float, end: float, last_byte: int) -> None:

@@ -48,7 +48,7 @@ _OPENINGS = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_HEAD_BYTES, _TAIL_BYTES, _OGG_PAGE_BYTES = 2**10, 2**22, 2**16
+_HEAD_BYTES, _TAIL_BYTES = 2**10, 2**22
 
 MAX_BYTES = 16 * 2**30
 SHARED_BYTES = 2**28  # short recordings share a file up to this size, so that few files are open
@@ -137,8 +137,8 @@ class Encoded:
     def __post_init__(self) -> None:
         self.head = self.extent.read(0, _HEAD_BYTES)
 
-    def remembered(self, fact: Hashable, compute: Callable[["Encoded"], T]) -> T:
-        return compute(self) if self.key is None else SPOOL.get((self.key, fact), lambda: compute(self))
+    def remembered(self, fact: Hashable, compute: Callable[[], T]) -> T:
+        return compute() if self.key is None else SPOOL.get((self.key, fact), compute)
 
     def unusable(self, cause: str) -> UnusableAudio:
         return UnusableAudio(f"{self.name}: {cause}")
@@ -167,20 +167,6 @@ class Encoded:
         if _OPENINGS.search(self.extent.read(last_byte, _TAIL_BYTES)):
             raise self.overlong()
 
-    def require_last_page(self) -> None:
-        """Ogg declares no length, but it marks its last page. A page's header lists the sizes of its segments."""
-        if self.head.startswith(b"OggS"):
-            page = self.extent.read(max(0, self.extent.size - _OGG_PAGE_BYTES), _OGG_PAGE_BYTES).rpartition(b"OggS\0")[
-                2
-            ]
-            if len(page) < 22 or not page[0] & 4 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]]):
-                raise self.truncated()
-
-
-class _Result(NamedTuple):
-    value: Any  # or why the recording is unusable
-    size: int  # in bytes
-
 
 class Spool:
     """Does costly work on a recording once. The results that were used longest ago give way to new ones."""
@@ -192,7 +178,7 @@ class Spool:
 
     def clear(self) -> None:
         self._lock, self._size = threading.Lock(), 0
-        self._results: OrderedDict[Hashable, _Result] = OrderedDict()
+        self._results: OrderedDict[Hashable, Any] = OrderedDict()  # or why the recording is unusable
         self._key_locks: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._shared: Extent | None = None  # the end of the file that short recordings are added to
 
@@ -203,24 +189,22 @@ class Spool:
         with key_lock:
             if (result := self._results.get(key)) is None:
                 try:
-                    value: Any = compute()
+                    result = compute()
                 except UnusableAudio as problem:
-                    value = copy.copy(problem)  # without the traceback and its samples
-                size = value.extent.size if isinstance(value, Encoded | Decoded) else 0
-                result = _Result(value, max(size, _LEAST_BYTES))
+                    result = copy.copy(problem)  # without the traceback and its samples
             with self._lock:
-                self._size += result.size - self._results.pop(key, _Result(None, 0)).size
+                self._size += _size_of(result) if self._results.pop(key, None) is None else 0
                 self._results[key] = result
-        if isinstance(result.value, UnusableAudio):
-            raise copy.copy(result.value)
-        return result.value
+        if isinstance(result, UnusableAudio):
+            raise copy.copy(result)
+        return result
 
     def write(self, chunks: Iterable[bytes]) -> Extent:
         """For the bytes of a result."""
         with self._lock:
             allowed = min(MAX_BYTES, (self._size + shutil.disk_usage(tempfile.gettempdir()).free) // 2)
             while self._size > allowed and len(self._results) > 4:  # two recordings whose segments alternate stay
-                self._size -= self._results.popitem(last=False)[1].size
+                self._size -= _size_of(self._results.popitem(last=False)[1])
         if (alone := write_unshared(chunks, _READ_BYTES)).size > _MEMORY_BYTES:
             return alone
         with self._lock:
@@ -228,6 +212,10 @@ class Spool:
                 self._shared = _new_file(tempfile.TemporaryFile())  # noqa: SIM115
             self._shared = _appended(self._shared, alone.chunks())
             return self._shared
+
+
+def _size_of(result: object) -> int:
+    return max(result.extent.size if isinstance(result, Encoded | Decoded) else 0, _LEAST_BYTES)
 
 
 def write_unshared(chunks: Iterable[bytes], in_memory: int = _MEMORY_BYTES) -> Extent:

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from ivector_torch.core.errors import UnusableAudio
 from ivector_torch.io.audio import decoders
 from ivector_torch.io.audio.channels import BLOCK_SAMPLES, Parties, choose_channel, find_parties, mute, require_finite
 from ivector_torch.io.audio.clips import Clip, open_clip, open_data
-from ivector_torch.io.audio.decoders import Measured, PcmFile, open_pcm
+from ivector_torch.io.audio.decoders import Measured, PcmFile, open_sound
 from ivector_torch.io.audio.encoded import SPOOL, Decoded, Encoded, write_unshared
 
 MAX_HOURS = 6
@@ -30,21 +29,44 @@ class Header(NamedTuple):
     channels: int = 1
 
 
-class _Span(NamedTuple):
-    """A range of samples in a recording that is ready to be read."""
+class _Part(NamedTuple):
+    """A clip that is ready to be read: a range of the samples of `sound`."""
 
+    clip: Clip
+    encoded: Encoded
     sound: PcmFile | Decoded
     start: int
     stop: int
 
-    def blocks(self, size: int = BLOCK_SAMPLES) -> Iterator[np.ndarray]:
+    def blocks(self) -> Iterator[np.ndarray]:
         """[samples, channels] each"""
-        return (self.sound.read(start, min(start + size, self.stop)) for start in range(self.start, self.stop, size))
+        starts = range(self.start, self.stop, BLOCK_SAMPLES)
+        return (self.sound.read(start, min(start + BLOCK_SAMPLES, self.stop)) for start in starts)
+
+    def parties(self, in_doubt: bool = False) -> Parties:
+        return self.encoded.remembered(
+            ("parties", self.clip.start, self.clip.end, in_doubt),
+            lambda: find_parties(lambda: map(np.transpose, self.blocks()), self.sound.rate, self.clip.name, in_doubt),
+        )
+
+    def mono(self, size: int) -> Iterator[Tensor]:
+        """The clip's channel, in consecutive blocks of `size` samples."""
+        channel = choose_channel(self.parties, self.sound.channels, self.clip.channel, self.clip.name)
+        crosstalk = self.parties().get(channel) if self.clip.without_crosstalk and self.sound.channels > 1 else None
+        for start in range(self.start, self.stop, size):
+            stop = min(start + size, self.stop)
+            if self.sound.channels == 1:
+                samples = self.sound.read(start, stop)[:, 0]
+            else:  # The other channels are never held whole.
+                samples = np.empty(stop - start, self.sound.dtype)
+                for index, block in enumerate(self._replace(start=start, stop=stop).blocks()):
+                    samples[index * BLOCK_SAMPLES : (index + 1) * BLOCK_SAMPLES] = block[:, channel]
+            require_finite(samples, self.clip.name)
+            yield mute(torch.from_numpy(samples), crosstalk, start - self.start)
 
 
 def read_header(clip: Clip) -> Header:
-    with open_clip(clip) as encoded, open_pcm(encoded) as pcm:
-        sound = pcm or encoded.remembered("length", decoders.measure)
+    with open_clip(clip) as encoded, open_sound(encoded) as sound:
         start, stop = _bounds(sound, clip, encoded)
         return Header(sound.rate, (stop - start) / sound.rate, encoded.stamp, sound.channels)
 
@@ -60,83 +82,52 @@ def own_channels(clip: Clip) -> list[int]:
     """Those that hold someone's own speech, such as the sides of a call. There is always one."""
     if read_header(clip).channels == 1:
         return [0]
-    with open_clip(clip) as encoded, _open_span(encoded, clip, is_read_again=True) as span:
-        return list(_parties_of(span, clip, encoded))
+    with open_clip(clip) as encoded, _open_part(encoded, clip, is_read_again=True) as part:
+        return list(part.parties())
 
 
 def read_audio(clip: Clip) -> tuple[Tensor, int]:
     """Mono samples, as int16 or as float32 with full scale at 1, and their rate."""
-    with open_clip(clip) as encoded, _open_span(encoded, clip, is_read_again=clip.without_crosstalk) as span:
-        samples = _read_channel(span, _channel_of(span, clip, encoded), encoded.name)
-        return mute(samples, _crosstalk_of(span, clip, encoded)), span.sound.rate
-
-
-def read_encoded(data: bytes | IO[bytes], name: str = "audio") -> tuple[Tensor, int]:
-    """All channels [channels, samples] of the content of an audio file, in memory or in a file object."""
-    with open_data(data, name) as encoded, _open_span(encoded, Clip(name), is_read_again=False) as span:
-        return torch.from_numpy(span.sound.read(span.start, span.stop)).T, span.sound.rate
+    with open_clip(clip) as encoded, _open_part(encoded, clip, is_read_again=clip.without_crosstalk) as part:
+        return next(part.mono(part.stop - part.start)), part.sound.rate
 
 
 def read_blocks(clip: Clip, seconds: float) -> Iterator[Tensor]:
     """The samples of `read_audio` in consecutive blocks of round(seconds * rate). The last may be shorter."""
-    with open_clip(clip) as encoded, _open_span(encoded, clip, is_read_again=True) as span:
-        size = max(1, round(seconds * span.sound.rate))
-        channel, crosstalk = _channel_of(span, clip, encoded), _crosstalk_of(span, clip, encoded)
-        for start in range(span.start, span.stop, size):
-            samples = _read_channel(_Span(span.sound, start, min(start + size, span.stop)), channel, encoded.name)
-            yield mute(samples, crosstalk, start - span.start)
+    with open_clip(clip) as encoded, _open_part(encoded, clip, is_read_again=True) as part:
+        yield from part.mono(max(1, round(seconds * part.sound.rate)))
 
 
-def _read_channel(span: _Span, channel: int, name: str) -> Tensor:
-    if span.sound.channels == 1:
-        samples = span.sound.read(span.start, span.stop)[:, 0]
-    else:
-        samples = np.empty(span.stop - span.start, span.sound.dtype)
-        for index, block in enumerate(span.blocks()):
-            samples[index * BLOCK_SAMPLES : (index + 1) * BLOCK_SAMPLES] = block[:, channel]
-    require_finite(samples, name)
-    return torch.from_numpy(samples)
-
-
-def _channel_of(span: _Span, clip: Clip, encoded: Encoded) -> int:
-    parties = partial(_parties_of, span, clip, encoded, in_doubt=True)
-    return choose_channel(parties, span.sound.channels, clip.channel, encoded.name)
-
-
-def _crosstalk_of(span: _Span, clip: Clip, encoded: Encoded) -> np.ndarray | None:
-    is_asked = clip.without_crosstalk and span.sound.channels > 1
-    return _parties_of(span, clip, encoded).get(_channel_of(span, clip, encoded)) if is_asked else None
-
-
-def _parties_of(span: _Span, clip: Clip, encoded: Encoded, in_doubt: bool = False) -> Parties:
-    return encoded.remembered(
-        ("parties", clip.start, clip.end, in_doubt),
-        lambda _: find_parties(lambda: (block.T for block in span.blocks()), span.sound.rate, encoded.name, in_doubt),
-    )
+def read_encoded(data: bytes | IO[bytes], name: str = "audio") -> tuple[Tensor, int]:
+    """All channels [channels, samples] of the content of an audio file, in memory or in a file object."""
+    with open_data(data, name) as encoded, _open_part(encoded, Clip(name), is_read_again=False) as part:
+        return torch.from_numpy(part.sound.read(part.start, part.stop)).T, part.sound.rate
 
 
 @contextmanager
-def _open_span(encoded: Encoded, clip: Clip, is_read_again: bool) -> Iterator[_Span]:
-    with open_pcm(encoded) as pcm:
-        sound = pcm or encoded.remembered("length", decoders.measure)
+def _open_part(encoded: Encoded, clip: Clip, is_read_again: bool) -> Iterator[_Part]:
+    with open_sound(encoded) as sound:
         start, stop = _bounds(sound, clip, encoded)  # refuses before anything is decoded
         is_kept = is_read_again or clip.start > 0 or clip.end is not None or sound.length > _SHORT_SECONDS * sound.rate
-        if isinstance(sound, Measured):
-            yield _span_of(_decode(encoded, decoders.decode(encoded, sound.rate), sound.rate, is_kept), clip, encoded)
-        elif sound.format == "OGG":  # Seeking in it is slow, and gives other samples than reading through.
-            yield _span_of(_decode(encoded, _Span(sound, 0, sound.length).blocks(), sound.rate, is_kept), clip, encoded)
-        elif sound.format == "FLAC" and is_read_again:
-            decoded = _decode(encoded, _span_of(sound, clip, encoded).blocks(), sound.rate, True, part=(start, stop))
-            yield _Span(decoded, 0, decoded.length)
+
+        def decoded(blocks: Iterator[np.ndarray], which: Hashable = "samples") -> Decoded:
+            """`blocks` is not started if they were kept before."""
+            if is_kept and encoded.key is not None:
+                return encoded.remembered(which, lambda: Decoded(blocks, sound.rate, SPOOL.write))
+            return Decoded(blocks, sound.rate, write_unshared)
+
+        if isinstance(sound, Measured):  # Only decoding gives its exact length.
+            whole = decoded(decoders.decode(encoded, sound.rate))
+            part = _Part(clip, encoded, whole, *_bounds(whole, clip, encoded))
         else:
-            yield _span_of(sound, clip, encoded)
-
-
-def _span_of(sound: PcmFile | Decoded, clip: Clip, encoded: Encoded) -> _Span:
-    start, stop = _bounds(sound, clip, encoded)
-    if start >= stop:
-        raise encoded.unusable("holds no samples")
-    return _Span(sound, start, stop)
+            part = _Part(clip, encoded, sound, start, stop)
+            if sound.format == "OGG":  # Seeking in it is slow, and gives other samples than reading through.
+                part = part._replace(sound=decoded(part._replace(start=0, stop=sound.length).blocks()))
+            elif sound.format == "FLAC" and is_read_again:
+                part = _Part(clip, encoded, decoded(part.blocks(), (start, stop)), 0, stop - start)
+        if part.start >= part.stop:
+            raise encoded.unusable("holds no samples")
+        yield part
 
 
 def _bounds(sound: PcmFile | Decoded | Measured, clip: Clip, encoded: Encoded) -> tuple[int, int]:
@@ -151,10 +142,3 @@ def _bounds(sound: PcmFile | Decoded | Measured, clip: Clip, encoded: Encoded) -
     if stop - start > (MAX_HOURS * 3600 + _PADDING_SECONDS) * rate:
         raise encoded.unusable(f"longer than the limit of {MAX_HOURS} hours; cut it with segments")
     return start, stop
-
-
-def _decode(encoded: Encoded, blocks: Iterator[np.ndarray], rate: int, is_kept: bool, part: Hashable = None) -> Decoded:
-    """`blocks` is not started if the recording was decoded and kept before."""
-    if is_kept and encoded.key is not None:
-        return SPOOL.get((encoded.key, part), lambda: Decoded(blocks, rate, SPOOL.write))
-    return Decoded(blocks, rate, write_unshared)

@@ -311,6 +311,22 @@ def test_damage_in_the_middle_is_not_passed_over(kind, filling, saved):
         read_audio(Clip(saved(data[:start] + size * filling + data[start + size :])))
 
 
+@pytest.mark.parametrize("kind", ["mp3", "lame", "streamed mp3", "aac"])
+def test_an_overwritten_start_is_not_taken_for_a_stream_that_was_joined_late(kind):
+    data = FILES[kind]()
+    size, whole = len(data) // 3, len(read_encoded(data)[0])
+    for start in (bytes(size), b"\x55" * size, b"ID3\4\0\0\0\0\0\x14" + bytes(20) + b"\x55" * size):
+        with pytest.raises(UnusableAudio, match="damaged"):
+            read_encoded(start + data[size:])
+    assert whole / 2 < len(read_encoded(data[size:])[0]) < whole
+
+
+def test_a_large_or_padded_tag_before_an_mp3_is_no_damage():
+    data, tag = encode("mp3", "libmp3lame", streamed=True, id3v2_version="0"), b"ID3\4\0\0\0\1\0\0" + bytes(2**14)
+    for start in (tag, 2 * tag, tag + bytes(5000)):
+        assert torch.equal(read_encoded(start + data)[0], read_encoded(data)[0])
+
+
 def test_damage_at_the_start_is_not_taken_for_a_pause():
     data = FILES["m4a"]()
     with pytest.raises(UnusableAudio, match="damaged"):
