@@ -48,7 +48,8 @@ def choose_device(name: torch.device | str | int) -> torch.device:
     current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK") or current)
     if index >= torch.cuda.device_count():
-        raise InputError(f"device={name}: needs CUDA device {index}, but this torch sees {torch.cuda.device_count()}")
+        found = f"only {count}, and this needs number {index}" if (count := torch.cuda.device_count()) else "no GPU"
+        raise InputError(f"device={name}: torch finds {found} here")
     if _has_kernels_for(index):
         return torch.device("cuda", index)
     cause = f"torch {torch.__version__} has no kernels for this GPU, {torch.cuda.get_device_name(index)}"

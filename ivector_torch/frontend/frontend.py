@@ -2,18 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.frames import Frames, map_groups, similar_lengths
+from ivector_torch.core.frames import Frames, similar_lengths
 from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import block_size, send, shrinking
 from ivector_torch.core.model import Model, placement, setting
+from ivector_torch.core.parallel import map_blocks
 from ivector_torch.frontend import detector, padded
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, EnergyDetector, SpeechDetector, on_host
 from ivector_torch.frontend.mfcc import Analysis, FrontendOptions, band_powers, design_analysis, to_cepstra
@@ -99,19 +101,20 @@ def _in_groups(
         empty, no_lengths = frontends[0].placement, torch.zeros(0, dtype=torch.long)
         return [Frames(empty.new_empty(0, frontend.dimension), no_lengths, empty) for frontend in frontends]
 
-    def rows_of(group: list[int]) -> Iterable[tuple[PaddedFrames, ...]]:
-        """For each position, its row of each front end's batch."""
-        return zip(*(map(PaddedFrames, *batch) for batch in of_group(group)), strict=True)
+    groups = similar_lengths(sizes, block_size(item_bytes, device))
+    by_frontend = list(zip(*map_blocks(of_group, groups, device), strict=True))
+    places = torch.tensor(list(chain(*groups))).argsort()  # of each position, among the rows of all groups
 
-    def packed(rows: Sequence[PaddedFrames], lengths: list[int]) -> Frames:
-        real = [(row.values[:length], row.times[:length]) for row, length in zip(rows, lengths, strict=True)]
-        values, times = map(torch.cat, zip(*real, strict=True))
-        return Frames(values, torch.tensor(lengths), times)
+    def packed(batches: Sequence[PaddedFrames], lengths: Tensor) -> Frames:
+        widths = torch.tensor([batch.values.shape[1] for batch in batches for _ in range(len(batch.values))])
+        shifts = (widths.cumsum(0) - widths)[places] - (lengths.cumsum(0) - lengths)
+        rows = send(shifts.repeat_interleave(lengths).add_(torch.arange(int(lengths.sum()))), device)
+        values = torch.cat([batch.values.flatten(0, 1) for batch in batches]).index_select(0, rows)
+        return Frames(values, lengths, torch.cat([batch.times.flatten() for batch in batches]).index_select(0, rows))
 
-    by_position = map_groups(rows_of, similar_lengths(sizes, block_size(item_bytes, device)), device)
     # This is the only wait for the device.
-    lengths = torch.stack([row.lengths for rows in by_position for row in rows]).view(len(sizes), -1).T.tolist()
-    return list(map(packed, zip(*by_position, strict=True), lengths))
+    lengths = torch.cat([batch.lengths for batch in chain(*by_frontend)]).cpu().view(len(frontends), -1)
+    return list(map(packed, by_frontend, lengths[:, places]))
 
 
 def speech_at(times: Tensor, speech: Sequence[Tensor]) -> Tensor:
@@ -199,9 +202,10 @@ def _cepstral_frames(
     levels = power.gather(1, order).log() * (10 / math.log(10))
     times = (order * hop + frame / 2) / frontends[0].sample_rate
     spoken = None if speech is None else real_frames(lengths, power.shape[1]) & speech_at(times, speech)
+    of_each = padded.take_frames(all_bands, order).split([frontend.options.mel_bands for frontend in frontends], 2)
     return [
-        frontend._features(PaddedFrames(padded.take_frames(bands, order), lengths, times), levels, spoken)
-        for frontend, bands in zip(frontends, all_bands, strict=True)
+        frontend._features(PaddedFrames(bands, lengths, times), levels, spoken)
+        for frontend, bands in zip(frontends, of_each, strict=True)
     ]
 
 

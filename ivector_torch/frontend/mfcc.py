@@ -14,12 +14,11 @@ from ivector_torch.core.options import Count, Fraction, NonNegative, Positive, o
 from ivector_torch.core.spans import round_up
 from ivector_torch.frontend.filters import dct_matrix, filter_bank, frame_spectra
 from ivector_torch.frontend.padded import Normalization, stacked
-from ivector_torch.kernels.products import matmul, reused_size
-from ivector_torch.kernels.signals import powers
+from ivector_torch.kernels.products import matmul
+from ivector_torch.kernels.signals import logarithms, powers
 
 _MEL_FLOOR = 1e-7  # for a waveform with peak 1: about the quantisation noise of 16-bit audio
 _FRAME_STEP = 128
-_GROUP_BANDS = 16  # one SIMD vector. The filter bank is mostly zeros, which groups of bands skip
 
 
 @option_set
@@ -59,7 +58,7 @@ class Analysis(NamedTuple):
     hop: int
     preemphasis: float
     window: Tensor  # [FFT size], zero after the frame
-    filters: list[tuple[slice, Tensor]]  # the bins that each group of bands covers, and its [bins, bands] weights
+    filters: Tensor  # [bins, bands], up to the highest bin that a band covers
     dct: Tensor  # [bands, cepstra]
 
 
@@ -71,25 +70,20 @@ def design_analysis(options: FrontendOptions, rate: int, like: Tensor) -> Analys
     )
     window = pad(torch.hamming_window(frame, periodic=False, dtype=torch.float64), (0, size - frame))
     dct = dct_matrix(options.mel_bands, options.cepstra)
-    return Analysis(frame, hop, options.preemphasis, window.to(like), _filter_groups(mel, like), dct.to(like))
+    used = mel[: int(mel.any(1).nonzero()[-1]) + 1].contiguous()
+    return Analysis(frame, hop, options.preemphasis, window.to(like), used.to(like), dct.to(like))
 
 
-def _filter_groups(mel: Tensor, like: Tensor) -> list[tuple[slice, Tensor]]:
-    groups = []
-    for filters in mel.split(_GROUP_BANDS, 1):
-        first, last = filters.any(1).nonzero()[[0, -1], 0].tolist()
-        groups.append((slice(first, last + 1), filters[first : last + 1].to(like).contiguous()))
-    return groups
-
-
-def band_powers(waveforms: Sequence[Tensor], analyses: Sequence[Analysis]) -> tuple[list[Tensor], Tensor, Tensor]:
-    """For each analysis the power per band [B, over T, bands]; the power in all [B, T]; and the real frames [B].
+def band_powers(waveforms: Sequence[Tensor], analyses: Sequence[Analysis]) -> tuple[Tensor, Tensor, Tensor]:
+    """The power in the bands of all analyses [B, over T, bands], the whole power [B, T], and the real frames [B].
 
     Each waveform is scaled to a peak of 1. The analyses differ only in their filters, so one transform serves them
     all. The batch is read as one signal, in blocks of the same few shapes whatever the lengths.
     """
     frame, hop, preemphasis, window, *_ = analyses[0]
     lengths, size = [max(0, (len(waveform) - frame) // hop + 1) for waveform in waveforms], len(window)
+    bins = max(len(analysis.filters) for analysis in analyses)
+    filters = torch.cat([pad(analysis.filters, (0, 0, 0, bins - len(analysis.filters))) for analysis in analyses], 1)
     # Each row starts with a zero and goes on to the end of its last FFT: the window does the zero-padding.
     frames, overhang = max(1, *lengths), math.ceil(size / hop)
     rows, used = stacked(waveforms, window, 1, (frames + overhang) * hop), len(waveforms) * (frames + overhang)
@@ -104,21 +98,16 @@ def band_powers(waveforms: Sequence[Tensor], analyses: Sequence[Analysis]) -> tu
         raw = scaled.detach()[1:].unfold(0, frame, hop)[:count]
         power = torch.linalg.vector_norm(raw - raw.mean(1, keepdim=True), dim=1).square() / frame
         emphasised = torch.sub(scaled[1:], scaled[:-1], alpha=preemphasis)
-        blocks.append([*_filter(emphasised.unfold(0, size, hop)[:count], analyses), power])
-    *bands, power = (torch.cat(column)[:used].unflatten(0, (len(rows), -1)) for column in zip(*blocks, strict=True))
+        blocks.append([_filtered(emphasised.unfold(0, size, hop)[:count] * window, filters), power])
+    bands, power = (torch.cat(column)[:used].unflatten(0, (len(rows), -1)) for column in zip(*blocks, strict=True))
     return bands, power[:, :frames], send(torch.tensor(lengths), window.device)
 
 
-def _filter(frames: Tensor, analyses: Sequence[Analysis]) -> list[Tensor]:
+def _filtered(windowed: Tensor, filters: Tensor) -> Tensor:
     """One block's band powers. Its large temporaries end here, so the next block reuses memory that is in cache."""
-    highest = max(analysis.filters[-1][0].stop for analysis in analyses)
-    power = powers(frame_spectra(frames * analyses[0].window)[:, :highest])
-    groups = ([matmul(power[:, used], filters) for used, filters in analysis.filters] for analysis in analyses)
-    return [torch.cat(bands, 1).add_(_MEL_FLOOR) for bands in groups]
+    return matmul(powers(frame_spectra(windowed)[:, : len(filters)]), filters).add_(_MEL_FLOOR)
 
 
 def to_cepstra(bands: Tensor, analysis: Analysis) -> Tensor:
     """[B, T, bands] to [B, T, cepstra]."""
-    rows = bands.flatten(0, 1)
-    logs = pad(rows, (0, 0, 0, reused_size(len(rows)) - len(rows)), value=1).log_()
-    return matmul(logs, analysis.dct)[: len(rows)].unflatten(0, bands.shape[:2])
+    return matmul(logarithms(bands).flatten(0, 1), analysis.dct).unflatten(0, bands.shape[:2])

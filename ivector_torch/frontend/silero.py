@@ -160,8 +160,8 @@ class SileroDetector(SpeechDetector):
     def decide(self, scores: Tensor) -> Tensor:
         """On a few hundred values NumPy is ten times as fast as torch."""
         values = scores.numpy()
-        sums = {size: np.convolve(values, np.ones(size)) for size in _LEAST_EVIDENCE if len(values)}
-        if not any(sums[size].max() >= size * _LEAST_EVIDENCE[size] for size in sums):
+        sums = ((np.convolve(values, np.ones(size)), size * mean) for size, mean in _LEAST_EVIDENCE.items())
+        if not (len(values) and any(running.max() >= least for running, least in sums)):
             return torch.zeros(len(scores), dtype=torch.bool)
         possible = values > _RUN_PROBABILITY
         runs = np.cumsum(~possible)

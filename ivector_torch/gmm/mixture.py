@@ -259,10 +259,10 @@ class DiagonalGMM(Aligner):
         filler = utterances[0].new_zeros(reused_size(max(1, *lengths.tolist())), utterances[0].shape[1])
         # One `cat`, since `pad_sequence` would copy the utterances one by one.
         padded = torch.cat([part for frames in utterances for part in (frames, filler[len(frames) :])])
-        expanded = self.expand(padded.unflatten(0, (len(utterances), -1)))
+        expanded, rounding = self.expand(padded), self.rounding
         is_real = send(torch.arange(len(filler)) < lengths[:, None], expanded.device)
-        values, rounding = expanded if second_order else expanded[..., :first], self.rounding
-        sums = self.densities(expanded, rounding).weigh(values, is_real, rounding)
+        values = (expanded if second_order else expanded[:, :first]).unflatten(0, is_real.shape)
+        sums = self.densities(expanded, rounding).of_each(len(utterances)).weigh(values, is_real, rounding)
         return sums[..., :first], sums.detach()[..., first:].sum(0)
 
     @kernel

@@ -34,6 +34,10 @@ class Densities(NamedTuple):
         relative = log2_joint.sub_(best).clamp_min_(_NEGLIGIBLE).exp2_()
         return Densities(relative, relative.sum(-2), best.squeeze(-2))
 
+    def of_each(self, count: int) -> "Densities":
+        """[C, N] as `count` equal runs of frames, [count, C, N / count]."""
+        return Densities(*(part.unflatten(-1, (count, -1)).movedim(-2, 0) for part in self))
+
     def log_likelihood(self) -> Tensor:
         return self.total.log() + LN2 * self.log2_largest
 

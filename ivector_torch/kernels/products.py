@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,11 @@ from ivector_torch.core.precision import Rounding, cpu_has_bfloat16, tensor_core
 from ivector_torch.core.spans import round_up, spans
 from ivector_torch.kernels import is_tuned_for
 
-# torch.mm calls MKL, which is slow on AMD processors. With AVX-512 oneDNN is twice as fast there, and with AVX2
-# NumPy's OpenBLAS is a third faster.
-_PREFER_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_LEAST_PRODUCTS = 3_000_000  # below this, the overhead of calling either outweighs the gain
+# torch.mm calls MKL, which is slow on AMD processors. With AVX-512 NumPy's OpenBLAS and oneDNN are twice as fast there,
+# and with AVX2 OpenBLAS is a third faster.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_AVX2, _AVX512 = ("Haswell", "Zen"), ("SkylakeX", "Cooperlake", "SapphireRapids")  # OpenBLAS's kernels
+_LEAST_PRODUCTS, _LEAST_FOR_ONEDNN = 300_000, 3_000_000  # below these, the overhead of the call outweighs the gain
 _MAX_PRODUCTS = 100**3  # up to here OpenBLAS copies no operand, and stays on the calling thread
 
 Operand = Any  # a tensor or an array. Use only what they share: slices, `swapaxes`, `shape` and arithmetic
@@ -41,12 +43,18 @@ def matmul(left: Tensor, right: Tensor, rounding: Rounding = "float32") -> Tenso
         or right.numel() * left.shape[-2] < _LEAST_PRODUCTS
     ):
         return left @ right
-    if _PREFER_ONEDNN and left.dtype == torch.float32 and torch.backends.mkldnn.enabled:
-        return _onednn_product(left, right)
-    if _prefers_openblas() and _is_blas_operand(left) and _is_blas_operand(right):
+    is_large = math.prod(right.shape[-2:]) * left.shape[-2] >= _LEAST_FOR_ONEDNN
+    suits_onednn = _HAS_ONEDNN and is_large and left.dtype == torch.float32 and torch.backends.mkldnn.enabled
+    if _numpy_has_small_kernels():
+        suits_openblas = _prefers_openblas() or (right.dim() == 3 and not is_large)
+    else:
+        suits_openblas = _prefers_openblas() and not suits_onednn
+    if suits_openblas and _is_blas_operand(left) and _is_blas_operand(right):
+        result = left.new_empty(*right.shape[:-2], left.shape[-2], right.shape[-1])
         with np.errstate(all="ignore"):
-            return torch.from_numpy(np.matmul(left.detach().numpy(), right.detach().numpy()))
-    return left @ right
+            _array_products(left.detach().numpy(), right.detach().numpy(), result.numpy())
+        return result
+    return _onednn_product(left, right) if suits_onednn else left @ right
 
 
 def as_factor(values: Tensor, rounding: Rounding) -> Tensor:
@@ -86,8 +94,6 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, rounding: Rounding =
 
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
     if right.dim() == 3:
-        if right[0].numel() * left.shape[-2] < _LEAST_PRODUCTS:
-            return left @ right
         products = [matmul(left[index] if left.dim() == 3 else left, other) for index, other in enumerate(right)]
         return products[0][None] if len(products) == 1 else torch.stack(products)
     if not (right.is_contiguous() or right.T.is_contiguous()):
@@ -105,8 +111,7 @@ def _numpy_blas() -> dict[str, Any]:
 def _prefers_openblas() -> bool:
     """Only where this thread is to use one core and OpenBLAS does so too, since its count is the whole process's."""
     library = _numpy_blas()
-    is_avx2 = library.get("architecture") in ("Haswell", "Zen")
-    return is_avx2 and library["num_threads"] == 1 and torch.get_num_threads() == 1
+    return library.get("architecture") in _AVX2 + _AVX512 and library["num_threads"] == 1 == torch.get_num_threads()
 
 
 def _is_blas_operand(tensor: Tensor) -> bool:
@@ -125,7 +130,7 @@ def reused_size(count: int) -> int:
 
 
 def _numpy_has_small_kernels() -> bool:
-    return _numpy_blas().get("architecture") in ("SkylakeX", "Cooperlake", "SapphireRapids")
+    return _numpy_blas().get("architecture") in _AVX512
 
 
 def operand(tensor: Tensor) -> Operand:
@@ -153,13 +158,13 @@ def products(left: Operand, right: Operand, out: Operand) -> None:
 
 
 def _array_products(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
-    (_, height, width), room = out.shape, _MAX_PRODUCTS // max(1, left.shape[2])
+    (height, width), room = out.shape[-2:], _MAX_PRODUCTS // max(1, left.shape[-1])
     if height * width <= room or _prefers_openblas():
         np.matmul(left, right, out=out)
         return
     across = min(width, max(64, room // height // 64 * 64))  # the kernel is four vectors wide
     for rows, start in itertools.product(spans(height, max(1, room // across)), range(0, width, across)):
-        np.matmul(left[:, rows], right[..., start : start + across], out=out[:, rows, start : start + across])
+        np.matmul(left[..., rows, :], right[..., start : start + across], out=out[..., rows, start : start + across])
 
 
 def _gaussian_blocks(matrix: Tensor) -> list[slice]:

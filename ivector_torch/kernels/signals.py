@@ -26,6 +26,13 @@ def magnitudes(spectra: Tensor) -> Tensor:
     return spectra.abs()
 
 
+def logarithms(values: Tensor) -> Tensor:
+    """On AMD processors NumPy takes a third of the time of torch, which calls MKL."""
+    if is_tuned_for(values) and type(values) is Tensor:
+        return torch.from_numpy(np.log(values.numpy()))
+    return values.log()
+
+
 def powers(spectra: Tensor) -> Tensor:
     if is_tuned_for(spectra):
         return magnitudes(spectra).square_()

@@ -20,7 +20,7 @@ from ivector_torch.core.memory import GB
 from ivector_torch.core.model import identity_of
 from ivector_torch.io.atomic import appearing
 
-CACHE_VERSION = 5  # raise it whenever the same inputs and options would give other values
+CACHE_VERSION = 6  # raise it whenever the same inputs and options would give other values
 _MISSING_OR_DAMAGED = FileNotFoundError, KeyError, TypeError, ValueError, safetensors.SafetensorError
 _WRITERS = 4
 _UNWRITTEN_BYTES = 2**30  # of host memory, at which the computation waits for the disk

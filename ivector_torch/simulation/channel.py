@@ -82,7 +82,7 @@ class Passage(NamedTuple):
     def transform_size(self, rate: int) -> int:
         """The room's tail has faded by 40 dB where a transform of this size wraps it round to the start."""
         tail = 2 / 3 * self.channel.decay * (self.channel.reverb > OFF)
-        return coarse_size(len(self.samples) + int(rate * (0.1 + tail)))
+        return coarse_size(max(4 * (_CURVE_POINTS - 1), len(self.samples) + int(rate * (0.1 + tail))))
 
 
 def band_position(bins: int) -> Tensor:
@@ -117,8 +117,7 @@ class _Batch:
         spectra = long_transform(sounds)
         self._where(lambda channel: channel.reverb > OFF, _Batch._reverberated, spectra)
         self._where(lambda channel: channel.clipped > 0, _Batch._clipped, spectra)
-        response = self._curves([channel.response for channel in self.channels]) * self._line()
-        spectra *= _stretched(response, spectra.shape[1])
+        _shape(spectra, self._curves([channel.response for channel in self.channels]) * self._line())
         noise = self._noise(spectra)
         self._where(lambda channel: channel.noise > OFF and channel.hum_hz > 0, _Batch._humming, noise)
         self._where(lambda channel: channel.noise > OFF and channel.noise_swing > 0, _Batch._swinging, noise)
@@ -216,7 +215,7 @@ class _Batch:
         hertz = torch.linspace(0, self.rate / 2, cells.shape[2], device=sounds.device)
         is_weak = (cells * errors.exp2_() < limits) | (hertz > cutoff_hz)
         is_weak |= by_frame < by_frequency.mean(2, keepdim=True) * 10 ** (gate / 10)
-        gains = torch.where(is_weak, 10 ** (depth / 20), 1).repeat_interleave(_CELL_BINS, 2)[..., : hop + 1]
+        gains = torch.where(is_weak, _gain(depth), 1).repeat_interleave(_CELL_BINS, 2)[..., : hop + 1]
         rising, falling = torch.fft.irfft(spectra.mul_(gains)).mul_(window).split(hop, 2)
         return (falling[:, :-1] + rising[:, 1:]).flatten(1)[:, : self.size]
 
@@ -229,7 +228,7 @@ class _Batch:
         gains = (shape + 10 ** (_QUANTISATION_DB / 10)).sqrt() * self._line() * level
         white = self._white("noise", 2 * bins).unflatten(1, (-1, 2))
         white[:, :: bins - 1, 1] = 0  # A real signal's first and last bins are real, and cuFFT relies on that.
-        return torch.view_as_complex(white).mul_(_stretched(gains, bins))
+        return _shape(torch.view_as_complex(white), gains)
 
     def _humming(self, noise: Tensor) -> Tensor:
         hertz = torch.linspace(0, self.rate / 2, noise.shape[1], device=noise.device)
@@ -240,20 +239,21 @@ class _Batch:
     def _swinging(self, noise: Tensor) -> Tensor:
         """The noise with a level that rises and falls at random, and the same mean power."""
         swings = self._column([channel.noise_swing for channel in self.channels])
-        gains = 10 ** (swings / 20 * self._white("swings", 2 + self.size * _SWINGS_PER_SECOND // self.rate))
-        return long_transform(long_inverse(noise).mul_(_with_unit_power(_stretched(gains, self.size))))
+        gains = _gain(swings * self._white("swings", 2 + self.size * _SWINGS_PER_SECOND // self.rate))
+        gains = interpolate(gains[None], self.size, mode="linear", align_corners=True)[0]
+        return long_transform(long_inverse(noise).mul_(_with_unit_power(gains)))
 
     def _curves(self, decibels: list[Tensor]) -> Tensor:
         """Gains [B, points] at evenly spaced frequencies, from levels [BANDS]."""
         levels, position = (send(table, self.talkers.device) for table in (torch.stack(decibels), _CURVE_POSITIONS))
         low = position.long().clamp_max(BANDS - 2)
-        return 10 ** (torch.lerp(levels[:, low], levels[:, low + 1], position - low) / 20)
+        return _gain(torch.lerp(levels.index_select(1, low), levels.index_select(1, low + 1), position - low))
 
     def _line(self) -> Tensor:
         """The gains [B, points] of the telephone lines among the channels, and ones for the others."""
         (low, high), hertz = _TELEPHONE_HZ, torch.linspace(0, self.rate / 2, _CURVE_POINTS, device=self.talkers.device)
         decibels = _STOP_BAND_DB * ((hertz - low) / (high - low)).clamp(0, 1) ** 2
-        return 10 ** (decibels / 20 * self._column([float(channel.telephone) for channel in self.channels]))
+        return _gain(decibels * self._column([float(channel.telephone) for channel in self.channels]))
 
     def _white(self, purpose: str, length: int, seeds: Sequence[int] | None = None) -> Tensor:
         """Gaussian noise [B, length]. Each row is a stretch of one long table, which is faster than drawing it."""
@@ -285,9 +285,20 @@ def _noise_table(device: torch.device) -> Tensor:
     return seeded_normal(0, torch.empty(0, dtype=torch.float32, device=device), 2 * _NOISE_STARTS)
 
 
-def _stretched(curves: Tensor, size: int) -> Tensor:
-    """[B, points] to [B, size], straight between the points."""
-    return interpolate(curves[None], size, mode="linear", align_corners=True)[0]
+def _gain(decibels: Tensor) -> Tensor:
+    return (decibels * (math.log2(10) / 20)).exp2_()
+
+
+def _shape(spectra: Tensor, gains: Tensor) -> Tensor:
+    """Multiply spectra [B, bins] in place by gains [B, points], which are straight between the points.
+
+    A stretch between two points has a whole number of bins, and their real and imaginary parts lie side by side.
+    """
+    parts = torch.view_as_real(spectra)[:, :-1].view(len(gains), _CURVE_POINTS - 1, -1)
+    progress = torch.arange(parts.shape[2], device=gains.device) // 2 / (parts.shape[2] / 2)
+    parts *= torch.addcmul(gains[:, :-1, None], gains.diff()[..., None], progress)
+    spectra[:, -1] *= gains[:, -1]
+    return spectra
 
 
 def _with_unit_power(gains: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ def test_products_of_any_layout(library, monkeypatch):
     if library == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(products, "_prefers_openblas", lambda: library == "openblas")
-    monkeypatch.setattr(products, "_PREFER_ONEDNN", library == "onednn")
+    monkeypatch.setattr(products, "_HAS_ONEDNN", library == "onednn")
     monkeypatch.setattr(products, "_LEAST_PRODUCTS", 1)
+    monkeypatch.setattr(products, "_LEAST_FOR_ONEDNN", 1)
     wide = torch.randn(3, 40, 60)
     lefts = (
         wide[0, :20, :30],
@@ -36,5 +37,6 @@ def test_spectra(is_tuned):
     with torch.set_grad_enabled(not is_tuned):
         found = spectra.long_transform(signals, 128)
         close(spectra.magnitudes(found[:, 3:20]), np.abs(expected[:, 3:20]))
+        close(spectra.logarithms(signals.abs()[:, ::2]), np.log(np.abs(array(signals))[:, ::2]))
         close(spectra.powers(found), np.abs(expected) ** 2)
         close(spectra.long_inverse(found)[:, :96], array(signals))
