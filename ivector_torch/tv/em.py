@@ -253,11 +253,12 @@ def _power_step(start: Subspace, directions: Tensor, statistics: Batches) -> tup
     basis = as_factor(_orthonormal(directions.contiguous() * scale).mul_(scale), rounding := start.rounding)
     image, energy = like.new_zeros(start.rank, *start.variances.shape), like.new_zeros(start.rank, start.rank)
     shares = like.new_zeros(len(like))  # Σ_u N_uc² / (N_uc + r)
-    first = basis.new_empty(0)  # one buffer for all batches
+    buffer = basis.new_empty(0)  # for all batches
     for batch in merged(statistics, start.batch_size):
         counts = batch.counts.to(like)
         weights = (counts + _RELEVANCE).rsqrt().to(basis)[..., None]
-        first = first.resize_(batch.first.shape).copy_(weights).mul_(batch.first.to(basis))  # faster than broadcasting
+        buffer = buffer if len(buffer) >= len(batch) else basis.new_empty(batch.first.shape)
+        first = buffer[: len(batch)].copy_(weights).mul_(batch.first.to(basis))  # faster than broadcasting
         latent = project(first, None, basis, rounding)
         add_outer(image, first, latent, rounding)
         energy += latent.T @ latent
