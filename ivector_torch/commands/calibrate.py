@@ -1,9 +1,7 @@
-"""Make a model's scores log-likelihood ratios in your domain, from a few labelled trials. It writes DIR/model.
+"""Make a model's scores log-likelihood ratios for your audio, from a few labelled speakers.
 
-ivector-torch calibrate model=RUN/model data.eval=DEV out=DIR
+ivector-torch calibrate model=run/model data.eval=labelled out=calibrated
 """
-
-from dataclasses import field
 
 from ivector_torch.commands.job import JobOptions, open_job
 from ivector_torch.commands.outputs import RESULT_FILES, Claim, fingerprint, required
@@ -15,7 +13,7 @@ from ivector_torch.training.trials import TrialSet, calibrate
 
 @option_set
 class Config(JobOptions):
-    data: EvalData = field(default_factory=EvalData)
+    data: EvalData = EvalData()
     prior: Probability = 0.1  # of a target: the operating point at which the calibration is best
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import inspect
+import itertools
 import json
 import os
 import re
@@ -11,7 +12,7 @@ import sys
 import textwrap
 import typing
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,11 @@ from ivector_torch.io.atomic import new_run_folder
 _KEY_WIDTH, _PAGE_WIDTH = 36, 120
 _CONFIG_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"}
 _READ_AS_TYPED = re.compile(r"[A-Za-z./][\w./-]*", re.ASCII)
+_GROUPS = {  # as they are typed: those with a + are not in the defaults list of conf/train.yaml
+    "+adapt": "how to adapt, or a list of stages",
+    "+recipe": "a whole other system in place of the default",
+    **{name: f"a set of the {name}.* keys" for name in ("system", "frontend", "backend", "norm")},
+}
 
 
 def run_command(name: str, command: Any) -> None:
@@ -44,7 +50,7 @@ def run_command(name: str, command: Any) -> None:
     register_defaults(name, schema)
     sys.argv[1:] = [_quoted_if_unambiguous(schema, argument) for argument in sys.argv[1:]]
     with short_errors():
-        _check_arguments(schema, sys.argv[1:])
+        _check_arguments(schema, sys.argv[1:], example=command.__doc__.splitlines()[2])
 
     def run_on(values: dict[str, Any]) -> Any:
         config = validate(schema, values)
@@ -63,15 +69,11 @@ def run_command(name: str, command: Any) -> None:
     hydra.main(str(CONF), name, version_base="1.3")(run_job)()
 
 
-def register_defaults(name: str, schema: Any, as_missing: bool = False) -> None:
+def register_defaults(name: str, schema: Any, defaults: dict[str, Any] | None = None) -> None:
     """The options hold the defaults, so the YAML files hold only differences."""
-
-    def missing(values: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: missing(value) if isinstance(value, dict) else MISSING for key, value in values.items()}
-
     # Hydra hands the resolvers' cache to each job of a sweep, so all get the same new folder.
     OmegaConf.register_new_resolver("sweep_folder", _sweep_folder, replace=True, use_cache=True)
-    defaults = missing(dataclasses.asdict(schema())) if as_missing else dataclasses.asdict(schema())
+    defaults = defaults or dataclasses.asdict(schema())
     ConfigStore.instance().store(f"{name}_defaults", defaults | {"hydra": {"job": {"name": name}}})
 
 
@@ -81,10 +83,10 @@ def _sweep_folder(out: object) -> str:
 
 def _chosen_keys(name: str, schema: Any) -> set[str]:
     """The keys and groups that the user set, on the command line or in YAML: those that need no default."""
-    from ivector_torch.training.recipe import flattened  # `evaluate` starts without torch
+    from ivector_torch.training.recipe import flattened, nested  # `evaluate` starts without torch
 
     settings = HydraConfig.get()
-    register_defaults(name, schema, as_missing=True)
+    register_defaults(name, schema, nested(dict.fromkeys(flattened(dataclasses.asdict(schema())), MISSING)))
     overrides = [*settings.overrides.hydra, *settings.overrides.task]
     keys: Any = OmegaConf.to_container(hydra.compose(settings.job.config_name, overrides))
     register_defaults(name, schema)
@@ -94,29 +96,36 @@ def _chosen_keys(name: str, schema: Any) -> set[str]:
 
 def help_text(about: str, schema: Any) -> str:
     lines = [about.strip()]
-    if any(field.name == "system" for field in dataclasses.fields(schema)):
-        lines += ["", "Groups (group=choice; adapt and recipe take a leading +):"]
-        for folder in sorted(path for path in CONF.iterdir() if path.is_dir()):
-            lines.append(f"  {folder.name}: {', '.join(sorted(path.stem for path in folder.glob('*.yaml')))}")
-    lines += ["", "Keys (key=value), with their defaults:"]
-    for key, default, meaning in explained_keys(schema()):
-        typed = json.dumps(default, separators=(",", ":")).replace('"', "")  # null, true and [a,b]
-        shown = f"  {key}={typed}  ".ljust(_KEY_WIDTH)
-        lines.append(textwrap.fill(meaning, _PAGE_WIDTH, initial_indent=shown, subsequent_indent=" " * _KEY_WIDTH))
+    for title, keys in keys_by_use(about, schema).items():
+        lines += ["", f"{title}:"]
+        for key, default, meaning in keys:
+            shown = f"  {key}={default}  ".ljust(_KEY_WIDTH)
+            lines += textwrap.wrap(meaning, _PAGE_WIDTH, initial_indent=shown, subsequent_indent=" " * _KEY_WIDTH)
     return "\n".join([*lines, "", "--cfg job shows what a command line composes, and -m runs a sweep."])
 
 
-def explained_keys(options: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
-    """Each key, its value, and the comment above its field or after it."""
+def keys_by_use(about: str, schema: Any) -> dict[str, list[tuple[str, str, str]]]:
+    """Keys and groups with their defaults and meanings. Those that most people need are the ones in the examples."""
+    rows = {}
+    for group, meaning in _groups_of(schema).items():
+        choices = sorted(path.stem for path in (CONF / group.lstrip("+")).glob("*.yaml"))
+        rows[group] = group, "NAME", f"{meaning}: {', '.join(choices)}"
+    rows |= {row[0]: row for row in explained_keys(schema())}
+    common = [rows.pop(key) for key in dict.fromkeys(re.findall(r"[\s\"]([\w.+]+)=", about))]
+    return {"Common keys, with their defaults": common, "Other keys": list(rows.values())}
+
+
+def explained_keys(options: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:
+    """Each key, its value as it is typed, and the comment above its field or after it."""
     source = "".join(inspect.getsource(cls) for cls in type(options).__mro__ if dataclasses.is_dataclass(cls))
     for field in dataclasses.fields(options):
         if dataclasses.is_dataclass(value := getattr(options, field.name)):
             yield from explained_keys(value, f"{prefix}{field.name}.")
-        elif "help" in field.metadata:
-            yield prefix + field.name, value, field.metadata["help"]
-        elif match := re.search(rf"^((?:    # .*\n)*)    {field.name}: .*?(?:  # (.*))?$", source, re.MULTILINE):
-            meaning = " ".join([*match[1].replace("#", "").split(), match[2] or ""]).strip()
-            yield prefix + field.name, value, re.sub(r"\bNone\b", "null", meaning)
+        else:
+            line = re.search(rf"^((?:    # .*\n)*)    {field.name}: .*?(?:  # (.*))?$", source, re.MULTILINE)
+            meaning = " ".join([*line[1].replace("#", "").split(), line[2] or ""]) if line else field.metadata["help"]
+            typed = json.dumps(value, separators=(",", ":")).replace('"', "")  # null, true and [a,b]
+            yield prefix + field.name, typed, re.sub(r"\bNone\b", "null", meaning.strip())
 
 
 def _quoted_if_unambiguous(schema: Any, argument: str) -> str:
@@ -132,17 +141,20 @@ def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def _check_arguments(schema: Any, arguments: list[str]) -> None:
+def _check_arguments(schema: Any, arguments: list[str], example: str) -> None:
     """Refuse, in a few words, what Hydra would misread or answer with a page."""
     parser = OverridesParser.create()
     sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
     has_own_configs = bool(_CONFIG_FLAGS & {argument.partition("=")[0] for argument in arguments})
-    for argument in arguments:
+    for before, argument in itertools.pairwise(["", *arguments]):
         key, equals, value = argument.partition("=")
-        if argument.startswith("-") or not equals:
+        is_hydras = argument.startswith(("-", "~")) or (before.startswith("-") and not equals)  # a flag, or its value
+        if key in {f"--{name}" for name in _annotations(schema)} or not (equals or is_hydras):
+            raise InputError(f"{argument}: each argument is key=value, as in\n  {example}")
+        if is_hydras:
             continue
-        if not has_own_configs:
-            _check_key(schema, key)
+        if not (has_own_configs or value.startswith("{")):  # a whole section may be given at once
+            _check_key(schema, key, example)
         try:
             override = parser.parse_overrides([argument])[0]
         except HydraException:
@@ -161,14 +173,15 @@ def _annotations(schema: Any) -> dict[str, Any]:
     return types | {f"{name}.{key}": kind for name, section in sections.items() for key, kind in section.items()}
 
 
-def _check_key(schema: Any, key: str) -> None:
+def _check_key(schema: Any, key: str, example: str) -> None:
     """Hydra's advice for an unknown key is to add it with a +, which the options would then refuse."""
-    known = list(_annotations(schema))
+    keys = [name for name, kind in _annotations(schema).items() if not dataclasses.is_dataclass(kind)]
+    known = [*_groups_of(schema), *keys]
     is_plain = all(name.isidentifier() for name in key.split(".")) and not key.startswith("hydra.")
-    if is_plain and key not in known and not (_is_group(key) and any(map(_is_group, known))):
-        same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    if is_plain and key not in known:
+        same_ending = [name for name in known if name.lstrip("+").rpartition(".")[2] == key.rpartition(".")[2]]
         close = same_ending or difflib.get_close_matches(key, known, 1, cutoff=0.8)
-        hint = f"did you mean {' or '.join(close)}?" if close else "--help lists them"
+        hint = f"did you mean {' or '.join(close)}?" if close else f"--help lists them. An example:\n  {example}"
         raise InputError(f"{key}: there is no such key; {hint}")
 
 
@@ -178,8 +191,12 @@ def _takes(schema: Any, key: str, kind: type) -> bool:
     return any(kind in (choice, typing.get_origin(choice)) for choice in (annotation, *typing.get_args(annotation)))
 
 
+def _groups_of(schema: Any) -> dict[str, str]:
+    return _GROUPS if "system" in _annotations(schema) else {}
+
+
 def _is_group(key: str) -> bool:
-    return key.lstrip("+").isidentifier() and (CONF / key.lstrip("+")).is_dir()
+    return key.lstrip("+") in {group.lstrip("+") for group in _GROUPS}
 
 
 def _is_changed_text(value: Any, text: str) -> bool:

@@ -1,16 +1,15 @@
-"""Group recordings by speaker. It writes DIR/utt2spk.
+"""Group recordings by speaker.
 
-ivector-torch cluster data.eval=DATA out=DIR
-ivector-torch cluster data.eval=DATA num_speakers=12 out=DIR
+ivector-torch cluster data.eval=archive out=groups
+ivector-torch cluster data.eval=archive num_speakers=12 model=run/model out=groups
 """
 
-from dataclasses import field
 from itertools import compress
 
-from ivector_torch.commands.job import JobOptions, open_job
+from ivector_torch.commands.job import AudioData, JobOptions, open_job
 from ivector_torch.commands.outputs import SKIPPED, required
 from ivector_torch.core.options import Count, option_set
-from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
+from ivector_torch.io.lists.corpus import read_corpus
 from ivector_torch.io.lists.table import listed
 from ivector_torch.model.extraction import speech_check_of
 from ivector_torch.runs.dataset import Dataset
@@ -21,13 +20,8 @@ UTT2SPK, UNSURE = "utt2spk", "unsure.txt"
 
 
 @option_set
-class ClusterData(ReadingOptions):
-    eval: str | None = None  # recordings of one speaker each: a folder, a Kaldi directory, a manifest or embeddings
-
-
-@option_set
 class Config(JobOptions):
-    data: ClusterData = field(default_factory=ClusterData)
+    data: AudioData = AudioData()
     num_speakers: Count | None = None  # how many groups to make. None: as many as the scores show
     self_adapt: bool = True  # adapt the model to these recordings first, where enough people recur in them
 
@@ -57,4 +51,4 @@ def run(config: Config) -> None:
             job.out.stage(UNSURE).write_text("".join(f"{name}\n" for name in short), "utf-8")
             cause = f"{len(short):,} recordings hold less than {SURE_SECONDS:g} s of speech"
             job.console.say(f"{cause}, so their groups are unsure. {job.out.path / UNSURE} lists them.")
-        job.finish(dataset, f"{count:,} speakers of {len(lines):,} recordings to {job.out.path / UTT2SPK}")
+        job.finish(dataset, f"{len(lines):,} recordings in {count:,} groups to {job.out.path / UTT2SPK}")

@@ -1,11 +1,10 @@
 """Add speakers to a file of enrolments, or remove them from it.
 
-ivector-torch enroll data.enroll=DATA speakers=FILE
-ivector-torch enroll data.enroll=A.wav name=alice speakers=FILE
-ivector-torch enroll remove=alice speakers=FILE
+ivector-torch enroll data.enroll=known speakers=people
+ivector-torch enroll data.enroll=a.wav name=alice speakers=people model=run/model
+ivector-torch enroll remove=alice speakers=people
 """
 
-from dataclasses import field
 from itertools import compress
 from pathlib import Path
 from typing import Literal
@@ -30,7 +29,7 @@ class EnrollData(ReadingOptions):
 @option_set
 class Config(JobOptions):
     speakers: str | None = None  # the file of enrolments, which is made or extended
-    data: EnrollData = field(default_factory=EnrollData)
+    data: EnrollData = EnrollData()
     name: str | None = None  # the speaker of everything in data.enroll. None: its own labels
     remove: tuple[str, ...] | str = ()  # one or more speakers to take out of the file
     overwrite: Literal[False] = False  # the file is only ever extended, and `remove` takes speakers out
@@ -38,13 +37,13 @@ class Config(JobOptions):
 
 def run(config: Config) -> None:
     path = required(config.speakers, "speakers", "the file of enrolled speakers")
-    if not config.remove:
-        required(config.data.enroll, "data.enroll", "the audio to enrol")
+    only_removes = config.remove and not config.data.enroll
+    data = None if only_removes else required(config.data.enroll, "data.enroll", "the audio to enrol")
     require_outside_models(path, f"speakers={path}")
     require_writable(path)
     lock = followed(path).with_name(f".{followed(path).name}.lock")  # the same through any link
     with open_job(config) as job:
-        added = _embed(job, config, Path(config.data.enroll).expanduser()) if config.data.enroll else None
+        added = _embed(job, config, data) if data else None
         if not job.leads:
             return
         # Two commands at once must not lose each other's speakers.
@@ -61,7 +60,7 @@ def _embed(job: Job, config: Config, data: Path) -> tuple[list[str], Embeddings]
     """Each recording's speaker, and the embeddings."""
     corpus = read_corpus(data, config.data, not config.name, job.system.gender_dependent)
     if unnamed := [utterance.id for utterance in corpus.utterances if not (config.name or utterance.speaker)]:
-        raise InputError(f"{corpus.path}: no speaker for {first_few(unnamed)}. If it is one speaker, set name=")
+        raise InputError(f"no speaker is named for {first_few(unnamed)}: set name=, or give each person a subfolder")
     job.note_extractor(corpus)
     embedded, flags = job.embed_and_check(dataset := Dataset.of("data.enroll", corpus, job.run))
     dataset.require_all_usable()

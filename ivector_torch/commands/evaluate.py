@@ -1,9 +1,8 @@
-"""Compute EER, detection costs and a report from a score file and its key.
+"""Compute the EER, detection costs and a report from a score file and its key.
 
-ivector-torch evaluate scores=FILE data.trials=FILE out=DIR
+ivector-torch evaluate scores=scores.txt data.trials=trials out=evaluated
 """
 
-from dataclasses import field
 from pathlib import Path
 
 from ivector_torch.commands import outputs
@@ -27,8 +26,8 @@ class KeyData:
 @option_set
 class Config(OutputOptions):
     scores: str | None = None  # a file of lines 'enroll test score'
-    data: KeyData = field(default_factory=KeyData)
-    metrics: MetricOptions = field(default_factory=MetricOptions)
+    data: KeyData = KeyData()
+    metrics: MetricOptions = MetricOptions()
 
 
 def run(config: Config) -> Outcome:

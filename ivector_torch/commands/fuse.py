@@ -1,9 +1,8 @@
-"""Fuse the score files of several systems into log-likelihood ratios, with weights learned on keyed trials.
+"""Fuse several systems' score files into log-likelihood ratios.
 
-ivector-torch fuse "scores=[DEV_A,DEV_B]" data.trials=DEV_KEY "apply=[EVAL_A,EVAL_B]" out=DIR
+ivector-torch fuse "scores=[a/dev.txt,b/dev.txt]" data.trials=dev.key "apply=[a/eval.txt,b/eval.txt]" out=fused
 """
 
-from dataclasses import field
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +24,9 @@ from ivector_torch.io.lists.trials import read_key_and_scores, read_scored_trial
 class Config(OutputOptions):
     scores: tuple[str, ...] | str = ()  # each system's scores of the keyed trials
     apply: tuple[str, ...] | str = ()  # the same systems' scores of other trials; by default `scores`
-    data: KeyData = field(default_factory=KeyData)
+    data: KeyData = KeyData()
     prior: Probability = 0.1  # of a target: the operating point at which the fusion is best
-    metrics: MetricOptions = field(default_factory=MetricOptions)
+    metrics: MetricOptions = MetricOptions()
 
 
 def run(config: Config) -> Outcome:

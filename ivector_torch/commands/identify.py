@@ -1,12 +1,11 @@
-"""Say which enrolled speaker a recording is of, if any. For many recordings it writes DIR/identified.csv.
+"""Say which enrolled speaker each recording is of, if any.
 
-ivector-torch identify speakers=FILE test=B.wav
-ivector-torch identify model=RUN/model speakers=FILE test=DATA out=DIR
+ivector-torch identify speakers=people test=b.wav
+ivector-torch identify speakers=people test=archive model=run/model out=found
 """
 
-import dataclasses
 import math
-from dataclasses import field
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,58 +32,61 @@ class Config(QuestionOptions, JobOptions):
     top: Count = 5  # how many of the likeliest speakers to list for one recording
     unknown_prior: Fraction = 0.5  # the probability, before listening, that the speaker is none of the enrolled
     self_adapt: bool = True  # adapt the model to many recordings first, where enough people recur in them
-    data: ReadingOptions = field(default_factory=ReadingOptions)
+    data: ReadingOptions = ReadingOptions()
 
 
 class Row(NamedTuple):
     """Its fields are the columns of the CSV."""
 
-    id: str
-    speaker: str | None = None  # None: unknown, or the recording is unusable
-    probability: float | None = None  # of that speaker, or of an unknown one
-    speech_seconds: float | None = None
+    id: str  # of the utterance. In a folder, that is the file's relative path
+    speaker: str | None = None  # empty if a stranger is likelier, or the recording is unusable
+    probability: float | None = None  # that this answer is right, also where the answer is a stranger
+    speech_seconds: float | None = None  # how much speech the answer rests on
     cause: str | None = None  # why the recording is unusable
     closest: str | None = None  # the enrolled speaker with the best score, even if a stranger is likelier
-    score: float | None = None
-    several_speakers: str | None = None
-    caution: str | None = None
+    score: float | None = None  # that speaker's log-likelihood ratio
+    several_speakers: str | None = None  # `yes` if it seems to hold more than one voice
+    caution: str | None = None  # why the answer should not be relied on, if it should not
 
 
 def run(config: Config) -> None:
-    known, test = required(config.speakers, "speakers", "the file of enrolled speakers"), config.test_path
-    reading = config.data if config.channel is None else dataclasses.replace(config.data, channel=config.channel)
-    if not (isinstance(reading.channel, str) or config.out or test.is_dir() or (test.is_file() and not is_audio(test))):
+    known = required(config.speakers, "speakers", "the file of enrolled speakers")
+    test = required(config.test, "test", "the recording, or the folder of recordings")
+    if config.channel is not None:
+        config = replace(config, data=replace(config.data, channel=config.channel))
+    channel = config.data.channel
+    if not (isinstance(channel, str) or config.out or test.is_dir() or (test.is_file() and not is_audio(test))):
         with config.loaded_system() as system:
-            _identify_one(config, Speakers.load(known, system), reading.channel)
+            _identify_one(config, Speakers.load(known, system), test, channel)
     elif config.format == "json":
         raise InputError(f"format=json is for one recording, without out=. The answers for many go to {IDENTIFIED}")
     else:
-        _identify_many(config, known, reading)
+        _identify_many(config, known, test)
 
 
-def _identify_one(config: Config, speakers: Speakers, channel: int | None) -> None:
-    system, test, reading = speakers.system, config.test_path, ReadingOptions(channel=channel)
+def _identify_one(config: Config, speakers: Speakers, test: Path, channel: int | None) -> None:
+    system = speakers.system
     tested, (has_several,) = embed_and_check(system, [test], channel=channel)
     answer = speakers.identify_embedded(tested, config.top, config.unknown_prior)
-    cautions = [caution_of_several(config, system, test, test, reading)] if has_several else []
+    cautions = [caution_of_several(config, system, test, test, config.data)] if has_several else []
     cautions += filter(None, weak_evidence(system, tested, [answer.ranking[0].score]))
     rows = [[name, f"{score:.2f}", "" if chance is None else f"{chance:.3f}"] for name, score, chance in answer.ranking]
     table, unknown = format_table([["enrolled", "score", "probability"], *rows]), answer.unknown_probability
-    verdict = _ONLY_RANKED if unknown is None else f"None of them, with probability {unknown:.3f}."
+    verdict = _ONLY_RANKED if unknown is None else f"The probability that it is none of them is {unknown:.3f}."
     facts = answer._asdict() | {"probability": answer.probability, "ranking": [row._asdict() for row in answer.ranking]}
     facts["speech_seconds"] = round(float(tested.speech_seconds), 2)
     config.print_answer([f"speaker: {answer.speaker or 'unknown'}\n\n{table}\n", verdict], facts, has_several, cautions)
 
 
-def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None:
+def _identify_many(config: Config, known: Path, test: Path) -> None:
     with open_job(config) as job:
-        job.note_extractor(corpus := read_corpus(config.test_path, reading, labels=False, must_exist=False))
+        job.note_extractor(corpus := read_corpus(test, config.data, labels=False, must_exist=False))
         if not len(speakers := Speakers.load(known, job.system)):
             raise InputError(f"{known}: holds no speakers")
         dataset = Dataset.of("test", corpus, job.run)
         inputs = file_checksum(known), dataset.key, config.unknown_prior, config.self_adapt
-        job.claim_results("identify", [IDENTIFIED], *inputs, reads=[known, config.test_path])
-        usable = _rows(job, speakers, dataset, config, reading) if dataset.entries else {}
+        job.claim_results("identify", [IDENTIFIED], *inputs, reads=[known, test])
+        usable = _rows(job, speakers, dataset, config, test) if dataset.entries else {}
         if not job.leads:
             return
         ids = [utterance.id for utterance in corpus.utterances]
@@ -98,7 +100,7 @@ def _identify_many(config: Config, known: Path, reading: ReadingOptions) -> None
         job.console.say(f"Wrote {len(rows):,} recordings to {job.out.path / IDENTIFIED}: {counts}")
 
 
-def _rows(job: Job, speakers: Speakers, dataset: Dataset, config: Config, reading: ReadingOptions) -> dict[str, Row]:
+def _rows(job: Job, speakers: Speakers, dataset: Dataset, config: Config, test: Path) -> dict[str, Row]:
     """Of the usable recordings, by id."""
     from ivector_torch.training.archives import identify_archive  # One recording need not wait for this import.
 
@@ -114,8 +116,7 @@ def _rows(job: Job, speakers: Speakers, dataset: Dataset, config: Config, readin
     ):
         notes = [_ONLY_RANKED if answer.probability is None else caution]
         if has_several:
-            data = file_or_corpus(utterance, config.test_path)
-            notes.append(caution_of_several(config, system, "It", data, reading))
+            notes.append(caution_of_several(config, system, "It", file_or_corpus(utterance, test), config.data))
         rows[utterance.id] = Row(
             id=utterance.id,
             speaker=answer.speaker,

@@ -1,7 +1,7 @@
-"""Turn a Kaldi i-vector system into a model that can score and be adapted. It writes DIR/model.
+"""Turn a Kaldi i-vector system into a model that can score and be adapted.
 
-ivector-torch import_kaldi kaldi=FOLDER out=DIR
-ivector-torch import_kaldi "kaldi=[exp/extractor,exp/ivectors_train,conf]" out=DIR
+ivector-torch import_kaldi kaldi=exp/extractor out=imported
+ivector-torch import_kaldi "kaldi=[exp/extractor,exp/ivectors_train,conf]" out=imported
 """
 
 from pathlib import Path

@@ -1,10 +1,8 @@
-"""Turn a pretrained speaker network into a model that can score and be adapted. It writes DIR/model.
+"""Turn a pretrained speaker network into a model that can score and be adapted.
 
-ivector-torch import_onnx onnx=FILE out=DIR
-ivector-torch import_onnx onnx=FILE model=bundled out=DIR
+ivector-torch import_onnx onnx=campplus.onnx out=network
+ivector-torch import_onnx onnx=campplus.onnx model=bundled out=both
 """
-
-from pathlib import Path
 
 from ivector_torch.commands.import_kaldi import store_imported
 from ivector_torch.commands.job import chosen_model
@@ -23,7 +21,7 @@ class Config(OutputOptions):
 
 
 def run(config: Config) -> None:
-    path = Path(required(config.onnx, "onnx", "the network's file")).expanduser()
+    path = required(config.onnx, "onnx", "the network's file")
     beside = None if config.model is None else load_model(chosen_model(config.model))
     system = import_onnx(path, beside, config.family, config.sample_rate)
     store_imported("import_onnx", system, system.replace(info=None).identity, config)

@@ -1,14 +1,13 @@
-"""Describe a stored model, a file of enrolled speakers, or a data set and its unusable files.
+"""Describe a model, a file of enrolled speakers, or a data set and its unusable files.
 
-ivector-torch inspect model=RUN/model
-ivector-torch inspect speakers=FILE
-ivector-torch inspect data.eval=DATA
+ivector-torch inspect data.eval=archive
+ivector-torch inspect model=run/model
+ivector-torch inspect speakers=people
 """
 
 import math
 import statistics
 from collections import Counter, defaultdict
-from dataclasses import field
 from pathlib import Path
 
 from ivector_torch.commands.job import notes_on
@@ -31,7 +30,7 @@ from ivector_torch.store import models, speakers_file
 class Config:
     model: str | None = None  # a stored model to describe, or `bundled`
     speakers: str | None = None  # a file of enrolled speakers to list
-    data: TrainData = field(default_factory=TrainData)
+    data: TrainData = TrainData()
 
 
 def run(config: Config) -> None:
@@ -53,7 +52,7 @@ def describe_model(system: IVectorSystem) -> list[str]:
     scores = "log-likelihood ratios" if system.calibrated else "not calibrated"
     lines = [f"scores: {scores}; {megabytes:.1f} MB of tensors"]
     for number, view in enumerate(system.subsystems, 1):
-        lines.append(f"subsystem {number}" + (f", gender {GENDERS[number - 1]}" if system.gender_dependent else ""))
+        lines.append(f"view {number}" + (f", gender {GENDERS[number - 1]}" if system.gender_dependent else ""))
         lines += [f"  {line}" for line in view.embedder.describe()]
         norm = f", {view.norm.options.method}-norm" if view.norm else ""
         lines.append(f"  back end: {type(view.scorer).__name__}{norm}")

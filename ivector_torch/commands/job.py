@@ -11,7 +11,7 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import option_set
 from ivector_torch.diarization.several import SeveralSpeakers, without_flags
 from ivector_torch.io.atomic import followed, remove_partial_files
-from ivector_torch.io.lists.corpus import Corpus
+from ivector_torch.io.lists.corpus import Corpus, ReadingOptions
 from ivector_torch.model.extraction import speech_check_of
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
@@ -20,9 +20,7 @@ from ivector_torch.runs.run import Run, RunOptions, joined_world, start_run
 from ivector_torch.store import models
 
 _BUNDLED = "Using the bundled model; model=RUN/model chooses another."
-_UNCALIBRATED = (
-    "The scores are not calibrated. `train +adapt=auto` does that without labels, and `calibrate` with them."
-)
+_UNCALIBRATED = "The scores rank, but are not calibrated. For decisions, run `train +adapt=auto` or `calibrate`."
 
 
 @option_set
@@ -33,6 +31,11 @@ class ModelOptions(RunOptions):
 @option_set
 class JobOptions(ModelOptions, OutputOptions):
     """Of the commands that write results into a folder."""
+
+
+@option_set
+class AudioData(ReadingOptions):
+    eval: str | None = None  # the recordings: one file, a folder, a Kaldi directory or a manifest
 
 
 class Job:

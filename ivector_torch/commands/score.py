@@ -1,10 +1,9 @@
-"""Score a list of trials with a stored model.
+"""Score a list of trials, and measure the errors if the list has a key.
 
-ivector-torch score model=RUN/model data.eval=EVAL data.trials=FILE out=DIR
+ivector-torch score model=run/model data.eval=eval data.trials=trials out=scored
 """
 
 from collections.abc import Mapping
-from dataclasses import field
 
 from ivector_torch.commands import outputs
 from ivector_torch.commands.job import JobOptions, notes_on, open_job
@@ -24,8 +23,8 @@ class EvalData(TrialOptions):
 
 @option_set
 class Config(JobOptions):
-    data: EvalData = field(default_factory=EvalData)
-    metrics: MetricOptions = field(default_factory=MetricOptions)
+    data: EvalData = EvalData()
+    metrics: MetricOptions = MetricOptions()
 
 
 def run(config: Config) -> Outcome:

@@ -1,13 +1,14 @@
-"""Train a speaker-verification system, and adapt it to a new domain with unlabelled audio.
+"""Train a system on labelled speech, or adapt one to a new domain with unlabelled audio.
 
-ivector-torch train +adapt=iterative      (on the embedded synthetic corpus)
-ivector-torch train data.train=SRC +adapt=auto data.adapt=NEW data.eval=EVAL out=RUN
-ivector-torch train model=RUN/model +adapt=concat data.train=SRC data.adapt=NEW out=RUN2
+ivector-torch train data.train=source data.eval=eval out=run
+ivector-torch train model=bundled +adapt=auto data.adapt=new out=adapted
+ivector-torch train data.train=source +recipe=fast +adapt=combined data.adapt=eval data.eval=eval out=paper
+
+Without any data or model, it runs on a small synthetic corpus.
 """
 
 import dataclasses
 from collections.abc import Collection
-from dataclasses import field
 from pathlib import Path
 
 from ivector_torch.commands.job import JobOptions, notes_on, open_job
@@ -42,8 +43,8 @@ class TrainData(EvalData):
 @option_set
 class Config(Recipe, JobOptions):
     model: str | None = None  # a stored model to adapt or refit, such as RUN/model, or `bundled`. None: train a new one
-    data: TrainData = field(default_factory=TrainData)
-    metrics: MetricOptions = field(default_factory=MetricOptions)
+    data: TrainData = TrainData()
+    metrics: MetricOptions = MetricOptions()
 
 
 def run(config: Config, chosen: Collection[str] = ()) -> Outcome:
@@ -99,9 +100,9 @@ def _check_keys(config: Config) -> None:
     """Refuse combinations that leave something out, or that would silently ignore a key."""
     data, stages = config.data, config.adapt.stages
     if not data.train and config.model and not stages:
-        raise InputError("data.train is missing: it names the source data, on which the back end is trained again")
+        raise InputError("data.train is missing: it trains the back ends again. To adapt the model, add +adapt=auto")
     if not data.train and not config.model and (data.adapt or data.eval or data.trials):
-        raise InputError("data.train is missing: it names the source data, and the synthetic corpus is never mixed in")
+        raise InputError("data.train is missing: it names labelled speech. To adapt a stored model, give model=bundled")
     if (data.train or config.model) and stages and not data.adapt:
         raise InputError(f"data.adapt is missing: +adapt={stages[0]} needs unlabelled data from the new domain")
     if data.adapt and not stages:

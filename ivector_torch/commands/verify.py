@@ -1,8 +1,8 @@
 """Say whether two recordings are of the same speaker.
 
-ivector-torch verify enroll=A.wav test=B.wav
-ivector-torch verify model=RUN/model enroll=A.wav test=B.wav prior=0.1 format=json
-ivector-torch verify speakers=FILE enroll=NAME test=B.wav
+ivector-torch verify enroll=a.wav test=b.wav
+ivector-torch verify model=run/model enroll=a.wav test=b.wav prior=0.1 format=json
+ivector-torch verify speakers=people enroll=alice test=b.wav
 """
 
 import json
@@ -41,10 +41,6 @@ class QuestionOptions(ModelOptions):
     channel: Natural | None = None  # of recordings with several, from 0
     format: Literal["text", "json"] = "text"  # of the answer about one recording: text or json
 
-    @property
-    def test_path(self) -> Path:
-        return required(self.test, "test", "the recording to test")
-
     @contextmanager
     def loaded_system(self) -> Iterator[IVectorSystem]:
         with start_run(self, None, verbose=False) as run:
@@ -68,8 +64,9 @@ def run(config: Config) -> None:
     enrolled = as_tuple(config.enroll)
     if not enrolled or (config.speakers and len(enrolled) > 1):
         raise InputError("enroll is missing: it names the speaker's recordings, or with speakers= one enrolled speaker")
+    test = required(config.test, "test", "the recording to test")
     with config.loaded_system() as system:
-        _verify(config, system, enrolled, config.test_path)
+        _verify(config, system, enrolled, test)
 
 
 def _verify(config: Config, system: IVectorSystem, enrolled: tuple[str, ...], test: Path) -> None:

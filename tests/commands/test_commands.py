@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -113,6 +114,8 @@ def test_a_sweep_shares_a_cache_outlives_a_failed_job_and_compares_the_others(co
         ("evaluate out=1e5", "inner quotes"),
         ("evaluate typo=1", "typo"),
         ("train +adapt=best", "choose from auto, center"),
+        ("evaluate scores.txt", "scores.txt: each argument is key=value, as in\n  ivector-torch evaluate scores="),
+        ("evaluate --scores scores.txt", "--scores: each argument is key=value"),
     ],
 )
 def test_a_mistake_gets_a_few_lines_and_leaves_nothing(line, message, command, tmp_path):
@@ -123,7 +126,10 @@ def test_a_mistake_gets_a_few_lines_and_leaves_nothing(line, message, command, t
 
 def test_help_opens_with_the_purpose_and_an_example(command):
     printed = command("train", "--help").stdout
-    assert printed.startswith("Train a speaker") and "adapt: auto, center" in printed
+    assert printed.startswith("Train a system") and "stages: auto, center" in printed
+    common = printed.partition("Common keys")[2].partition("Other keys")[0]
+    keys = "data.train data.eval out model +adapt data.adapt +recipe"
+    assert re.findall(r"^  (\S+)=", common, re.MULTILINE) == keys.split()
 
 
 @pytest.mark.parametrize("name", commands.COMMANDS)

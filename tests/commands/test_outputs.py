@@ -312,6 +312,7 @@ def test_existing_paths_and_words_in_any_script_need_no_inner_quotes(name, shell
         ("score channel=0", "did you mean data.channel"),
         ("train tv.rnak=5", "did you mean tv.rank"),
         ("score norm=as", "--help lists them"),
+        ("enroll data=known", "--help lists them. An example:\n  ivector-torch enroll data.enroll="),
     ],
 )
 def test_an_unknown_key_gets_a_hint_that_works(line, hint, shell):
@@ -321,6 +322,7 @@ def test_an_unknown_key_gets_a_hint_that_works(line, hint, shell):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
+        ("adapt=auto", r"did you mean \+adapt or data.adapt"),
         ("+adapt=[map,iterative]", "map and iterative both set adapt.method"),
         ("+adapt=[concat,kaldi,combined]", "concat and combined both"),
         ("\"+adapt=['map', 'concat']\"", "map and concat both"),
