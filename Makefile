@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ARGS ?=
 CONSTRAINTS ?= constraints.txt
 
-.PHONY: run test lint benchmark gpu-report install upgrade
+.PHONY: run test lint docs reference benchmark gpu-report install upgrade
 
 run: install
 	$(BIN)/python -m ivector_torch.train +adapt=iterative $(ARGS)
@@ -16,6 +16,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: reference
+	$(BIN)/mkdocs build --strict
+
+reference: install
+	$(BIN)/python scripts/reference.py
 
 benchmark: install
 	$(BIN)/python -m benchmarks $(ARGS)
