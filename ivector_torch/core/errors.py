@@ -22,14 +22,6 @@ class ChannelsDiffer(UnusableAudio):
     """The channels of a recording may hold different speakers, and none was chosen."""
 
 
-class UnknownToThisRelease(ValueError):
-    """An undamaged file names a type, setting or choice that this release lacks. The message is that thing's name."""
-
-
-def needs_newer_release(path: object, unknown: str) -> InputError:
-    return InputError(f"{path}: needs a newer release, since it has {unknown}. Upgrade ivector_torch")
-
-
 def printable(text: str) -> str:
     """With control characters spelled out, so that an id cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -27,6 +27,7 @@ class Argument:
     """What a model's class declares about one of its constructor's arguments, beside the type."""
 
     default: Any = _REQUIRED
+    buffer: str | None = None  # of a digest
     axes: tuple[str, ...] | None = None
     trainable: bool = False
     positive: bool = False
@@ -41,28 +42,21 @@ def tensor(axes: str, *, default: Any = _REQUIRED, **qualities: bool) -> Any:
     A `trainable` one becomes a frozen parameter. The others are buffers: tables, counts, and the variances that a
     gradient step could make negative. A stored one must be `positive`, or hold `integers`, if it says so.
     """
-    return Argument(default, tuple(axes.replace(",", " ").split()), **qualities)
+    return Argument(default, None, tuple(axes.replace(",", " ").split()), **qualities)
 
 
 def setting(*, default: Any = _REQUIRED, positive: bool = False) -> Any:
     return Argument(default, positive=positive)
 
 
-class _Digest:
-    """The fingerprint that the model's weights, or its parent's, had when this was recorded. Empty if there is none."""
-
-    def __init__(self, buffer: str) -> None:
-        self.buffer = buffer
-
-    def __get__(self, model: "Model | None", _: type) -> Any:
-        if model is None:
-            return self
-        return model._derived(self.buffer, lambda: bytes(getattr(model, self.buffer).tolist()).decode().strip())
-
-
 def digest(buffer: str, *, default: str = "") -> Any:
     """Declare a fingerprint. It is kept as bytes in a buffer of that name, so that it travels in the state dict."""
-    return _Digest(buffer)
+    return Argument(default, buffer=buffer)
+
+
+def _read_digest(buffer: str, model: "Model") -> str:
+    """The fingerprint that the model's weights, or its parent's, had when this was recorded. Empty if there is none."""
+    return model._derived(buffer, lambda: bytes(getattr(model, buffer).tolist()).decode().strip())
 
 
 def placement(init: Literal[False] = False) -> Any:
@@ -85,10 +79,9 @@ class Model(nn.Module):
             value = vars(cls).get(name, _REQUIRED)
             if get_origin(annotation) is ClassVar:
                 continue
-            if isinstance(value, _Digest):
-                cls._declared[name] = Argument("")
-                continue
-            if name in vars(cls):
+            if isinstance(value, Argument) and value.buffer:
+                setattr(cls, name, property(functools.partial(_read_digest, value.buffer), doc=_read_digest.__doc__))
+            elif name in vars(cls):
                 delattr(cls, name)  # it would hide the instance's tensor or module
             if name != "placement":
                 cls._declared[name] = value if isinstance(value, Argument) else Argument(value)
@@ -105,8 +98,8 @@ class Model(nn.Module):
         bound.apply_defaults()
         digests = {}
         for name, value in bound.arguments.items():
-            if isinstance(holder := getattr(type(self), name, None), _Digest):
-                digests[holder.buffer] = torch.tensor(list(value.encode().ljust(16)), dtype=torch.uint8)
+            if buffer := self._declared[name].buffer:
+                digests[buffer] = torch.tensor(list(value.encode().ljust(16)), dtype=torch.uint8)
             elif self._declared[name].axes is not None:
                 self._add_tensor(name, value, self._declared[name].trainable)
             else:
@@ -142,7 +135,7 @@ class Model(nn.Module):
 
     def replace(self, **changes: Any) -> Self:
         """A new model with some of the constructor's arguments changed. It shares the others."""
-        return type(self)(**arguments_of(self) | changes)
+        return type(self)(**self._arguments() | changes)
 
     @property
     def requires_grad(self) -> bool:
@@ -226,10 +219,6 @@ def require_shapes(model: Model, known: Sizes | None = None) -> None:
             raise InputError(f"{type(model).__name__}.{name} is {list(value.shape)}, not [{expected}]")
 
 
-def arguments_of(model: Model) -> dict[str, Any]:
-    return model._arguments()
-
-
 def tensors_of(model: Model) -> list[Tensor]:
     """Parameters and buffers, each once, in the order of the constructors' arguments."""
     tensors: dict[int, Tensor] = {}
@@ -267,7 +256,7 @@ def identity_of(value: Any) -> Any:
     if isinstance(value, str | int | float):
         return value
     if isinstance(value, Model):
-        settings = {name: part for name, part in arguments_of(value).items() if not isinstance(part, Tensor)}
+        settings = {name: part for name, part in value._arguments().items() if not isinstance(part, Tensor)}
         return [type(value).__name__, identity_of(settings), value.fingerprint()]
     if isinstance(value, list | tuple | nn.ModuleList):
         return [identity_of(part) for part in value]

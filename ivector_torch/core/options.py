@@ -46,7 +46,7 @@ def _describe(problem: Any) -> str:
         return f"{key}: there is no such key; --help lists them"
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}"
-    return f"{key}={problem['input']}: {problem['msg']}"
+    return f"{key}={problem['input']}: {problem['msg'].replace('Input should', 'must')}"
 
 
 def as_tuple(value: tuple[str, ...] | str) -> tuple[str, ...]:

@@ -53,10 +53,12 @@ class Reader:
         self.position = match.end()
         return match[1].decode(errors="backslashreplace")
 
-    def expect(self, *tokens: str) -> None:
+    def expect(self, *tokens: str) -> "Reader":
+        """Pass one of the tokens, which names what follows."""
         if self.peek() not in tokens:
             self.fail(f"expected {tokens[0]}, found {self.peek()[:30]!r}")
         self.word()
+        return self
 
     def integer(self) -> int:
         value = self._number({4: "<i"})
@@ -105,10 +107,9 @@ class Reader:
         if min(rows, columns) <= 0:
             return np.zeros((0, 0), np.float32)
         self.take(columns * (_COMPRESSED[kind][0] + _COMPRESSED[kind][1] * rows))
+        checked = io.BytesIO(f"\0B{kind} ".encode() + self.content[start : self.position])
         with np.errstate(all="ignore"):
-            return np.array(
-                read_matrix_or_vector(io.BytesIO(f"\0B{kind} ".encode() + self.content[start : self.position]))
-            )
+            return np.array(read_matrix_or_vector(checked))
 
     def _text_array(self, flat: bool) -> np.ndarray:
         opening = _OPENING.match(self.content, self.position)

@@ -66,8 +66,9 @@ class GMMUBM(Scorer):
         return items
 
     @kernel
-    def embed(self, items: Frames) -> Tensor:
-        return supervectors(self.ubm, collect_statistics(self.ubm, items, second_order=False), self.relevance)
+    def embed(self, items: Frames | Statistics) -> Tensor:
+        statistics = collect_statistics(self.ubm, items, second_order=False) if isinstance(items, Frames) else items
+        return supervectors(self.ubm, statistics, self.relevance)
 
     @shrinking
     @fitting
@@ -78,9 +79,8 @@ class GMMUBM(Scorer):
         for block in models.split(_MODELS_PER_BLOCK):
             offsets = block.unflatten(1, self.ubm.means.shape)
             slopes = offsets / self.ubm.variances
-            table = torch.cat(
-                [slopes, -(slopes * offsets).sum(2, keepdim=True) / 2, torch.ones_like(slopes[..., :1])], 2
-            )
+            constants = -(slopes * offsets).sum(2, keepdim=True) / 2
+            table = torch.cat([slopes, constants, torch.ones_like(constants)], 2)
             tables.append(table.permute(1, 2, 0).contiguous())  # [C, D + 2, models]
         owners = torch.repeat_interleave(probes.lengths)  # on the host, so that no block waits for the device
 

@@ -1,7 +1,7 @@
 """Embedders turn audio, or its timed frames, into what a scorer reads. `Embeddings` holds that for a whole system."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -13,7 +13,7 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel, sum_by
 from ivector_torch.core.memory import send
-from ivector_torch.core.model import Model, placement, require
+from ivector_torch.core.model import Model, identity_of, placement, require
 from ivector_torch.core.options import option_set
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.frontend.frontend import call_module
@@ -38,7 +38,8 @@ class Role:
 class Embedder(Model):
     """It summarises each piece of audio in a form that adds up over a long recording, and then finishes the sum.
 
-    A new kind gives `sample_rate`, `dimension` and `summarize`. The other members say what else it can do.
+    A new kind gives `summarize`, its `size`, and its `frontend` or else its `sample_rate`. The other members say what
+    else it can do.
     """
 
     reads_audio: ClassVar[bool] = True
@@ -47,17 +48,17 @@ class Embedder(Model):
 
     @property
     def sample_rate(self) -> int:
-        raise NotImplementedError
+        return self.frontends[0].sample_rate
 
     @property
     def dimension(self) -> int:
         """Of its vectors; 0 if it gives statistics or frames instead."""
-        return 0
+        return getattr(self, "size", 0)
 
     @property
     def frontends(self) -> list[BaseFrontend]:
         """Those whose frames it reads."""
-        return []
+        return [part for part in self.children() if isinstance(part, BaseFrontend)]
 
     @property
     def extractor(self) -> "IVectorExtractor | None":
@@ -92,14 +93,6 @@ class PrecomputedEmbedder(Embedder):
     reads_audio, is_pretrained = False, True
 
     @property
-    def sample_rate(self) -> int:
-        raise InputError("this model was trained on embeddings, so it reads embeddings and not audio or features")
-
-    @property
-    def dimension(self) -> int:
-        return self.size
-
-    @property
     def frontends(self) -> list[BaseFrontend]:
         raise InputError("this model was trained on embeddings, so it reads embeddings and not audio or features")
 
@@ -117,18 +110,12 @@ class ModuleEmbedder(Embedder):
     def sample_rate(self) -> int:
         return self.rate
 
-    @property
-    def dimension(self) -> int:
-        return self.size
-
     def summarize(self, piece: Piece, for_training: bool = False) -> Tensor:
         wants_gradients = self.requires_grad or any(waveform.requires_grad for waveform in piece.waveforms)
         with torch.set_grad_enabled(torch.is_grad_enabled() and wants_gradients):
             vectors = [call_module(self.module, waveform, self.placement, 1) for waveform in piece.waveforms]
-        if wrong := [len(vector) for vector in vectors if len(vector) != self.size]:
-            raise InputError(
-                f"{type(self.module).__name__} gave {wrong[0]} dimensions, and the model reads {self.size}"
-            )
+        for size in {len(vector) for vector in vectors} - {self.size}:
+            raise InputError(f"{type(self.module).__name__} gave {size} dimensions, and the model reads {self.size}")
         return piece.share * torch.stack(vectors) if vectors else self.placement.new_empty(0, self.size)
 
 
@@ -139,21 +126,14 @@ class StatisticsExtractor(Embedder):
     ubm: Aligner
 
     @property
-    def sample_rate(self) -> int:
-        return self.frontend.sample_rate
-
-    @property
-    def frontends(self) -> list[BaseFrontend]:
-        return [self.frontend]
-
-    @property
     def likelihood(self) -> Embedder:
         return UBMLikelihood(self.frontend, self.ubm)
 
     def describe(self) -> list[str]:
         components, features = self.ubm.means.shape
         rank = f", rank {self.dimension}" if self.dimension else ""
-        settings = _settings(getattr(self.frontend, "options", None)) or "a module of your own"
+        options = getattr(self.frontend, "options", None)
+        settings = _settings(identity_of(options)) or "the defaults" if options else "a module of your own"
         return [f"front end: {settings}", f"{components} Gaussians, {features} features{rank}"]
 
     @property
@@ -218,31 +198,12 @@ class UBMLikelihood(FrameExtractor):
         return piece.share * (totals / send(frames.lengths, device)).to(each.dtype).nan_to_num()[:, None]
 
 
-class CovarianceExtractor(IVectorExtractor):
-    """Gives the covariances [B, R, R] of the i-vectors."""
+class SupervectorEmbedder(StatisticsExtractor):
+    """Gives the vectors that the scorer of a compared system makes of the statistics."""
 
-    def finish(self, summary: Statistics) -> Tensor:
-        return self.subspace.covariances(summary)
-
-
-class SupervectorEmbedder(Embedder):
-    """Gives the vectors that the scorer of a compared system makes of its statistics or frames."""
-
-    embedder: Embedder
     scorer: Scorer
 
-    @property
-    def frontends(self) -> list[BaseFrontend]:
-        return self.embedder.frontends
-
-    @property
-    def summary_identity(self) -> str:
-        return self.embedder.summary_identity
-
-    def summarize(self, piece: Piece, for_training: bool = False) -> Any:
-        return self.embedder.summarize(piece, for_training)
-
-    def finish(self, summary: Any) -> Tensor:
+    def finish(self, summary: Statistics) -> Tensor:
         return self.scorer.embed(summary)
 
 
@@ -257,13 +218,9 @@ def only_ivectors(embedders: Sequence[Embedder], need: str) -> list[IVectorExtra
     return extractors
 
 
-def _settings(options: object) -> str:
+def _settings(changed: dict[str, Any]) -> str:
     """As key=value, with those of nested option sets."""
-    return " ".join(
-        _settings(value) if is_dataclass(value) else f"{key}={list(value) if isinstance(value, tuple) else value}"
-        for key, value in getattr(options, "__dict__", {}).items()
-        if value is not None
-    )
+    return " ".join(_settings(value) if isinstance(value, dict) else f"{key}={value}" for key, value in changed.items())
 
 
 def frontend_analyzer(frontends: Sequence[BaseFrontend], detector: SpeechDetector | None) -> Analyzer:
@@ -301,9 +258,7 @@ class Embeddings:
         if not all(sizes):
             raise InputError("this system scores statistics or frames, so it needs audio and not embeddings")
         if vectors.shape[1:] != (sum(sizes),) or not vectors.isfinite().all():
-            raise InputError(
-                f"the model reads finite embeddings [N, {sum(sizes)}], and these are {list(vectors.shape)}"
-            )
+            raise InputError(f"the model reads finite embeddings [N, {sum(sizes)}], not {list(vectors.shape)}")
         unknown = torch.full((len(vectors), CONDITIONS), torch.nan, device=vectors.device)
         return Embeddings(list(vectors.split(sizes, 1)), unknown, unknown[:, :0])
 
@@ -333,9 +288,8 @@ class Embeddings:
         return Embeddings(self.items[which], self.conditions, self.routing)
 
     def to(self, device: torch.device | str) -> "Embeddings":
-        return Embeddings(
-            [items.to(device) for items in self.items], self.conditions.to(device), self.routing.to(device)
-        )
+        moved = [items.to(device) for items in self.items]
+        return Embeddings(moved, self.conditions.to(device), self.routing.to(device))
 
     def __len__(self) -> int:
         return len(self.conditions)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ivector_torch.backend import Scorer
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import sum_by
 from ivector_torch.core.memory import send_all
@@ -28,11 +29,9 @@ def measures_of(system: "IVectorSystem") -> list[Embedder]:
     return system.embedders + system.combiner.measures(system.embedders)
 
 
-def analyzer_of(system: "IVectorSystem") -> Analyzer:
-    knows_narrow_band = system.least_known_band is not None and system.least_known_band < 4000
-    return dataclasses.replace(
-        embedder_analyzer(system.embedders, system.detector), knows_narrow_band=knows_narrow_band
-    )
+def analyzer_of(system: "IVectorSystem", **changes: Any) -> Analyzer:
+    analyzer, band = embedder_analyzer(system.embedders, system.detector), system.least_known_band
+    return dataclasses.replace(analyzer, knows_narrow_band=band is not None and band < 4000, **changes)
 
 
 def speech_check_of(system: "IVectorSystem") -> SpeechDetector | None:
@@ -52,20 +51,16 @@ def embedder_fingerprint(system: "IVectorSystem") -> str:
 
 def vector_embedders(system: "IVectorSystem") -> list[Embedder]:
     """Those that give the vectors of `embed`."""
-    views = system.subsystems
-    return [
-        view.embedder if view.embedder.dimension else SupervectorEmbedder(view.embedder, view.scorer) for view in views
-    ]
+    views: list[tuple[Any, Scorer]] = [(view.embedder, view.scorer) for view in system.subsystems]
+    return [part if part.dimension else SupervectorEmbedder(part.frontend, part.ubm, scorer) for part, scorer in views]
 
 
 def embed_batches(batches: Iterable[Batch], embedders: Sequence[Embedder], with_zeros: bool = False) -> Embeddings:
     """An item of each embedder for each usable recording. `with_zeros` gives the others vectors of zeros."""
     parts = []
     for batch in batches:
-        items: list[Any] = [
-            embedder.finish(sums) for embedder, sums in zip(embedders, summaries(batch, embedders), strict=True)
-        ]
-        conditions = batch.conditions
+        conditions, sums = batch.conditions, summaries(batch, embedders)
+        items: list[Any] = [embedder.finish(summary) for embedder, summary in zip(embedders, sums, strict=True)]
         if with_zeros and batch.problems:
             count = len(conditions) + len(batch.problems)
             rows = torch.tensor([row for row in range(count) if row not in batch.problems], dtype=torch.long)
@@ -104,7 +99,7 @@ def embed_recordings(
     audio = [entry for entry, is_vector in zip(recordings, are_vectors, strict=True) if not is_vector]
     parts = []
     if audio or not recordings:
-        analyzer = dataclasses.replace(analyzer_of(system), speech_check=speech_check_of(system))
+        analyzer = analyzer_of(system, speech_check=speech_check_of(system))
         batches = map(Batch.require_usable, analyzer.batches(audio, sample_rate, channel))
         parts.append(routed(system, embed_batches(batches, [*measures_of(system), *checks])))
     if any(are_vectors):

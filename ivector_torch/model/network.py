@@ -15,7 +15,6 @@ from ivector_torch.core.frames import Frames, map_groups
 from ivector_torch.core.linalg import kernel, sum_by
 from ivector_torch.core.memory import send
 from ivector_torch.core.model import setting, tensor
-from ivector_torch.frontend import BaseFrontend
 from ivector_torch.frontend.kaldi import KaldiFrontend
 from ivector_torch.model.analyzer import Piece
 from ivector_torch.model.embedders import Embedder
@@ -44,18 +43,6 @@ class Network(Embedder):
     size: int = setting(positive=True)
     normalize_samples: bool = True  # it was trained with full scale at 1, and not at 32768
     is_pretrained = True
-
-    @property
-    def sample_rate(self) -> int:
-        return self.frontend.sample_rate
-
-    @property
-    def dimension(self) -> int:
-        return self.size
-
-    @property
-    def frontends(self) -> list[BaseFrontend]:
-        return [self.frontend]
 
     def describe(self) -> list[str]:
         return [

@@ -132,7 +132,7 @@ def speech_channels(
 def as_clip(audio: str | os.PathLike[str] | Clip, channel: int | None) -> Clip:
     """`channel` applies unless the clip names its own."""
     clip = audio if isinstance(audio, Clip) else Clip(os.fspath(audio))
-    return clip._replace(path=os.fspath(clip.path), channel=channel if clip.channel is None else clip.channel)
+    return clip._replace(path=os.fspath(clip.path)).on_channel(channel)
 
 
 def _in_memory(audio: Any, name: str, sample_rate: int | None) -> tuple[Tensor, int]:
@@ -192,14 +192,8 @@ def as_list(
         listed = [audio] if is_single(audio) else list(cast(Sequence[Audio], audio))
     if lengths is None:
         return listed
-    counts = torch.as_tensor(lengths).flatten()
+    counts = torch.as_tensor(lengths).flatten().cpu()
     sizes = torch.tensor([row.shape[-1] if isinstance(row, Tensor | np.ndarray) else -1 for row in listed])
-    if (
-        counts.is_floating_point()
-        or counts.shape != sizes.shape
-        or not ((counts.cpu() <= sizes) & (counts.cpu() >= 0)).all()
-    ):
-        raise InputError(
-            f"lengths must give each of the {len(listed)} waveforms its number of samples, as an integer up to its size"
-        )
+    if counts.is_floating_point() or counts.shape != sizes.shape or (counts > sizes).any() or (counts < 0).any():
+        raise InputError(f"lengths must give each of the {len(listed)} waveforms its whole number of real samples")
     return [row[..., :count] for row, count in zip(listed, counts.tolist(), strict=True)]

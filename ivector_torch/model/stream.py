@@ -26,7 +26,6 @@ from ivector_torch.core.memory import send
 from ivector_torch.frontend.padded import full_scale
 from ivector_torch.gmm import Statistics
 from ivector_torch.io.audio.read import RATES
-from ivector_torch.model.analyzer import Analyzer
 from ivector_torch.model.embedders import Embeddings, IVectorExtractor, only_ivectors
 from ivector_torch.model.extraction import analyzer_of, speech_check_of
 from ivector_torch.model.recordings import LongRecording, Recording, decode, load
@@ -202,9 +201,7 @@ class _RunningSums:
 
     def __init__(self, system: IVectorSystem, half_life: float, measures_band: bool = True) -> None:
         self._extractors, self._half_life = only_ivectors(system.embedders, "only i-vectors can be streamed"), half_life
-        self.analyzer: Analyzer = dataclasses.replace(
-            analyzer_of(system), speech_check=speech_check_of(system), measures_band=measures_band
-        )
+        self.analyzer = analyzer_of(system, speech_check=speech_check_of(system), measures_band=measures_band)
         means = [extractor.ubm.means.detach() for extractor in self._extractors]
         nothing = [Statistics(mean.new_zeros(1, len(mean)), torch.zeros_like(mean)[None]) for mean in means]
         self._nothing = self._settled = _Sums(nothing, means[0].new_zeros(1, 2))
@@ -260,10 +257,8 @@ class _RunningSums:
             left = frames.lengths[owners] - done
             lengths = left.clamp_max(_FORGETTING_FRAMES)
             later_share = send((left - lengths / 2) / frames.lengths[owners], seconds.device)
-            frames, places = (
-                Frames(frames.values, lengths),
-                places[:, owners] * self._weight(later_share * seconds[owners]),
-            )
+            frames = Frames(frames.values, lengths)
+            places = places[:, owners] * self._weight(later_share * seconds[owners])
         return _mixed(places, extractor.ubm.statistics(frames, second_order=False))
 
     def _weight(self, age: Tensor) -> Tensor:

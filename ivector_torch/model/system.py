@@ -5,7 +5,6 @@ scoring with it start quickly.
 """
 
 import copy
-import dataclasses
 import itertools
 import math
 import os
@@ -15,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from ivector_torch.backend import Scorer
 from ivector_torch.backend.ceiling import Ceiling
@@ -23,29 +21,17 @@ from ivector_torch.backend.scorer import Pairs
 from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.core.linalg import entry_points
 from ivector_torch.core.memory import choose_device
-from ivector_torch.core.model import (
-    Model,
-    digest,
-    joint_fingerprint,
-    require,
-    setting,
-)
+from ivector_torch.core.model import Model, digest, joint_fingerprint, require, setting
 from ivector_torch.core.trials import Turn
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.gmm import Aligner
-from ivector_torch.model import scoring
+from ivector_torch.model import extraction, scoring
 from ivector_torch.model.analyzer import Batch
 from ivector_torch.model.combiners import Combiner, GenderRouter, WeightedSum
 from ivector_torch.model.domain import Domain
-from ivector_torch.model.embedders import CovarianceExtractor, Embedder, Embeddings, only_ivectors
-from ivector_torch.model.extraction import (
-    analyzer_of,
-    as_recordings,
-    embed_batches,
-    embed_recordings,
-    vector_embedders,
-)
-from ivector_torch.model.recordings import Audio, LongRecording, Recording, Recordings, as_list, load, speech_channels
+from ivector_torch.model.embedders import Embedder, Embeddings, StatisticsExtractor, only_ivectors
+from ivector_torch.model.extraction import analyzer_of, as_recordings, embed_batches
+from ivector_torch.model.recordings import Audio, Recordings, as_list, load, speech_channels
 from ivector_torch.model.views import Subsystem
 from ivector_torch.tv import Subspace
 
@@ -78,9 +64,7 @@ class IVectorSystem(Model):
     calibrated_for: str = digest("calibration_digest", default="")  # the `fingerprint` that gave log-likelihood ratios
     info: dict[str, Any] = setting(default=None)
     least_known_band: float | None = None  # in hertz: audio this narrow gets no confident answer. None: not recorded
-    pools_enrolments: bool = (
-        False  # whether several enrolments are scored one by one, and not by each scorer's own rule
-    )
+    pools_enrolments: bool = False  # several enrolments are scored one by one, and not by each scorer's own rule
     ceiling: Ceiling | None = None  # the guard, which limits calibrated scores after all else
     domain: Domain | None = None  # where an adapted system answers, and what answers outside it
 
@@ -242,10 +226,10 @@ class IVectorSystem(Model):
         Calling the system does the same.
         """
         require(unusable in ("raise", "zero"), f'unusable={unusable!r}: choose "raise" or "zero"')
-        analyzer = dataclasses.replace(analyzer_of(self), measures_band=False)
+        analyzer = analyzer_of(self, measures_band=False)
         batches = analyzer.batches(as_list(audio, channel is not None, lengths), sample_rate, channel)
         batches = batches if unusable == "zero" else map(Batch.require_usable, batches)
-        return torch.cat(embed_batches(batches, vector_embedders(self), with_zeros=True).items, 1)
+        return torch.cat(embed_batches(batches, extraction.vector_embedders(self), with_zeros=True).items, 1)
 
     forward = embed
 
@@ -254,22 +238,22 @@ class IVectorSystem(Model):
 
         It also takes vectors from `embed`, which lack those two.
         """
-        return embed_recordings(self, as_recordings(self, audio, rows_are_channels=True), sample_rate, channel)
+        return extraction.embed_recordings(self, as_recordings(self, audio, True), sample_rate, channel)
 
     def posterior(
         self, audio: Recordings, sample_rate: int | None = None, channel: int | None = None, lengths: Lengths = None
     ) -> tuple[Tensor, Tensor]:
         """The i-vectors [N, R] that `embed` gives, and their covariances [N, R, R], with a block for each view."""
         extractors = only_ivectors(self.embedders, "only i-vectors have a posterior")
-        spreads = [CovarianceExtractor(view.frontend, view.ubm, view.subspace) for view in extractors]
+        counters = [StatisticsExtractor(view.frontend, view.ubm) for view in extractors]
         batches = analyzer_of(self).batches(as_list(audio, channel is not None, lengths), sample_rate, channel)
-        items = embed_batches(map(Batch.require_usable, batches), [*extractors, *spreads]).items
-        means, blocks = torch.cat(items[: len(extractors)], 1), items[len(extractors) :]
-        ends = itertools.accumulate(block.shape[1] for block in blocks)
-        rows = [
-            pad(block, (end - block.shape[1], means.shape[1] - end)) for block, end in zip(blocks, ends, strict=True)
-        ]
-        return means, torch.cat(rows, 1)
+        views = list(zip(extractors, embed_batches(map(Batch.require_usable, batches), counters).items, strict=True))
+        means = torch.cat([view.subspace(statistics) for view, statistics in views], 1)
+        covariances, end = means.new_zeros(*means.shape, means.shape[1]), 0
+        for view, statistics in views:
+            start, end = end, end + view.dimension
+            covariances[:, start:end, start:end] = view.subspace.covariances(statistics)
+        return means, covariances
 
     def windows(
         self,
@@ -282,7 +266,10 @@ class IVectorSystem(Model):
         """The middles [N] in seconds and the vectors [N, R] of one recording's windows, where they hold speech."""
         from ivector_torch.model.windows import windows
 
-        return windows(self, self._one_recording(audio, sample_rate, channel), window, hop)
+        if isinstance(loaded := load(_only_recording(audio), "audio", sample_rate, channel), UnusableAudio):
+            raise loaded
+        analyzer_of(self).warn_if_narrow({loaded.name: loaded.rate})
+        return windows(self, loaded, window, hop)
 
     def stream(self, sample_rate: int = 16000, half_life: float | None = None) -> "Stream":
         """The i-vector of audio arriving in chunks. Speech counts half after `half_life` seconds of later speech."""
@@ -449,9 +436,8 @@ class IVectorSystem(Model):
     def fingerprint(self) -> str:
         """A digest of all the weights, which is the same on every device."""
         parts = (cast(Model, part) for view in self.subsystems for part in view.children())
-        return self._derived(
-            "fingerprint", lambda: joint_fingerprint(part.fingerprint() for part in (*parts, self.combiner))
-        )
+        digests = (part.fingerprint() for part in itertools.chain(parts, [self.combiner]))
+        return self._derived("fingerprint", lambda: joint_fingerprint(digests))
 
     def _embed_single_speakers(
         self, audio: Sequence[Audio], sample_rate: int | None, channel: int | None
@@ -460,29 +446,19 @@ class IVectorSystem(Model):
 
         return embed_single_speakers(self, audio, sample_rate, channel)
 
-    def _one_recording(self, audio: Audio, sample_rate: int | None, channel: int | None) -> Recording | LongRecording:
-        analyzer = analyzer_of(self)
-        if isinstance(loaded := load(_only_recording(audio), "audio", sample_rate, channel), UnusableAudio):
-            raise loaded
-        analyzer.warn_if_narrow({loaded.name: loaded.rate})
-        return loaded
-
     def _frozen_copy(self, device: torch.device) -> Self:
         return copy.deepcopy(self).to(device).requires_grad_(False).eval()
 
     def _check_stored(self) -> None:
         require(self.domain is None or self.domain.fits(self.subsystems), "its domain is of other views")
+        sizes = [embedder.dimension for embedder in self.embedders]
         read = [len(distance.projection.mean) for distance in self.ceiling.distances] if self.ceiling else []
-        require(read == [view.dimension for view in self.embedders[: len(read)]], "the ceiling is of other embedders")
+        require(read == sizes[: len(read)], "the ceiling is of other embedders")
+        require(self.combiner.fits(sizes), "the fusion is of other embedders")
         require(len({embedder.reads_audio for embedder in self.embedders}) == 1, "only some parts read audio")
-        require(
-            self.combiner.fits([embedder.dimension for embedder in self.embedders]), "the fusion is of other embedders"
-        )
         for key, kind in {"notes": list, "subspace_data": list, "data": dict, "recipe": dict}.items():
             require(isinstance(self.info.get(key, kind()), kind), f"info.{key} is not a {kind.__name__}")
-        require(
-            all(isinstance(entry, dict) for entry in self.info.get("data", {}).values()), "info.data describes no data"
-        )
+        require(all(isinstance(entry, dict) for entry in self.info.get("data", {}).values()), "info.data is not data")
 
 
 def _only_recording(audio: Audio) -> Audio:

@@ -82,18 +82,12 @@ def _roots(reader: Reader, count: int, dimension: int) -> Tensor:
 
 def _read_extractor(path: Path) -> tuple[Tensor, Tensor, float]:
     with open_reader(path) as reader:
-        reader.start().expect("<IvectorExtractor>")
-        reader.expect("<w>")
-        if reader.array().size:
+        if reader.start().expect("<IvectorExtractor>").expect("<w>").array().size:
             raise InputError(f"{path}: was made with --use-weights=true, which cannot be imported")
-        reader.expect("<w_vec>")
-        reader.array()
-        reader.expect("<M>")
-        matrix = _tensor(reader, [reader.array() for _ in range(reader.integer())], None, None, None)
-        reader.expect("<SigmaInv>")
-        whiteners = _roots(reader, *matrix.shape[:2])
-        reader.expect("<IvectorOffset>")
-        return matrix, whiteners, reader.real()
+        reader.expect("<w_vec>").array()
+        matrix = _tensor(reader, [reader.array() for _ in range(reader.expect("<M>").integer())], None, None, None)
+        whiteners = _roots(reader.expect("<SigmaInv>"), *matrix.shape[:2])
+        return matrix, whiteners, reader.expect("<IvectorOffset>").real()
 
 
 def _read_ubm(path: Path) -> tuple[DiagonalGMM, Tensor | None]:
@@ -102,16 +96,13 @@ def _read_ubm(path: Path) -> tuple[DiagonalGMM, Tensor | None]:
         is_full = reader.start().peek().startswith("<FullGMM")
         reader.expect("<DiagGMM>", "<DiagGMMBegin>", "<FullGMM>", "<FullGMMBegin>")
         if reader.peek() == "<GCONSTS>":
-            reader.word(), reader.array()
-        reader.expect("<WEIGHTS>")
-        weights = _tensor(reader, reader.array(), None)
-        reader.expect("<MEANS_INVCOVARS>" if is_full else "<MEANS_INVVARS>")
-        scaled = _tensor(reader, reader.array(), len(weights), None)
-        reader.expect("<INV_COVARS>" if is_full else "<INV_VARS>")
+            reader.expect("<GCONSTS>").array()
+        weights = _tensor(reader, reader.expect("<WEIGHTS>").array(), None)
+        scaled = _tensor(reader, reader.expect("<MEANS_INVCOVARS>", "<MEANS_INVVARS>").array(), len(weights), None)
         if not is_full:
-            variances = 1 / _tensor(reader, reader.array(), *scaled.shape)
+            variances = 1 / _tensor(reader, reader.expect("<INV_VARS>").array(), *scaled.shape)
             return DiagonalGMM(weights, scaled * variances, variances).float(), None
-        roots = _roots(reader, *scaled.shape)
+        roots = _roots(reader.expect("<INV_COVARS>"), *scaled.shape)
     covariances = torch.cholesky_inverse(roots)
     means, variances = (covariances @ scaled[..., None])[..., 0], covariances.diagonal(dim1=1, dim2=2)
     return DiagonalGMM(weights, means, variances).float(), roots.float() if roots.tril(-1).any() else None
@@ -145,9 +136,7 @@ def _frontend(mfcc_path: Path, vad_path: Path, delta_path: Path | None, dimensio
 
 def _scorer(mean_path: Path | None, transform_path: Path | None, plda_path: Path | None, rank: int) -> Scorer:
     """Centre, transform and normalise the length, then PLDA; without a PLDA file, the cosine."""
-    mean, matrix = torch.zeros(rank).double(), torch.eye(rank).double()
-    if mean_path:
-        mean = _read_array(mean_path, rank)
+    mean, matrix = _read_array(mean_path, rank) if mean_path else torch.zeros(rank).double(), torch.eye(rank).double()
     if transform_path:
         rows = _read_array(transform_path, None, None)
         if rows.shape[1] not in (rank, rank + 1):

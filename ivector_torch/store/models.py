@@ -2,18 +2,22 @@
 
 A node of the JSON names one of `TYPES` and gives its constructor's arguments, so loading runs no code from the file.
 Of a user's own module only the state is stored, and the user passes the module in again.
-Those names and arguments are the format: changing one needs a new FORMAT_VERSION and a migration.
+What a file gives is checked against each class's declaration, so that the model works or is refused.
+The names and arguments are the format: changing one needs a new FORMAT_VERSION and a migration.
 """
 
 import contextlib
 import copy
 import dataclasses
+import inspect
 import json
 import os
+import types
+import typing
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import pydantic
 import safetensors
@@ -22,30 +26,65 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from ivector_torch.backend import ceiling, fusion, norm, plda, projection, svm
-from ivector_torch.core.errors import InputError, UnknownToThisRelease, needs_newer_release, warn
-from ivector_torch.core.model import Model, arguments_of, require
+from ivector_torch.core.errors import InputError, warn
+from ivector_torch.core.model import Model, require, require_shapes
 from ivector_torch.core.parallel import protect_forked_children
 from ivector_torch.frontend import detector, frontend, kaldi, mfcc, silero
 from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
 from ivector_torch.io import atomic
-from ivector_torch.model import baselines, combiners, domain, embedders, network
+from ivector_torch.model import baselines, combiners, domain, embedders, network, scoring
+from ivector_torch.model.combiners import GENDERS, Combiner, GenderRouter, WeightedSum
+from ivector_torch.model.embedders import Embedder, PrecomputedEmbedder, Role
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.views import Subsystem
-from ivector_torch.store import parts
+from ivector_torch.model.views import Subsystem, for_bands
 from ivector_torch.tv import Subspace
 
+M = TypeVar("M", bound=Model)
 FORMAT, FORMAT_VERSION = "ivector_torch model", 3
 MAX_DESCRIPTION_BYTES = 2**24
 DESCRIPTION, TENSOR_FILES = atomic.MODEL_DESCRIPTION, atomic.MODEL_TENSOR_FILES
 NAME = "bundled"  # of the model that comes with the package
 FOLDER = Path(__file__).parents[1] / NAME
+NEEDS_NEWER = "needs a newer release, since it has {}. Upgrade ivector_torch"
+_LARGEST = 1e15  # far beyond any trained value, and its square still fits single precision
+# Before version 3, a system of five or seven i-vector views had these roles, in this order.
+_EARLY_ROLES = [
+    Role(has_clean_backend=True, scores_narrow_band=False, is_robust=False),
+    Role(has_clean_backend=True, scores_narrow_band=False),
+    Role(is_small=True, has_clean_backend=True, is_robust=False),
+    Role(is_small=True, has_clean_backend=True, scores_narrow_band=False, is_robust=False),
+    Role(has_clean_backend=True),
+    Role(is_small=True, is_telephone=True, is_robust=False),
+    Role(is_small=True, is_telephone=True, scores_wide_band=False),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantized:
+    """The bundled model's form of a large tensor. It becomes codes × steps when it is loaded."""
+
+    codes: Tensor  # integers
+    steps: Tensor  # one for each row of the codes, or one for all
+
+    def values(self) -> Tensor:
+        codes, steps = self.codes, self.steps
+        require(isinstance(codes, Tensor) and not codes.is_floating_point(), "the codes are not integers")
+        require(isinstance(steps, Tensor) and steps.is_floating_point(), "the steps are not real numbers")
+        require(steps.shape in ((), (*codes.shape[:-1], 1)), "the steps do not fit their codes")
+        return _checked_tensor("the product of codes and steps", codes * steps)
+
+
+class _Mismatch(Exception):
+    """The file is whole, but it is not for this release, or not for the modules that the user passed."""
+
+
 TYPES: dict[str, Any] = {"Verifier": IVectorSystem} | {
     cls.__name__: cls
     for cls in (
-        *(Subsystem, parts.Quantized, detector.EnergyDetector, silero.SileroDetector),
-        *(combiners.WeightedSum, combiners.GenderRouter, combiners.FusedScores, fusion.Fusion, fusion.ChannelTraits),
-        *(embedders.IVectorExtractor, embedders.StatisticsExtractor, embedders.FrameExtractor, embedders.Role),
-        *(embedders.ModuleEmbedder, embedders.PrecomputedEmbedder, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
+        *(Subsystem, Quantized, detector.EnergyDetector, silero.SileroDetector),
+        *(WeightedSum, GenderRouter, combiners.FusedScores, fusion.Fusion, fusion.ChannelTraits),
+        *(embedders.IVectorExtractor, embedders.StatisticsExtractor, embedders.FrameExtractor, Role),
+        *(embedders.ModuleEmbedder, PrecomputedEmbedder, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
         *(frontend.Frontend, mfcc.FrontendOptions, frontend.ModuleFrontend),
         *(network.Network, network.FilterBank),
         *(kaldi.KaldiFrontend, kaldi.KaldiFrontendOptions, kaldi.KaldiMfccOptions, kaldi.KaldiVadOptions),
@@ -86,7 +125,7 @@ def take_apart(root: Any) -> tuple[Any, dict[str, Tensor]]:
         if isinstance(value, Model) or dataclasses.is_dataclass(value):
             if type(value) not in _TYPE_NAMES:
                 raise InputError(f"{name}: a {type(value).__name__} cannot be stored; only the package's own can")
-            arguments = arguments_of(value) if isinstance(value, Model) else vars(value)
+            arguments = value._arguments() if isinstance(value, Model) else vars(value)
             arguments = {key: part for key, part in arguments.items() if key != "info"}  # it stands outside the tree
             return {"type": _TYPE_NAMES[type(value)]} | {k: describe(v, f"{name}.{k}") for k, v in arguments.items()}
         return value
@@ -104,28 +143,24 @@ def put_together(
         return node
     if "tensor" in node:
         if checked:
-            tensors[node["tensor"]] = parts.checked_tensor(node["tensor"], tensors[node["tensor"]])
+            tensors[node["tensor"]] = _checked_tensor(node["tensor"], tensors[node["tensor"]])
         return tensors[node["tensor"]]
     if "user_module" in node:
         return _with_stored_state(node, tensors, modules)
     if (cls := TYPES.get(node["type"])) is None:
-        raise UnknownToThisRelease(f"the type {node['type']!r:.60}")
+        raise _Mismatch(NEEDS_NEWER.format(f"the type {node['type']!r:.60}"))
     arguments = {key: put_together(value, tensors, checked, modules) for key, value in node.items() if key != "type"}
-    part = parts.checked_part(cls, arguments) if checked else cls(**arguments)
+    part = _checked_part(cls, arguments) if checked else cls(**arguments)
     for key, parameter in part.named_parameters(recurse=False) if isinstance(part, Model) else ():
         if "tensor" in node[key]:  # the next part that names it shares this parameter
             tensors[node[key]["tensor"]] = parameter
-    return part.values() if isinstance(part, parts.Quantized) else part
-
-
-class _ModuleMismatch(Exception):
-    """The file is whole, but the modules that the user passed are not those that it was fitted with."""
+    return part.values() if isinstance(part, Quantized) else part
 
 
 def _with_stored_state(node: dict[str, Any], tensors: dict[str, Tensor], modules: Sequence[nn.Module]) -> nn.Module:
     name = f"{node['name']!s:.60}"
     if node["user_module"] not in range(len(modules)):
-        raise _ModuleMismatch(
+        raise _Mismatch(
             f"was fitted with your own module {name}. Load it in Python and pass one in, as you did to fit: "
             "IVectorSystem.load(folder, embedder=module), or frontend=module"
         )
@@ -134,8 +169,73 @@ def _with_stored_state(node: dict[str, Any], tensors: dict[str, Tensor], modules
     try:
         module.load_state_dict(state)
     except RuntimeError as error:
-        raise _ModuleMismatch(f"its weights are those of a {name}, and do not fit the module: {error}") from None
+        raise _Mismatch(f"its weights are those of a {name}, and do not fit the module: {error}") from None
     return module
+
+
+def _checked_tensor(name: str, tensor: Tensor) -> Tensor:
+    """The kernels do not run in half precision, so a model that was stored in it opens in single precision."""
+    tensor = tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    special = {"codes": (torch.int8, torch.int16), "onnx": (torch.uint8,)}
+    allowed = special.get(name.rpartition(".")[2], (torch.float32, torch.float64, torch.int64))
+    require(tensor.dtype in allowed, f"{name} is of type {tensor.dtype}")
+    if tensor.numel():
+        low, high = tensor.aminmax()
+        require(-_LARGEST < float(low) <= float(high) < _LARGEST, f"{name} holds NaN, infinite or huge values")
+    return tensor
+
+
+def _checked_part(cls: Any, arguments: dict[str, Any]) -> Any:
+    """A model or an option set, from arguments that have passed themselves. Option sets check their own values."""
+    is_model = issubclass(cls, Model)
+    if unknown := [name for name in arguments if name not in (cls._declared if is_model else cls.__dataclass_fields__)]:
+        raise _Mismatch(NEEDS_NEWER.format(f"the setting {cls.__name__}.{unknown[0]:.60}"))
+    if not is_model:
+        return cls(**arguments)
+    annotations = {name: kind for base in reversed(cls.__mro__) for name, kind in inspect.get_annotations(base).items()}
+    for name, value in arguments.items():
+        if not (_is_a(value, annotations[name]) or value is cls._declared[name].default):
+            if isinstance(value, str) and typing.get_origin(annotations[name]) is Literal:
+                raise _Mismatch(NEEDS_NEWER.format(f"the choice {cls.__name__}.{name}={value!r:.60}"))
+            raise ValueError(f"{cls.__name__}.{name} cannot be {value!r:.60}")
+    return _checked_model(cls(**arguments))
+
+
+def _checked_model(model: M) -> M:
+    for name, declared in model._declared.items():
+        value, label = getattr(model, name), f"{type(model).__name__}.{name}"
+        if isinstance(value, Tensor):
+            require(value.numel() or declared.may_be_empty, f"{label} is empty")
+            require(value.is_floating_point() != declared.integers, f"{label} is of type {value.dtype}")
+        if declared.positive and value is not None:
+            require(torch.as_tensor(value, dtype=torch.float64).min() > 1 / _LARGEST, f"{label} is not positive")
+    # These convert between their parts.
+    converting = IVectorSystem, Subsystem, Embedder, WeightedSum, GenderRouter, domain.Domain, domain.Reweighted
+    parts = [model] if isinstance(model, converting) else model.modules()
+    precisions = {dtype for part in parts for dtype in _precisions_of(part)}
+    require(len(precisions) < 2, f"the tensors of {type(model).__name__} differ in type")
+    require_shapes(model, model._sizes())
+    model._check_stored()
+    return model
+
+
+def _precisions_of(module: nn.Module) -> set[torch.dtype]:
+    names = [name for name, declared in getattr(module, "_declared", {}).items() if not declared.any_precision]
+    values = (getattr(module, name) for name in names)
+    return {value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point()}
+
+
+def _is_a(value: Any, annotation: Any) -> bool:
+    origin = typing.get_origin(annotation)
+    if origin in (types.UnionType, typing.Union):
+        return any(_is_a(value, member) for member in typing.get_args(annotation))
+    if origin is Sequence:
+        return isinstance(value, list) and all(_is_a(item, *typing.get_args(annotation)) for item in value)
+    if origin is Literal:
+        return isinstance(value, str) and value in typing.get_args(annotation)
+    if annotation in (int, float):
+        return type(value) in (int, annotation) and abs(value) < _LARGEST
+    return isinstance(value, origin or annotation)
 
 
 def require_replaceable(folder: Path) -> None:
@@ -151,7 +251,7 @@ def require_replaceable(folder: Path) -> None:
 
 
 def save_model(folder: Path, system: IVectorSystem) -> None:
-    write_model(folder, *take_apart(IVectorSystem(**arguments_of(system))), system.info)
+    write_model(folder, *take_apart(IVectorSystem(**system._arguments())), system.info)
 
 
 def write_model(folder: Path, tree: dict[str, Any], tensors: dict[str, Tensor], info: dict[str, Any]) -> None:
@@ -208,7 +308,7 @@ def read_description(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path}: not the description of an ivector_torch model")
     version = description.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise needs_newer_release(path, f"format version {version}")
+        raise InputError(f"{path}: {NEEDS_NEWER.format(f'format version {version}')}")
     if version == 1:
         description |= {"system": description.get("subsystems"), "system_crc32": description.get("subsystems_crc32")}
     whole = (
@@ -254,16 +354,14 @@ def load_model(folder: Path, modules: Sequence[nn.Module] = ()) -> IVectorSystem
             copies = [copy.deepcopy(module).to("cpu", torch.float32).requires_grad_(False) for module in modules]
             system = _build(description, load(content), copies)
         if unused := [type(module).__name__ for module in copies if module not in set(system.modules())]:
-            raise _ModuleMismatch(f"was not fitted with a module such as {unused[0]}")
-    except _ModuleMismatch as error:
+            raise _Mismatch(f"was not fitted with a module such as {unused[0]}")
+    except _Mismatch as error:
         raise InputError(f"{folder}: {error}") from None
-    except UnknownToThisRelease as error:
-        raise needs_newer_release(folder / DESCRIPTION, str(error)) from None
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         setting = f"{error.title}.{'.'.join(map(str, problem['loc']))}={problem['input']!r:.60}"
         if problem["type"] == "literal_error" and isinstance(problem["input"], str):
-            raise needs_newer_release(folder / DESCRIPTION, f"the choice {setting}") from None
+            raise InputError(f"{folder}: {NEEDS_NEWER.format(f'the choice {setting}')}") from None
         raise InputError(f"{folder / DESCRIPTION}: damaged: {setting}: {problem['msg']}") from None
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError, safetensors.SafetensorError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
@@ -274,9 +372,64 @@ def load_model(folder: Path, modules: Sequence[nn.Module] = ()) -> IVectorSystem
 def _build(description: dict[str, Any], tensors: dict[str, Tensor], modules: Sequence[nn.Module]) -> IVectorSystem:
     tree, info = description["system"], description["info"]
     if description["format_version"] == 1:
-        system = parts.from_version_1(tree, info, lambda node: put_together(node, tensors, True))
+        system = _from_version_1(tree, info, lambda node: put_together(node, tensors, True))
     else:
         system = put_together(tree, tensors, True, modules)
         require(isinstance(system, IVectorSystem), "it describes no system")
-        system = parts.checked_model(system.replace(info=info))
-    return parts.with_roles(system) if description["format_version"] < 3 else system
+        system = _checked_model(system.replace(info=info))
+    return _with_roles(system) if description["format_version"] < 3 else system
+
+
+def _with_roles(system: IVectorSystem) -> IVectorSystem:
+    """For versions 1 and 2. A blend of systems, as after matching a channel, has the roles of each in turn."""
+
+    def restored(combiner: Combiner, views: Sequence[Subsystem]) -> list[Subsystem]:
+        if nested := list(zip(getattr(combiner, "parts", ()), getattr(combiner, "ranges", ()), strict=True)):
+            return [view for part, span in nested for view in restored(part, views[span])]
+        count = sum(bool(view.embedder.extractor) for view in views)
+        roles = iter(for_bands(_EARLY_ROLES[:count]) if count in (5, 7) else [Role()] * count)
+        return [
+            view.replace(embedder=view.embedder.replace(role=next(roles))) if view.embedder.extractor else view
+            for view in views
+        ]
+
+    return system.replace(subsystems=restored(system.combiner, list(system.subsystems)))
+
+
+def _from_version_1(old: Any, info: dict[str, Any], build: Callable[[Any], Any]) -> IVectorSystem:
+    """Version 1 is a list of subsystems. Their genders, scales and offsets now belong to the combiner."""
+    views = [_view_from_version_1(node, build) for node in old]
+    scales, offsets = ([float(node.get(key, usual)) for node in old] for key, usual in (("scale", 1), ("offset", 0)))
+    combiner: Combiner = WeightedSum.of(scales, sum(offsets))
+    if (genders := tuple(node.get("gender") for node in old)) == GENDERS:
+        combiner = GenderRouter([WeightedSum.of([scales[half]], offsets[half]) for half in (0, 1)])
+    elif any(genders) or not torch.tensor([*scales, *offsets]).isfinite().all():
+        raise ValueError("its genders or its calibration are not those of a trained system")
+    kept = {key: value for key, value in info.items() if key != "calibrated"}
+    if isinstance(notes := kept.get("notes"), list):  # whether a system is calibrated is now worked out, and not noted
+        kept["notes"] = [note for note in notes if "not calibrated" not in str(note)]
+    system = _checked_model(IVectorSystem(views, combiner, info=kept))
+    return scoring.marked_calibrated(system, bool(info.get("calibrated")))
+
+
+def _view_from_version_1(old: Any, build: Callable[[Any], Any]) -> Subsystem:
+    """It had one type of extractor for every kind of system, and none for embeddings."""
+    if not isinstance(old, dict) or not isinstance(extractor := old["extractor"], dict | None):
+        raise ValueError("it describes no system")
+    scorer, cohort = build(old["scorer"]), build(old.get("norm"))
+    if extractor is None:
+        require(hasattr(scorer, "projection"), "it has no extractor, and its back end reads no embeddings")
+        embedder = PrecomputedEmbedder(len(scorer.projection.mean))
+    else:
+        node = {"frontend": extractor["frontend"], "ubm": extractor["ubm"]}
+        node["type"] = "FrameExtractor" if extractor.get("keeps_frames") else "StatisticsExtractor"
+        if extractor["subspace"] is not None:
+            node |= {"type": "IVectorExtractor", "subspace": extractor["subspace"]}
+        embedder = build(node)
+    view = _checked_part(Subsystem, {"embedder": embedder, "scorer": scorer, "norm": cohort})
+    if not (isinstance(scorer, plda.PLDA) and isinstance(cohort, norm.ScoreNorm)):
+        return view
+    # A PLDA's cohort was stored as coordinates in an eigenbasis, but the basis was not. It is computed here on the CPU.
+    # That gives the true embeddings only if this processor, LAPACK and thread count give training's eigenvectors.
+    embeddings, moments = scorer.projected_from_probes(cohort.probes), cohort.model_moments
+    return view.replace(norm=norm.EmbeddingNorm(cohort.options, embeddings, model_moments=moments, projected=True))

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from ivector_torch.core.errors import InputError, needs_newer_release
+from ivector_torch.core.errors import InputError
 from ivector_torch.io.atomic import replacing, require_outside_models, write_durably
 from ivector_torch.model.embedders import CONDITIONS, Embeddings, as_tensors, from_tensors
 from ivector_torch.model.extraction import embedder_fingerprint, measures_of
@@ -38,7 +38,8 @@ def write(path: Path, enrolments: Enrolments) -> None:
 
 def read(path: Path) -> Enrolments:
     if not path.is_file():
-        raise InputError(f"{path}: no such file of enrolled speakers")
+        remedy = f". It is a folder: ivector-torch enroll data.enroll={path} speakers=FILE makes one" * path.is_dir()
+        raise InputError(f"{path}: no such file of enrolled speakers{remedy}")
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata, keys = file.metadata(), file.keys()
@@ -51,7 +52,7 @@ def read(path: Path) -> Enrolments:
             return Enrolments(owners, embeddings, metadata["extractor"], metadata.get("vectors_from"))
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, IndexError) as error:
         raise InputError(f"{path}: damaged, or not a file of enrolled speakers: {error}") from None
-    raise needs_newer_release(path, f"format version {version}")
+    raise InputError(f"{path}: {models.NEEDS_NEWER.format(f'format version {version}')}")
 
 
 def read_for(path: Path, system: IVectorSystem) -> Enrolments:

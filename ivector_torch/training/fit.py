@@ -79,16 +79,14 @@ def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, emb
 
 def fit(source: Dataset, planned: Plan) -> IVectorSystem:
     recipe, frontends, detector, *_ = planned
-    if 0 < (labelled := sum(row.speaker is not None for row in source.utterances)) < len(source.entries):
+    labelled, leads = sum(row.speaker is not None for row in source.utterances), source.run.world.leads
+    if leads and 0 < labelled < len(source.entries):
         share = f"{labelled:,} of {len(source.entries):,} utterances have a speaker"
-        if source.run.world.leads:
-            warn(f"{source.place}: only {share}, and the back end is trained on those alone")
-    if frontends:
+        warn(f"{source.place}: only {share}, and the back end is trained on those alone")
+    if leads and frontends:
         source.run.console.say(_describe(planned, source))
-        if source.run.world.leads:
-            dataclasses.replace(
-                frontend_analyzer(frontends, detector), knows_narrow_band=bool(recipe.augmentation)
-            ).warn_if_narrow(source.rates)
+        analyzer = frontend_analyzer(frontends, detector)
+        dataclasses.replace(analyzer, knows_narrow_band=bool(recipe.augmentation)).warn_if_narrow(source.rates)
     parts = genders.by_labelled_gender(source) if recipe.gender_dependent else [source]
     system = genders.joined([_fit_one(part, planned) for part in parts])
     return with_history(system, {}, recipe, [source], [part.id_digest for part in parts])
@@ -110,16 +108,10 @@ def refit(system: IVectorSystem, source: Dataset, recipe: Recipe) -> IVectorSyst
     require_one_extractor(system, source.utterances)
     halves, seen = genders.halves_of(system), system.info.get("subspace_data", [])
     parts = genders.by_labelled_gender(source) if len(halves) > 1 else [source]
-    trained = [
-        train_backends(
-            with_copies(part, recipe, half),
-            half.embedders,
-            half.detector,
-            recipe,
-            part.id_digest in seen and part.kind != "embeddings",
-        )
-        for half, part in zip(halves, parts, strict=True)
-    ]
+    trained = []
+    for half, part in zip(halves, parts, strict=True):
+        is_seen = part.id_digest in seen and part.kind != "embeddings"
+        trained.append(train_backends(with_copies(part, recipe, half), half.embedders, half.detector, recipe, is_seen))
     return with_history(genders.joined(trained), system.info, recipe, [source], seen)
 
 
@@ -144,13 +136,13 @@ def _check_source(source: Dataset, recipe: Recipe) -> None:
 
 def _describe(planned: Plan, source: Dataset) -> str:
     recipe, frontends, *_ = planned
-    rate = f"{frontends[0].sample_rate} Hz, " if source.kind == "audio" else ""
-    views = f"{len(frontends)} fused views of " * (len(frontends) > 1)
-    rank = f", rank {recipe.tv.rank}" * (recipe.system.kind == "ivector")
-    features = f"{', '.join(str(frontend.dimension) for frontend in frontends)} features"
-    processes = f", {source.run.world.size} processes" * (source.run.world.size > 1)
-    where = f"on {source.run.device}{processes}"
-    return f"{recipe.system.kind}: {rate}{views}{features}, {recipe.ubm.components} Gaussians{rank}; {where}"
+    kind = "i-vectors" if recipe.system.kind == "ivector" else recipe.system.kind
+    what = f"{len(frontends)} views of " * (len(frontends) > 1) + kind
+    rate = f" at {frontends[0].sample_rate} Hz" if source.kind == "audio" else ""
+    size = "up to " * (len(frontends) > 1) + f"{recipe.ubm.components} Gaussians"
+    rank = f" and rank {recipe.tv.rank}" * (recipe.system.kind == "ivector")
+    processes = f" in {source.run.world.size} processes" * (source.run.world.size > 1)
+    return f"Training {what}{rate}, with {size}{rank}, on {source.run.device}{processes}"
 
 
 def _split_embedders(choice: EmbedderChoice) -> tuple[list[nn.Module], bool]:

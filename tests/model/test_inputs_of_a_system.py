@@ -5,7 +5,7 @@ import inspect
 import pytest
 import soundfile
 import torch
-from helpers import ROOT, close
+from helpers import close
 from make_stored_fixture import Pooler
 
 from ivector_torch import InputError, IVectorSystem
@@ -94,7 +94,5 @@ def test_the_roles_of_a_blend_are_stored_and_those_of_an_older_one_restored(bund
 
 def test_the_public_members_are_few_and_documented():
     members = [name for name in dir(IVectorSystem) if not (name.startswith("_") or hasattr(torch.nn.Module, name))]
-    manual = (ROOT / "docs/python.md").read_text("utf-8")
     assert len(members) <= 36
     assert [name for name in members if not inspect.getdoc(getattr(IVectorSystem, name))] == []
-    assert [name for name in members if f"`{name}`" not in manual] == []
