@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool1d, pad
+from torch.nn.functional import embedding, max_pool1d, pad
 
 from ivector_torch.core.memory import block_size, send, send_all
 from ivector_torch.core.spans import spans
@@ -67,9 +67,9 @@ def widen(mask: Tensor, reach: int) -> Tensor:
 
 
 def take_frames(values: Tensor, positions: Tensor) -> Tensor:
-    """values[b, positions[b, t]], copying whole rows."""
-    rows = positions + values.shape[1] * torch.arange(len(values), device=values.device)[:, None]
-    return values.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, positions.shape)
+    """values[b, positions[b, t]], of values [B, T, D], copying whole rows."""
+    rows = positions.add(torch.arange(len(values), device=values.device)[:, None], alpha=values.shape[1])
+    return embedding(rows, values.flatten(0, 1))
 
 
 def repeat_edges(values: Tensor, lengths: Tensor, reach: int) -> Tensor:

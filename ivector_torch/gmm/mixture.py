@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames, similar_lengths
@@ -195,22 +196,29 @@ class DiagonalGMM(Aligner):
         frames = frames.to(self.means.device)
         if torch.compiler.is_compiling():
             return self.statistics_given(frames, self(frames.values))
-        (components, dimension), device, utterances = self.means.shape, self.means.device, frames.unpack()
-        capacity, least = self.batch_limits
+        (components, dimension), device, (capacity, least) = self.means.shape, self.means.device, self.batch_limits
+        ends = frames.lengths.cumsum(0)
+        values = frames.values if len(frames.values) else frames.values.new_zeros(1, dimension)  # to pad with
         offsets = self.means - self.centre
         counts, first = offsets.new_empty(len(frames), components), allocate(offsets, len(frames), *offsets.shape)
+
+        def pieces(lengths: Tensor, ends: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+            """Some utterances as [B, T, D], and which of those frames are real. Long ones come in several pieces."""
+            for piece in spans(max(1, int(lengths.max())), capacity):
+                steps = piece.start + torch.arange(reused_size(piece.stop - piece.start))
+                rows = ((ends - lengths)[:, None] + steps).minimum(ends[:, None] - 1).clamp_min(0)
+                yield embedding(send(rows, device), values), steps < lengths.clamp_max(piece.stop)[:, None]
 
         def collect(groups: list[list[int]]) -> Tensor:
             total = offsets.new_zeros(components, 1 + 2 * dimension if second_order else 0)
             for group in groups:
-                pieces = spans(max(1, *(len(utterances[i]) for i in group)), capacity)  # of long utterances
-                parts = (self.moments([utterances[i][piece] for i in group], second_order) for piece in pieces)
+                rows = torch.tensor(group)
+                parts = (self.moments(*piece, second_order) for piece in pieces(frames.lengths[rows], ends[rows]))
                 linear, squares = next(parts)
                 for more_linear, more_squares in parts:
                     linear, squares = linear + more_linear, squares + more_squares
-                rows = send(torch.tensor(group), device)
                 for whole, part in zip((counts, first), _about_the_means(linear, offsets), strict=True):
-                    whole.index_copy_(0, rows, part)
+                    whole.index_copy_(0, send(rows, device), part)
                 if second_order:
                     total += torch.cat([linear.detach().sum(0), squares], 1)
             return total
@@ -252,17 +260,12 @@ class DiagonalGMM(Aligner):
         """The most frames for one call of `moments`, and the least that an utterance counts as."""
         return self.block_frames, 0
 
-    def moments(self, utterances: Sequence[Tensor], second_order: bool) -> tuple[Tensor, Tensor]:
-        """Σ γ [1, x] of each utterance [B, C, 1 + D], and Σ γ x² of all [C, D] or [C, 0]. Their lengths are similar."""
-        first = 1 + self.means.shape[1]
-        lengths = torch.tensor([len(frames) for frames in utterances])
-        filler = utterances[0].new_zeros(reused_size(max(1, *lengths.tolist())), utterances[0].shape[1])
-        # One `cat`, since `pad_sequence` would copy the utterances one by one.
-        padded = torch.cat([part for frames in utterances for part in (frames, filler[len(frames) :])])
-        expanded, rounding = self.expand(padded), self.rounding
-        is_real = send(torch.arange(len(filler)) < lengths[:, None], expanded.device)
-        values = (expanded if second_order else expanded[:, :first]).unflatten(0, is_real.shape)
-        sums = self.densities(expanded, rounding).of_each(len(utterances)).weigh(values, is_real, rounding)
+    def moments(self, padded: Tensor, is_real: Tensor, second_order: bool) -> tuple[Tensor, Tensor]:
+        """Σ γ [1, x] of each utterance [B, C, 1 + D], and Σ γ x² of all [C, D] or [C, 0], from frames [B, T, D]."""
+        first, expanded, rounding = 1 + self.means.shape[1], self.expand(padded), self.rounding
+        densities = self.densities(expanded.flatten(0, 1), rounding).of_each(len(padded))
+        values = expanded if second_order else expanded[..., :first]
+        sums = densities.weigh(values, send(is_real, padded.device), rounding)
         return sums[..., :first], sums.detach()[..., first:].sum(0)
 
     @kernel
@@ -320,12 +323,12 @@ class ShortlistGMM(DiagonalGMM):
         sorts_frames = is_tuned_for(self.means)
         return (_BLOCKS_AT_ONCE * self.block_frames, _LEAST_FRAMES) if sorts_frames else super().batch_limits
 
-    def moments(self, utterances: Sequence[Tensor], second_order: bool) -> tuple[Tensor, Tensor]:
+    def moments(self, padded: Tensor, is_real: Tensor, second_order: bool) -> tuple[Tensor, Tensor]:
         if not is_tuned_for(self.means):
-            return super().moments(utterances, second_order)
+            return super().moments(padded, is_real, second_order)
         tuned = self._derived("kernel", lambda: ShortlistKernel(self.lists, self.coefficients_about(self.centre)))
-        expanded, lengths = self.expand(torch.cat(list(utterances))), torch.tensor(list(map(len, utterances)))
-        return tuned.moments(expanded, self.choose(expanded), lengths, second_order)
+        expanded = self.expand(padded.flatten(0, 1).index_select(0, is_real.flatten().nonzero()[:, 0]))
+        return tuned.moments(expanded, self.choose(expanded), is_real.sum(1), second_order)
 
     def _check_stored(self) -> None:
         super()._check_stored()

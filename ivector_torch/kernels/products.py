@@ -52,7 +52,7 @@ def matmul(left: Tensor, right: Tensor, rounding: Rounding = "float32") -> Tenso
     if suits_openblas and _is_blas_operand(left) and _is_blas_operand(right):
         result = left.new_empty(*right.shape[:-2], left.shape[-2], right.shape[-1])
         with np.errstate(all="ignore"):
-            _array_products(left.detach().numpy(), right.detach().numpy(), result.numpy())
+            _array_products(left.numpy(force=True), right.numpy(force=True), result.numpy())
         return result
     return _onednn_product(left, right) if suits_onednn else left @ right
 
@@ -140,7 +140,7 @@ def operand(tensor: Tensor) -> Operand:
     processors. NumPy also slices ten times faster than torch.
     """
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
-    return tensor.detach().numpy() if is_plain and (_numpy_has_small_kernels() or _prefers_openblas()) else tensor
+    return tensor.numpy(force=True) if is_plain and (_numpy_has_small_kernels() or _prefers_openblas()) else tensor
 
 
 def as_tensor(matrices: Operand) -> Tensor:
