@@ -7,7 +7,6 @@ import itertools
 import json
 import os
 import re
-import shlex
 import sys
 import textwrap
 import typing
@@ -33,7 +32,6 @@ from ivector_torch.io.atomic import new_run_folder
 
 _KEY_WIDTH, _PAGE_WIDTH = 36, 120
 _CONFIG_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"}
-_READ_AS_TYPED = re.compile(r"[A-Za-z./][\w./-]*", re.ASCII)
 _GROUPS = {  # as they are typed: those with a + are not in the defaults list of conf/train.yaml
     "+adapt": "how to adapt, or a list of stages",
     "+recipe": "a whole other system in place of the default",
@@ -48,9 +46,10 @@ def run_command(name: str, command: Any) -> None:
         print(help_text(command.__doc__, schema))
         return
     register_defaults(name, schema)
-    sys.argv[1:] = [_quoted_if_unambiguous(schema, argument) for argument in sys.argv[1:]]
+    sweeps = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(sys.argv[1:]))
+    sys.argv[1:] = [_with_text_quoted(schema, argument, sweeps) for argument in sys.argv[1:]]
     with short_errors():
-        _check_arguments(schema, sys.argv[1:], example=command.__doc__.splitlines()[2])
+        _check_arguments(schema, sys.argv[1:], sweeps, example=command.__doc__.splitlines()[2])
 
     def run_on(values: dict[str, Any]) -> Any:
         config = validate(schema, values)
@@ -128,23 +127,30 @@ def explained_keys(options: Any, prefix: str = "") -> Iterator[tuple[str, str, s
             yield prefix + field.name, typed, re.sub(r"\bNone\b", "null", meaning.strip())
 
 
-def _quoted_if_unambiguous(schema: Any, argument: str) -> str:
-    """Spare the user Hydra's inner quotes where a value has one meaning: an existing path, or words in any script."""
+def _with_text_quoted(schema: Any, argument: str, sweeps: bool) -> str:
+    """Hydra would read 007 as 7, and refuse most punctuation. So text is quoted, unless it is in Hydra's own syntax."""
+
+    def quoted(*texts: str) -> str:
+        return ",".join(text if text == "null" else QuotedString(text, Quote.single).with_quotes() for text in texts)
+
     key, _, value = argument.partition("=")
-    if not _takes(schema, key, str) or "${" in value or _READ_AS_TYPED.fullmatch(value):
+    is_text, listed = _takes(schema, key, str), re.fullmatch(r"\[([^\[\]]+)\]", value)
+    if not value or "${" in value:
         return argument
-    is_words = not value.isascii() and not re.search(r"""[,=#'"\\()\[\]{}]""", value)
-    return f"{key}={_quoted(value)}" if is_words or os.path.exists(os.path.expanduser(value)) else argument
+    if is_text and os.path.exists(os.path.expanduser(value)):
+        return f"{key}={quoted(value)}"
+    if re.search(r"""(^|[\[,] *)['"]""", value):  # The user has quoted it.
+        return argument
+    if listed and _takes(schema, key, tuple):
+        return f"{key}=[{quoted(*map(str.strip, listed[1].split(',')))}]"
+    if not is_text or value == "[]" or (sweeps and re.search(r"[(\[]", value)):
+        return argument
+    return f"{key}={quoted(*value.split(',')) if sweeps else quoted(value)}"
 
 
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
-
-
-def _check_arguments(schema: Any, arguments: list[str], example: str) -> None:
+def _check_arguments(schema: Any, arguments: list[str], sweeps: bool, example: str) -> None:
     """Refuse, in a few words, what Hydra would misread or answer with a page."""
     parser = OverridesParser.create()
-    sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
     has_own_configs = bool(_CONFIG_FLAGS & {argument.partition("=")[0] for argument in arguments})
     for before, argument in itertools.pairwise(["", *arguments]):
         key, equals, value = argument.partition("=")
@@ -158,25 +164,24 @@ def _check_arguments(schema: Any, arguments: list[str], example: str) -> None:
         try:
             override = parser.parse_overrides([argument])[0]
         except HydraException:
-            raise _unreadable(schema, key, value) from None
-        is_changed = _takes(schema, key, str) and _is_changed_text(override.value(), value)
-        if is_changed or (override.is_sweep_override() and not sweeping):
-            raise _unreadable(schema, key, value)
-        if _is_group(key) and not has_own_configs:
+            raise InputError(f"{argument}: Hydra cannot read this. Check its quotes and brackets") from None
+        if override.is_sweep_override() and not sweeps:
+            remedy = f', and a list needs brackets: "{key}=[{value}]"' * (key == "+adapt" or _takes(schema, key, tuple))
+            raise InputError(f"{argument}: a sweep needs -m{remedy}")
+        if key in _groups_of(schema) and not has_own_configs:
             _check_choices(override)
 
 
 def _annotations(schema: Any) -> dict[str, Any]:
-    """The type of each key and section, by its dotted name."""
+    """The type of each key, by its dotted name."""
     types = typing.get_type_hints(schema)
-    sections = {name: _annotations(kind) for name, kind in types.items() if hasattr(kind, "__dataclass_fields__")}
+    sections = {name: _annotations(types.pop(name)) for name in list(types) if dataclasses.is_dataclass(types[name])}
     return types | {f"{name}.{key}": kind for name, section in sections.items() for key, kind in section.items()}
 
 
 def _check_key(schema: Any, key: str, example: str) -> None:
     """Hydra's advice for an unknown key is to add it with a +, which the options would then refuse."""
-    keys = [name for name, kind in _annotations(schema).items() if not dataclasses.is_dataclass(kind)]
-    known = [*_groups_of(schema), *keys]
+    known = [*_groups_of(schema), *_annotations(schema)]
     is_plain = all(name.isidentifier() for name in key.split(".")) and not key.startswith("hydra.")
     if is_plain and key not in known:
         same_ending = [name for name in known if name.lstrip("+").rpartition(".")[2] == key.rpartition(".")[2]]
@@ -192,39 +197,7 @@ def _takes(schema: Any, key: str, kind: type) -> bool:
 
 
 def _groups_of(schema: Any) -> dict[str, str]:
-    return _GROUPS if "system" in _annotations(schema) else {}
-
-
-def _is_group(key: str) -> bool:
-    return key.lstrip("+") in {group.lstrip("+") for group in _GROUPS}
-
-
-def _is_changed_text(value: Any, text: str) -> bool:
-    """Whether Hydra took a name such as 007, 1e5 or true for another one."""
-    if isinstance(value, list):
-        return any(item is None or _is_changed_text(item, text) for item in value)
-    words = [word.strip() for word in text.strip("[]").split(",")]
-    return isinstance(value, bool) or (isinstance(value, int | float) and str(value) not in words)
-
-
-def _unreadable(schema: Any, key: str, value: str) -> InputError:
-    """With the argument as it must be typed in a shell."""
-    items = [item.strip() for item in value.strip("[]").split(",")]
-    if key.lstrip("+") == "adapt":
-        remedy = f"{key}=[{','.join(items)}]"
-    elif _is_group(key):
-        return InputError(f"{key}={value}: takes one choice. A sweep needs -m")
-    elif _takes(schema, key, tuple) and (value.startswith("[") or not _takes(schema, key, str)):
-        remedy = f"{key}=[{','.join(map(_quoted, items))}]"
-    elif _takes(schema, key, str):
-        remedy = f"{key}={_quoted(value)}"
-    else:
-        return InputError(f"Hydra cannot read {f'{key}={value}'!r}. --help lists the keys, and a sweep needs -m")
-    typed = shlex.quote(remedy) if set(remedy) & set('"$`\\!') else f'"{remedy}"'
-    return InputError(
-        f"Hydra cannot read {f'{key}={value}'!r} as it is. A list needs brackets, and a value that looks like a "
-        f"number or holds punctuation needs inner quotes: {typed}. A sweep needs -m"
-    )
+    return _GROUPS if "system.kind" in _annotations(schema) else {}
 
 
 def _check_choices(override: Override) -> None:

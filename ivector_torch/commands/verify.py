@@ -66,15 +66,11 @@ def run(config: Config) -> None:
         raise InputError("enroll is missing: it names the speaker's recordings, or with speakers= one enrolled speaker")
     test = required(config.test, "test", "the recording to test")
     with config.loaded_system() as system:
-        _verify(config, system, enrolled, test)
-
-
-def _verify(config: Config, system: IVectorSystem, enrolled: tuple[str, ...], test: Path) -> None:
-    known = Speakers.load(Path(config.speakers).expanduser(), system) if config.speakers else None
-    paths = [*(Path(path).expanduser() for path in enrolled if known is None), test]
-    embedded, flags = embed_and_check(system, paths, channel=config.channel)
-    speaker, tested = embedded[:-1] if known is None else known.embeddings_of(enrolled[0]), embedded[-1:]
-    score, reading = score_one(system, speaker, tested), ReadingOptions(channel=config.channel)
+        known = Speakers.load(Path(config.speakers).expanduser(), system) if config.speakers else None
+        paths = [*(Path(path).expanduser() for path in enrolled if known is None), test]
+        embedded, flags = embed_and_check(system, paths, channel=config.channel)
+        speaker, tested = embedded[:-1] if known is None else known.embeddings_of(enrolled[0]), embedded[-1:]
+        score, reading = score_one(system, speaker, tested), ReadingOptions(channel=config.channel)
     cautions = [caution_of_several(config, system, path, path, reading) for path in compress(paths, flags)]
     cautions += filter(None, weak_evidence(system, Embeddings.concatenate([speaker, tested]), [score]))
     enrolled_seconds, seconds = (round(float(side.speech_seconds.sum()), 2) for side in (speaker, tested))

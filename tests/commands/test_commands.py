@@ -110,8 +110,9 @@ def test_a_sweep_shares_a_cache_outlives_a_failed_job_and_compares_the_others(co
     [
         ("score model=x", "data.eval is missing"),
         ("evaluate scores=none data.trials=absent", "absent: no such file"),
-        ("evaluate scores=données,1", "inner quotes"),
-        ("evaluate out=1e5", "inner quotes"),
+        ("evaluate scores=données,1", "données,1: no such file"),
+        ("evaluate scores='open", "Check its quotes"),
+        ("evaluate metrics.resamples=1,2", "a sweep needs -m"),
         ("evaluate typo=1", "typo"),
         ("train +adapt=best", "choose from auto, center"),
         ("evaluate scores.txt", "scores.txt: each argument is key=value, as in\n  ivector-torch evaluate scores="),

@@ -290,12 +290,23 @@ def test_a_switch_is_set_as_the_messages_spell_it(shell, recordings):
     [
         *((f"name={name}", name) for name in ("1_000", "1e5", "true", "O'Brien", "Müller, J", 'a="$b"', "a#1")),
         ("remove=[José,007]", ["José", "007"]),
-        ("remove=[1.50]", ["1.50"]),
+        ("remove=[1.50, O'Brien]", ["1.50", "O'Brien"]),
+        ("remove=['a,b',c]", ["a,b", "c"]),
+        ("remove=[]", []),
+        ("name='007'", "007"),
+        ("name=null", None),
     ],
 )
-def test_the_hint_for_a_misread_value_works(argument, expected, shell):
-    hint = re.search(r"inner quotes: (.*)\. A sweep", shell(f"enroll {shlex.quote(argument)}", refused="quotes"))[1]
-    assert cli.OmegaConf.create(shell(f"enroll {hint} --cfg job"))[argument.partition("=")[0]] == expected
+def test_text_arrives_as_it_was_typed(argument, expected, shell):
+    keys = cli.OmegaConf.create(shell(f"enroll {shlex.quote(argument)} --cfg job"))
+    assert keys[argument.partition("=")[0]] == expected
+
+
+def test_a_sweep_keeps_text_as_it_was_typed(shell):
+    for name in ("007", "1e5"):
+        Path(name).write_text("a b 1 target\na c 0 nontarget\n")
+    shell("evaluate -m scores=007,1e5 metrics.resamples=0 out=1_000")
+    assert {"0", "1", "summary.csv"} <= visible("1_000")
 
 
 @pytest.mark.parametrize("name", ["Zoë, café (2).m4a", "Bob's #1 [live]=x.wav", "007", "a\\'b\\"])
