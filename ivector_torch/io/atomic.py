@@ -87,9 +87,9 @@ def appearing(path: Path) -> Iterator[Path]:
         _remove(partial)
 
 
-def write_durably(path: Path, content: bytes) -> None:
-    """For what cannot be computed again: it is on the disk before it takes the place of anything."""
-    with open(path, "wb") as file:
+def write_durably(path: Path, content: bytes, like: Path | None = None) -> None:
+    """`replacing`, for what cannot be computed again: it is on the disk before it takes the place of anything."""
+    with replacing(path, like) as partial, open(partial, "wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())

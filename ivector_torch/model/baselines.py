@@ -34,6 +34,10 @@ class SystemOptions:
     speaker_rank: Count = 100  # jfa: eigenvoices, at most one less than the speakers
     channel_rank: Count = 50  # jfa: eigenchannels
 
+    @property
+    def needs_speakers(self) -> bool:
+        return self.kind in ("gsv_svm", "jfa")
+
 
 _MODELS_PER_BLOCK = 128
 _FRAMES_PER_BLOCK = 16384  # on a CPU, where each Gaussian should get many of them

@@ -66,7 +66,7 @@ class Network(Embedder):
                 owners += [row] * (len(parts) - len(owners))
         if not parts:
             return like.new_zeros(len(frames), self.size)
-        session, rows = self._derived("session", self._open), torch.tensor(owners)
+        session = self._derived("session", lambda: open_network(self.onnx, "the model's network", like.device))
 
         def embed(batch: list[int]) -> Tensor:
             return run_network(session, torch.stack([parts[position] for position in batch]), self.size)
@@ -77,20 +77,17 @@ class Network(Embedder):
         lengths = torch.tensor([len(part) for part in parts])
         alike = {length: (lengths == length).nonzero()[:, 0] for length in lengths.unique().tolist()}
         batches = [batch.tolist() for length in alike for batch in alike[length].split(max(1, capacity // length))]
-        vectors = torch.stack(map_groups(embed, batches, like.device))
+        vectors, rows = torch.stack(map_groups(embed, batches, like.device)), torch.tensor(owners)
         return send(sum_by(vectors / rows.bincount()[rows, None], rows, len(frames)), like.device).to(like.dtype)
 
-    def _open(self) -> Any:
-        return open_network(self.onnx.cpu().numpy().tobytes(), "the model's network", self.frontend.placement.device)
 
-
-def open_network(content: bytes, name: str, device: torch.device) -> Any:
+def open_network(onnx: Tensor, name: str, device: torch.device) -> Any:
     """A session of ONNX Runtime. It has no threads of its own: each of ours runs whole batches, which scales better."""
     try:
         import onnxruntime
     except ImportError:
         raise InputError(f"{name} needs ONNX Runtime: pip install onnxruntime, or onnxruntime-gpu for CUDA") from None
-    if _EXTERNAL_WEIGHTS.search(content):
+    if _EXTERNAL_WEIGHTS.search(content := onnx.cpu().numpy().tobytes()):
         raise InputError(f"{name}: keeps its weights in other files, which are never read. Export it as one file")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4

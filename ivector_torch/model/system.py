@@ -121,7 +121,7 @@ class IVectorSystem(Model):
 
         if not overwrite and (Path(folder) / models.DESCRIPTION).exists():
             raise InputError(f"{folder}: already holds a model; pass overwrite=True to replace it")
-        models.save_model(Path(folder), self)
+        models.write_model(Path(folder), *models.take_apart(IVectorSystem(**self._arguments())), self.info)
 
     # Training
 

@@ -212,17 +212,13 @@ def _checked_model(model: M) -> M:
     # These convert between their parts.
     converting = IVectorSystem, Subsystem, Embedder, WeightedSum, GenderRouter, domain.Domain, domain.Reweighted
     parts = [model] if isinstance(model, converting) else model.modules()
-    precisions = {dtype for part in parts for dtype in _precisions_of(part)}
+    declarations = ((part, *pair) for part in parts if isinstance(part, Model) for pair in part._declared.items())
+    values = (getattr(part, name) for part, name, declared in declarations if not declared.any_precision)
+    precisions = {value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point()}
     require(len(precisions) < 2, f"the tensors of {type(model).__name__} differ in type")
     require_shapes(model, model._sizes())
     model._check_stored()
     return model
-
-
-def _precisions_of(module: nn.Module) -> set[torch.dtype]:
-    names = [name for name, declared in getattr(module, "_declared", {}).items() if not declared.any_precision]
-    values = (getattr(module, name) for name in names)
-    return {value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point()}
 
 
 def _is_a(value: Any, annotation: Any) -> bool:
@@ -250,15 +246,10 @@ def require_replaceable(folder: Path) -> None:
         atomic.require_writable(path)
 
 
-def save_model(folder: Path, system: IVectorSystem) -> None:
-    write_model(folder, *take_apart(IVectorSystem(**system._arguments())), system.info)
-
-
 def write_model(folder: Path, tree: dict[str, Any], tensors: dict[str, Tensor], info: dict[str, Any]) -> None:
     """Whenever this stops, `folder` holds the old model or the new one, whole."""
     require_replaceable(folder)
-    tree = {key: node for key, node in tree.items() if key != "info"}  # it stands outside the checksum
-    content = save(tensors)
+    tree, content = {key: node for key, node in tree.items() if key != "info"}, save(tensors)
     description = {"format": FORMAT, "format_version": FORMAT_VERSION, "crc32": zlib.crc32(content)}
     description |= {"system_crc32": _checksum(tree), "info": info, "system": tree}
     if folder.exists():
@@ -276,11 +267,8 @@ def _write_files(folder: Path, description: dict[str, Any], content: bytes) -> N
         old = read_description(folder)
         if (old["tensors"] == name) == (old["crc32"] != description["crc32"]):
             name, other = other, name
-    text = json.dumps({"tensors": name} | description, indent=1)
-    with atomic.replacing(folder / name, like=folder / other if (folder / other).exists() else None) as partial:
-        atomic.write_durably(partial, content)
-    with atomic.replacing(folder / DESCRIPTION) as partial:
-        atomic.write_durably(partial, text.encode())
+    atomic.write_durably(folder / name, content, like=folder / other if (folder / other).exists() else None)
+    atomic.write_durably(folder / DESCRIPTION, json.dumps({"tensors": name} | description, indent=1).encode())
     (folder / other).unlink(missing_ok=True)
 
 
@@ -346,7 +334,7 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], bytes]:
 
 
 def load_model(folder: Path, modules: Sequence[nn.Module] = ()) -> IVectorSystem:
-    """What `save_model` was given, on the CPU."""
+    """The stored system, on the CPU."""
     protect_forked_children()
     description, content = _read_files(folder)
     try:

@@ -7,6 +7,7 @@ exports have none, and are known by the names of their input and output.
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ivector_torch.backend import Cosine, Projection
@@ -44,7 +45,7 @@ def import_onnx(
 def _read_network(path: Path, family: str | None, sample_rate: int | None) -> Network:
     if not path.is_file():
         raise InputError(f"{path}: no such ONNX file")
-    content = path.read_bytes()
+    content = torch.from_numpy(np.fromfile(path, np.uint8))
     session = open_network(content, str(path), torch.device("cpu"))
     frontend, normalize_samples = _features_of(session, path, {"framework": family, "sample_rate": sample_rate})
     try:  # Two lengths show that it takes any, and give the size of its vectors.
@@ -52,7 +53,7 @@ def _read_network(path: Path, family: str | None, sample_rate: int | None) -> Ne
         size = min(run_network(session, features).shape[1] for features in trials)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return Network(frontend, torch.frombuffer(bytearray(content), dtype=torch.uint8), size, normalize_samples)
+    return Network(frontend, content, size, normalize_samples)
 
 
 def _features_of(session: Any, path: Path, keys: dict[str, Any]) -> tuple[FilterBank, bool]:

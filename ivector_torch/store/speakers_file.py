@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.io.atomic import replacing, require_outside_models, write_durably
+from ivector_torch.io.atomic import require_outside_models, write_durably
 from ivector_torch.model.embedders import CONDITIONS, Embeddings, as_tensors, from_tensors
 from ivector_torch.model.extraction import embedder_fingerprint, measures_of
 from ivector_torch.model.speakers import Enrolments
@@ -32,8 +32,7 @@ def write(path: Path, enrolments: Enrolments) -> None:
             tensors |= {f"{index}.{name}": tensor for name, tensor in as_tensors(items).items()}
     tensors = {key: tensor.cpu().clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
     metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "extractor": embedder}
-    with replacing(path) as partial:
-        write_durably(partial, save(tensors, metadata | ({"vectors_from": vectors_from} if vectors_from else {})))
+    write_durably(path, save(tensors, metadata | ({"vectors_from": vectors_from} if vectors_from else {})))
 
 
 def read(path: Path) -> Enrolments:

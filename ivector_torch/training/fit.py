@@ -12,12 +12,13 @@ from ivector_torch.backend.scorer import number_speakers, require_trainable
 from ivector_torch.core.errors import InputError, warn
 from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector, SpeechDetector
 from ivector_torch.frontend.frontend import ModuleFrontend, call_module
-from ivector_torch.model.embedders import Embedder, ModuleEmbedder, PrecomputedEmbedder, Role, frontend_analyzer
+from ivector_torch.model import embedders
+from ivector_torch.model.embedders import Embedder, FrameExtractor, ModuleEmbedder, Role, StatisticsExtractor
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import require_one_extractor
 from ivector_torch.training import genders, sizes
-from ivector_torch.training.backends import KINDS, train_backends
+from ivector_torch.training.backends import train_backends
 from ivector_torch.training.extractors import train_subspaces, train_ubms, with_copies
 from ivector_torch.training.recipe import Recipe, with_history
 
@@ -49,7 +50,7 @@ def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, emb
     if frontend is not None and not wants_ivectors:
         raise InputError('a front end is for i-vectors: add "ivector" to the list of embedders')
     if source.kind == "embeddings":
-        precomputed = PrecomputedEmbedder(source.vectors().shape[1])
+        precomputed = embedders.PrecomputedEmbedder(source.vectors().shape[1])
         return Plan(dataclasses.replace(recipe, fusion=False), [], None, [precomputed])
     if modules:
         rate = _rate_of(modules, recipe.frontend.sample_rate) or sizes.sample_rate_for([source])
@@ -68,7 +69,7 @@ def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, emb
     components, dimension = recipe.ubm.components or 1, max(view.dimension for view in frontends)
     if kind == "ivector":
         sizes.require_room_for_subspace(components, dimension, recipe.adapt.adapted_rank(recipe.tv.rank or 1), device)
-    elif KINDS[kind].needs_speakers:  # these keep all the statistics in memory, in a few copies
+    elif recipe.system.needs_speakers:  # these keep all the statistics in memory, in a few copies
         keys = f"system={kind}, ubm.components={components} and {len(source.entries):,} utterances"
         sizes.require_room(16 * components * dimension * len(source.entries), keys, device)
     options, is_shared = recipe.frontend, recipe.fusion or recipe.augmentation or frontend is not None
@@ -85,7 +86,7 @@ def fit(source: Dataset, planned: Plan) -> IVectorSystem:
         warn(f"{source.place}: only {share}, and the back end is trained on those alone")
     if leads and frontends:
         source.run.console.say(_describe(planned, source))
-        analyzer = frontend_analyzer(frontends, detector)
+        analyzer = embedders.frontend_analyzer(frontends, detector)
         dataclasses.replace(analyzer, knows_narrow_band=bool(recipe.augmentation)).warn_if_narrow(source.rates)
     parts = genders.by_labelled_gender(source) if recipe.gender_dependent else [source]
     system = genders.joined([_fit_one(part, planned) for part in parts])
@@ -97,7 +98,7 @@ def _fit_one(source: Dataset, planned: Plan) -> IVectorSystem:
     source, trained = with_copies(source, recipe, [*frontends, *ready][0]), list[Embedder]()
     if frontends:
         ubms = train_ubms(source, frontends, roles, detector, recipe)
-        views = [KINDS[recipe.system.kind].extractor(*pair) for pair in zip(frontends, ubms, strict=True)]
+        views = list(map(FrameExtractor if recipe.system.kind == "gmm_ubm" else StatisticsExtractor, frontends, ubms))
         trained += train_subspaces(source, views, roles, detector, recipe) if recipe.system.kind == "ivector" else views
     return train_backends(source, [*trained, *ready], detector, recipe, trained_on_source=True)
 
@@ -125,7 +126,7 @@ def _check_source(source: Dataset, recipe: Recipe) -> None:
         raise InputError(f"{source.place}: embeddings cannot train system={kind}, or two genders' systems")
     if recipe.gender_dependent:
         genders.by_labelled_gender(source)
-    if not source.labelled and KINDS[kind].needs_speakers:
+    if not source.labelled and recipe.system.needs_speakers:
         raise InputError(f"{source.place}: has no speaker labels, which system={kind} needs")
     if source.labelled and kind != "gmm_ubm":
         try:

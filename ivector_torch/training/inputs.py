@@ -108,7 +108,8 @@ def open_call(
 ) -> Iterator[Call]:
     """A dataset brings its run. Any other data gets one with a temporary cache."""
     keys, sections = expand_groups(options or {}), {section.name for section in fields(CallOptions)}
-    of_call = {key: _plain(keys.pop(key)) for key in list(keys) if key.partition(".")[0] in sections}
+    of_call = {key: keys.pop(key) for key in list(keys) if key.partition(".")[0] in sections}
+    of_call |= {key: str(value) for key, value in of_call.items() if isinstance(value, os.PathLike | torch.device)}
     settings = validate(CallOptions, nested({"device": str(device or "auto")} | of_call))
     if isinstance(data, Dataset):
         yield Call(data.run, settings.data, sample_rate, keys, [])
@@ -147,10 +148,6 @@ def with_speakers(source: Any) -> tuple[Data, SpeakerLabels]:
     """From a corpus, or from a pair of recordings and their speakers."""
     is_pair = isinstance(source, tuple) and len(source) == 2 and not is_single(source[1])
     return source if is_pair else (source, None)
-
-
-def _plain(value: Any) -> Any:
-    return str(value) if isinstance(value, os.PathLike | torch.device) else value
 
 
 def _as_text(speakers: Sequence[Hashable] | Tensor | np.ndarray) -> list[str | None]:

@@ -58,10 +58,6 @@ class Corpus:
         """audio, features or embeddings."""
         return KINDS[type(self.utterances[0].source)]
 
-    @property
-    def labelled(self) -> bool:
-        return any(utterance.speaker is not None for utterance in self.utterances)
-
     def subset(self, utterances: Iterable[Utterance]) -> "Corpus":
         return Corpus(self.path, list(utterances))
 
@@ -79,15 +75,13 @@ def read_corpus(
     folder, utterances = corpus.folder, corpus.utterances
     if labels and (folder / "utt2spk").exists() and (path.is_dir() or corpus.kind == "embeddings"):
         table = read_keyed(folder / "utt2spk", "utterance speaker")
-        speakers = dict(zip(map(listed, table.text(0)), table.text(1), strict=True))
-        if missing := [u.id for u in utterances if listed(u.id) not in speakers]:
-            raise InputError(f"{table.path}: no speaker for {len(missing):,} utterances: {first_few(missing)}")
-        utterances = [u._replace(speaker=speakers[listed(u.id)]) for u in utterances]
+        speakers = _look_up([u.id for u in utterances], table, "no speaker for {:,} utterances")
+        utterances = [u._replace(speaker=speakers[u.id]) for u in utterances]
     if labels and genders and (folder / "spk2gender").exists():
-        known = _genders(folder / "spk2gender")
-        if missing := sorted({u.speaker for u in utterances if u.speaker and listed(u.speaker) not in known}):
-            raise InputError(f"{folder / 'spk2gender'}: no gender for {len(missing):,} speakers: {first_few(missing)}")
-        utterances = [u._replace(gender=known.get(listed(u.speaker or ""))) for u in utterances]
+        table = read_keyed(folder / "spk2gender", "speaker gender")
+        table.require(np.array([word.lower() in GENDERS for word in table.text(1)]), "the gender m or f")
+        words = _look_up(sorted({u.speaker for u in utterances if u.speaker}), table, "no gender for {:,} speakers")
+        utterances = [u._replace(gender=u.speaker and GENDERS[words[u.speaker].lower()]) for u in utterances]
     if options.channel == "all":
         utterances = [side for sides in read_ahead(_sides, utterances, 16) for side in sides]
         if len({utterance.id for utterance in utterances}) < len(utterances):
@@ -134,11 +128,12 @@ def _utterances(path: Path, options: ReadingOptions, labels: bool, must_exist: b
     raise InputError(f"{path}: holds no audio files, wav.scp, feats.scp or embeddings")
 
 
-def _genders(path: Path) -> dict[str, str]:
-    table = read_keyed(path, "speaker gender")
-    genders = [GENDERS.get(word.lower(), "") for word in table.text(1)]
-    table.require(np.array(genders) != "", "the gender m or f")
-    return dict(zip(map(listed, table.text(0)), genders, strict=True))
+def _look_up(keys: list[str], table: Table, complaint: str) -> dict[str, str]:
+    """What a table of two columns gives for each key."""
+    values = dict(zip(map(listed, table.text(0)), table.text(1), strict=True))
+    if missing := [key for key in keys if listed(key) not in values]:
+        raise InputError(f"{table.path}: {complaint.format(len(missing))}: {first_few(missing)}")
+    return {key: values[listed(key)] for key in keys}
 
 
 def _from_folder(folder: Path, labels: bool) -> list[Utterance]:
@@ -194,7 +189,9 @@ def _from_manifest(path: Path, labels: bool, must_exist: bool) -> list[Utterance
     speakers, genders = (table.cells(*names * labels) for names in (columns.SPEAKER_COLUMNS, columns.GENDER_COLUMNS))
     _warn_of_like_speakers(table, speakers)
     files = _named_files(table, entries, must_exist)
-    spans, channels, repeats = _spans(table, files, is_json), _channels(table), Counter(entries)
+    spans, repeats, channel = _spans(table, files, is_json), Counter(entries), table.find(*columns.CHANNEL_COLUMNS)
+    side = table.find("side") if channel is None else None
+    channels = columns.read_channels(table, channel) if side is None else columns.read_sides(table, side).tolist()
     utterances: dict[str, Utterance] = {}
     for row, (entry, (start, end)) in enumerate(zip(entries, spans, strict=True)):
         # NeMo's manifests have no ids, so the parts of one file are named by where they start.
@@ -246,13 +243,6 @@ def _named_files(table: Table, entries: list[str], must_exist: bool) -> list[str
             in_clips = has_clips and not os.path.isfile(os.path.join(folder, entry))
             located[entry] = locate(entry, clips if in_clips else folder, table.place(row), must_exist)
     return [located[entry] for entry in entries]
-
-
-def _channels(table: Table) -> list[int | None]:
-    channel = table.find(*columns.CHANNEL_COLUMNS)
-    if channel is None and (side := columns.find_side_column(table, "")) is not None:
-        return columns.read_sides(table, side).tolist()
-    return columns.read_channels(table, channel)
 
 
 def _spans(table: Table, files: list[str], is_json: bool) -> list[columns.OpenSpan]:

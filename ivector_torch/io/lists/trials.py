@@ -39,19 +39,19 @@ class _TrialColumns(NamedTuple):
     conditions: dict[str, int]
     label: int | None = None
     score: int | None = None
-    test_side: int | None = None
-    enroll_side: int | None = None
+    sides: tuple[int | None, int | None] = None, None  # of the enrolment, and of the test
 
 
 def read_trials(path: Path) -> Trials:
     return _trials(*_read(path, scored=False))
 
 
-def read_scored_trials(path: Path) -> tuple[Trials, np.ndarray]:
-    """The trials of a score file, with their labels if it has any, and their scores."""
+def read_scored_trials(path: Path, only_ids: bool = False) -> tuple[Trials, np.ndarray]:
+    """The trials of a score file, with their labels and conditions unless `only_ids` are wanted, and their scores."""
     table, columns = _read(path, scored=True)
     assert columns.score is not None
-    return _trials(table, columns), table.numbers(columns.score, "score")
+    scores = table.numbers(columns.score, "score")
+    return _trials(table, columns._replace(label=None, conditions={}) if only_ids else columns), scores
 
 
 def read_key_and_scores(key: Path | None, scores: Path) -> tuple[Trials, np.ndarray]:
@@ -72,13 +72,11 @@ def _trials(table: Table, columns: _TrialColumns) -> Trials:
         table.require(labels >= 0, "the label target or nontarget (or 1, 0, known, unknown, spoof)")
     groups = {name: Categories(*table.categories(column)) for name, column in columns.conditions.items()}
     groups = {name: group for name, group in groups.items() if len(group.names) <= MAX_CONDITION_VALUES}
-    enroll, test = _ids(table, columns.enroll), _ids(table, columns.test)
-    if columns.enroll_side is not None:
-        enroll = _with_sides(enroll, read_sides(table, columns.enroll_side))
-    sides = None if columns.test_side is None else read_sides(table, columns.test_side)
-    if sides is not None and sides.any():
-        test = _with_sides(test, sides)
-    trials = Trials(enroll, test, labels, groups, table.path, table.lines, sides is not None and not sides.any())
+    enroll_sides, test_sides = (None if column is None else read_sides(table, column) for column in columns.sides)
+    only_side_a = test_sides is not None and not test_sides.any()
+    enroll = _ids(table, columns.enroll, enroll_sides)
+    test = _ids(table, columns.test, None if only_side_a else test_sides)
+    trials = Trials(enroll, test, labels, groups, table.path, table.lines, only_side_a)
     if labels is not None:
         pairs, is_target = trials.pair_codes(), labels == Label.TARGET
         if (is_both := ~is_target & np.asarray(pc.is_in(pairs, pa.array(pairs[is_target])))).any():
@@ -87,17 +85,16 @@ def _trials(table: Table, columns: _TrialColumns) -> Trials:
     return trials
 
 
-def _ids(table: Table, column: int) -> Categories:
+def _ids(table: Table, column: int, sides: np.ndarray | None) -> Categories:
+    """With `sides`, each id becomes `call_a` or `call_b`."""
     names, codes = table.categories(column)
     if "" in names:
         table.require(codes != names.index(""), "an id in every column")
-    return Categories(names if table.separator is None else [listed(name) for name in names], codes)
-
-
-def _with_sides(calls: Categories, sides: np.ndarray) -> Categories:
-    """Each id becomes `call_a` or `call_b`."""
-    both = [with_side(name, side) for name in calls.names for side in (0, 1)]
-    return Categories(both, 2 * calls.codes + sides).subset(np.arange(len(sides)))
+    names = names if table.separator is None else [listed(name) for name in names]
+    if sides is None:
+        return Categories(names, codes)
+    both = [with_side(name, side) for name in names for side in (0, 1)]
+    return Categories(both, 2 * codes + sides).subset(np.arange(len(sides)))
 
 
 def all_pairs(ids: Sequence[str], speakers: Sequence[str], source: Path) -> Trials:
@@ -117,14 +114,9 @@ def all_pairs(ids: Sequence[str], speakers: Sequence[str], source: Path) -> Tria
 
 def read_scores(path: Path, trials: Trials) -> np.ndarray:
     """The score of each trial, joined by id. Scores of other pairs are ignored, and so are the file's own labels."""
-    table, columns = _read(path, scored=True)
-    assert columns.score is not None
-    scores, scored = table.numbers(columns.score, "score"), _trials(table, columns._replace(label=None, conditions={}))
-    lines = table.lines
-    del table
+    scored, scores = read_scored_trials(path, only_ids=True)
     rows = _recode(scored.enroll, trials.enroll.names)
     tests = _recode(scored.test, trials.test.names, scored.only_side_a, trials.only_side_a)
-    del scored
     given, wanted = np.where((rows < 0) | (tests < 0), -1, rows * len(trials.test.names) + tests), trials.pair_codes()
     if np.array_equal(given, wanted):
         return scores
@@ -132,7 +124,7 @@ def read_scores(path: Path, trials: Trials) -> np.ndarray:
     given, scores = given[order], scores[order]
     clash = np.flatnonzero((given[1:] == given[:-1]) & (given[1:] >= 0) & (scores[1:] != scores[:-1]))
     if len(clash):
-        earlier, later = sorted(lines[order[clash[0] : clash[0] + 2]])
+        earlier, later = sorted(np.asarray(scored.lines)[order[clash[0] : clash[0] + 2]])
         raise InputError(f"{path}, line {later}: this pair has another score on line {earlier}")
     positions, ascending = np.empty(len(wanted), np.int64), wanted.argsort()  # sorted queries stay in the cache
     positions[ascending] = given.searchsorted(wanted[ascending]).clip(max=len(given) - 1)
@@ -209,9 +201,8 @@ def _named(table: Table, scored: bool) -> _TrialColumns:
     last_needed = max(enroll, test, (score if scored else label) or 0)
     table.require_width(last_needed + 1, len(table.header), " ".join(table.header))
     refuse_times(table, "A trial cannot name a part of a recording; cut it with a manifest or segments")
-    test_side = find_side_column(table, "", "test", "segment")
-    enroll_side = find_side_column(table, "enroll", "enrol", "model")
-    used = {enroll, test, label, score, test_side, enroll_side}
+    sides = find_side_column(table, "enroll", "enrol", "model"), find_side_column(table, "", "test", "segment")
+    used = {enroll, test, label, score, *sides}
     others = {name: column for column, name in enumerate(table.header) if name and column not in used}
     if label is None:  # a key under a name of the user's own; beside scores, 1 and 0 may as well be decisions
         keys = [column for column in others.values() if (_read_labels(table, column) >= 0).all()]
@@ -221,7 +212,7 @@ def _named(table: Table, scored: bool) -> _TrialColumns:
     elif scored and table.header[label] in ("type", "key") and (_read_labels(table, label) < 0).all():
         label = None
     conditions = {name: column for name, column in others.items() if column != label}
-    return _TrialColumns(enroll, test, conditions, label, score, test_side, enroll_side)
+    return _TrialColumns(enroll, test, conditions, label, score, sides)
 
 
 def _positional(table: Table, scored: bool) -> _TrialColumns:
@@ -261,4 +252,4 @@ def _positional(table: Table, scored: bool) -> _TrialColumns:
     table.require_width(last_needed + 1, len(cells), "enroll test score, with a label in each row" if scored else form)
     others = [column for column in others if column != score]
     conditions = {f"condition{number if number > 1 else ''}": column for number, column in enumerate(others, 1)}
-    return _TrialColumns(enroll, test, conditions, label, score, side)
+    return _TrialColumns(enroll, test, conditions, label, score, (None, side))

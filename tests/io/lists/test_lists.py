@@ -141,7 +141,7 @@ def test_a_kaldi_directory(file, tmp_path):
     found = [(u.id, *u.source[:3], u.speaker, u.gender) for u in read_corpus(tmp_path, genders=True).utterances]
     assert found == [("u1", str(audio), 0.5, 2, "NA", "m"), ("u2", str(audio), 1, None, "007", "f")]
     file(b"\xff not even text", "utt2spk")
-    assert not read_corpus(tmp_path, labels=False).labelled
+    assert {u.speaker for u in read_corpus(tmp_path, labels=False).utterances} == {None}
 
 
 @pytest.mark.parametrize(
