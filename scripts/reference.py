@@ -18,6 +18,7 @@ from typing import Any
 
 import ivector_torch
 from ivector_torch.commands import COMMANDS, cli, cluster, extract, identify, outputs, sweep
+from ivector_torch.core.model import Model
 from ivector_torch.core.trials import Turn
 from ivector_torch.evaluation.metrics import PRESETS
 from ivector_torch.io.lists import conversations, vectors
@@ -31,6 +32,11 @@ NOTICE = "<!-- Written by `make reference`. Change the docstrings, or scripts/re
 STAGES = "frontend", "gmm", "tv", "adaptation", "backend", "evaluation"
 RESULTS = Stream, Identification, Candidate, Turn  # which calls return, and nobody imports
 MAIN_CLASSES = "IVectorSystem", "Speakers", "Stream", "Identification", "DetectionCurve"  # shown with all their members
+INHERITED = "identity", "requires_grad", "replace", "forget_derived"  # by `IVectorSystem`, from `Model`
+SYSTEM_FIELDS = {
+    "info": "How it was made: its `recipe`, its `data`, and the `notes` of adapting.",
+    "calibrated_for": "The `fingerprint` that it had when it was calibrated.",
+}
 USUAL_MEMBERS = "forward", "pack", "pool", "posterior"  # of the other classes; the rest serve the package itself
 
 SCORES, UNADAPTED_SCORES = outputs.SCORE_FILES
@@ -174,10 +180,13 @@ def documented(value: Any) -> Iterator[str]:
         yield table(
             ["field", "type or shape", "meaning"], [(code(key), f"`{kind}`", text) for key, kind, text in fields]
         )
+    members = [member for member in node.body if isinstance(member, ast.FunctionDef)]
     properties, methods = [], []
-    for member in node.body:
-        if not isinstance(member, ast.FunctionDef):
-            continue
+    if name == "IVectorSystem":
+        properties = [(code(key), meaning) for key, meaning in SYSTEM_FIELDS.items()]
+        inherited = ast.walk(ast.parse(inspect.getsource(Model)))
+        members += [member for member in inherited if isinstance(member, ast.FunctionDef) and member.name in INHERITED]
+    for member in members:
         about = ast.get_docstring(member) or ""
         if member.name == "__init__" and value is not Stream:
             yield signature(member, name)

@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+import torch
 from helpers import ROOT, metrics_of, run_with, scores_of
 from store.test_kaldi_import import handmade  # noqa: F401
 from store.test_onnx import write_network
 
+from ivector_torch import IVectorSystem
 from scripts import reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -90,6 +92,12 @@ def test_the_readmes_figures_are_those_of_the_results():
 def test_the_reference_is_current():
     committed = {path.name: path.read_text("utf-8") for path in reference.FOLDER.iterdir()}
     assert committed == reference.pages(), "run `make reference`"
+
+
+def test_the_reference_has_each_public_member_of_a_system():
+    members = [name for name in dir(IVectorSystem) if not (name.startswith("_") or hasattr(torch.nn.Module, name))]
+    page = (reference.FOLDER / "python.md").read_text("utf-8")
+    assert [name for name in members if not re.search(rf"^(\| `|#### `IVectorSystem\.){name}`", page, re.M)] == []
 
 
 def test_the_reference_explains_each_key_that_is_written(trained, recordings, tmp_path, capsys):
