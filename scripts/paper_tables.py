@@ -23,7 +23,7 @@ import yaml
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.commands.score import evaluate_systems
 from ivector_torch.core.options import validate
-from ivector_torch.evaluation.summary import MetricOptions, resampled_rates
+from ivector_torch.evaluation.metrics import MetricOptions, resampled_rates
 from ivector_torch.runs.console import format_table
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.training.inputs import open_call

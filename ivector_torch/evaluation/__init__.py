@@ -1,6 +1,5 @@
 """Scores to metrics."""
 
-from ivector_torch.evaluation.metrics import PRESETS, DetectionCurve, eer, min_dcf
-from ivector_torch.evaluation.summary import summarize
+from ivector_torch.evaluation.metrics import PRESETS, DetectionCurve, eer, min_dcf, summarize
 
 __all__ = ["DetectionCurve", "eer", "min_dcf", "summarize"]

@@ -1,23 +1,33 @@
-"""A pretrained speaker network in ONNX form as an embedder: Kaldi's filter banks in, a vector out.
+"""Pretrained speaker networks in ONNX form, as embedders: Kaldi's filter banks in, a vector out.
 
-ONNX Runtime runs it. That is an optional dependency, which is imported when a network is first used.
+WeSpeaker and 3D-Speaker publish them, and their exports are known by the names of the input and output. sherpa-onnx
+publishes the same networks with metadata that names the family and its features.
+ONNX Runtime runs them. That is an optional dependency, which is imported when a network is first used.
 """
 
 import math
 import re
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ivector_torch.backend import Cosine, Projection
 from ivector_torch.core.errors import InputError, warn
 from ivector_torch.core.frames import Frames, map_groups
 from ivector_torch.core.linalg import kernel, sum_by
 from ivector_torch.core.memory import send
 from ivector_torch.core.model import setting, tensor
-from ivector_torch.frontend.kaldi import KaldiFrontend
+from ivector_torch.core.options import validate
+from ivector_torch.frontend import SileroDetector
+from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions
 from ivector_torch.model.analyzer import Piece
+from ivector_torch.model.combiners import WeightedSum
 from ivector_torch.model.embedders import Embedder
+from ivector_torch.model.system import IVectorSystem
+from ivector_torch.model.views import Subsystem
 
 _FLOOR = math.log(2**-23 * 2**30)  # of Kaldi's logarithms, if they had been taken with full scale at 1
 _LEAST_FRAMES = 25  # fewer are repeated: a network that pools them eightfold needs several left for their variance
@@ -25,6 +35,9 @@ _MOST_FRAMES = 3000  # more are embedded in parts, so that memory does not grow 
 _BATCH_FRAMES = {"cpu": 1200, "cuda": 48_000}
 # The key that names a tensor's file, after the last byte of its length in any of protobuf's spellings.
 _EXTERNAL_WEIGHTS = re.compile(rb"[\x00\x08]location")
+_FAMILY_OF_NAMES = {("feats", "embs"): "wespeaker", ("feature", "embedding"): "3d-speaker"}
+_FEATURES = {"wespeaker": ("hamming", 0), "3d-speaker": ("povey", 1)}  # the window, and `normalize_samples`
+_SCORE_WEIGHT = 0.01  # of a calibrated model's scores beside the network's cosine, until better weights are found
 
 
 class FilterBank(KaldiFrontend):
@@ -66,10 +79,10 @@ class Network(Embedder):
                 owners += [row] * (len(parts) - len(owners))
         if not parts:
             return like.new_zeros(len(frames), self.size)
-        session = self._derived("session", lambda: open_network(self.onnx, "the model's network", like.device))
+        session = self._derived("session", lambda: _open_network(self.onnx, "the model's network", like.device))
 
         def embed(batch: list[int]) -> Tensor:
-            return run_network(session, torch.stack([parts[position] for position in batch]), self.size)
+            return _run_network(session, torch.stack([parts[position] for position in batch]), self.size)
 
         # The networks take no lengths, so only parts of one length can share a batch.
         sizes = [size for port in (*session.get_inputs(), *session.get_outputs()) for size in port.shape[:1]]
@@ -81,7 +94,7 @@ class Network(Embedder):
         return send(sum_by(vectors / rows.bincount()[rows, None], rows, len(frames)), like.device).to(like.dtype)
 
 
-def open_network(onnx: Tensor, name: str, device: torch.device) -> Any:
+def _open_network(onnx: Tensor, name: str, device: torch.device) -> Any:
     """A session of ONNX Runtime. It has no threads of its own: each of ours runs whole batches, which scales better."""
     try:
         import onnxruntime
@@ -105,7 +118,7 @@ def open_network(onnx: Tensor, name: str, device: torch.device) -> Any:
         raise InputError(f"{name}: not a network that ONNX Runtime can load: {error}") from None
 
 
-def run_network(session: Any, features: Tensor, size: int | None = None) -> Tensor:
+def _run_network(session: Any, features: Tensor, size: int | None = None) -> Tensor:
     """[B, frames, bands] to [B, size], on the CPU."""
     try:
         (output,) = session.run(None, {session.get_inputs()[0].name: features.numpy()})
@@ -115,3 +128,61 @@ def run_network(session: Any, features: Tensor, size: int | None = None) -> Tens
     if vectors.dim() != 2 or vectors.shape != (len(features), size or vectors.shape[1]) or not vectors.isfinite().all():
         raise InputError(f"the network gives no finite vector for each of the features {list(features.shape)}")
     return vectors
+
+
+def import_onnx(
+    path: Path, beside: IVectorSystem | None = None, family: str | None = None, sample_rate: int | None = None
+) -> IVectorSystem:
+    """A system that scores by the network's cosine, alone or as one more view of `beside`. It is not calibrated."""
+    network = _read_network(path, family, sample_rate)
+    plain = Projection(torch.zeros(network.size).double(), torch.eye(network.size).double())
+    view, note = Subsystem(network, Cosine(plain)), f"Imported the network {path.name}."
+    if beside is None:
+        return IVectorSystem([view], detector=SileroDetector(), info={"notes": [note]})
+    if beside.sample_rate != network.sample_rate:
+        raise InputError(f"{path}: reads audio at {network.sample_rate} Hz, and the model at {beside.sample_rate} Hz")
+    combiner = WeightedSum.of([_SCORE_WEIGHT, 1], parts=[beside.combiner, WeightedSum.of([1])])
+    info = beside.info | {"notes": [*beside.info.get("notes", []), note]}
+    views = [*beside.subsystems, view.to(beside.device)]
+    return beside.replace(subsystems=views, combiner=combiner, calibrated_for="", info=info)
+
+
+def _read_network(path: Path, family: str | None, sample_rate: int | None) -> Network:
+    if not path.is_file():
+        raise InputError(f"{path}: no such ONNX file")
+    content = torch.from_numpy(np.fromfile(path, np.uint8))
+    session = _open_network(content, str(path), torch.device("cpu"))
+    frontend, normalize_samples = _features_of(session, path, {"framework": family, "sample_rate": sample_rate})
+    try:  # Two lengths show that it takes any, and give the size of its vectors.
+        trials = (torch.randn(1, frames, frontend.dimension, generator=torch.Generator()) for frames in (50, 75))
+        size = min(_run_network(session, features).shape[1] for features in trials)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return Network(frontend, content, size, normalize_samples)
+
+
+def _features_of(session: Any, path: Path, keys: dict[str, Any]) -> tuple[FilterBank, bool]:
+    """From the file's metadata, then from the user's keys, and then from the family."""
+    stated, inputs, outputs = session.get_modelmeta().custom_metadata_map, session.get_inputs(), session.get_outputs()
+    for name, value in keys.items():
+        if value is not None and stated.setdefault(name, str(value)) != str(value):
+            raise InputError(f"{path}: says that its {name} is {stated[name]!r:.60}, and not {value!r}")
+    names = tuple(port.name for port in (*inputs, *outputs))
+    family, known = stated.get("framework") or _FAMILY_OF_NAMES.get(names), " or ".join(_FEATURES)
+    if family is not None and family not in _FEATURES:
+        raise InputError(f"{path}: the features of the family {family!r:.60} are unknown; those of {known} are known")
+    if (len(inputs), len(outputs)) != (1, 1) or len(inputs[0].shape) != 3 or isinstance(inputs[0].shape[1], int):
+        ports = ", ".join(f"{port.name} {port.shape}" for port in (*inputs, *outputs))
+        raise InputError(f"{path}: must turn [batch, any number of frames, bands] into [batch, size], and has {ports}")
+    if family is None:
+        raise InputError(f"{path}: does not say which features {names[0]!r:.60} takes. Give family={known}")
+    if (normalization := stated.get("feature_normalize_type") or "global-mean") != "global-mean":
+        raise InputError(f"{path}: its feature_normalize_type {normalization!r:.60} is unknown; global-mean is known")
+    (window, normalizes), bands = _FEATURES[family], inputs[0].shape[2] if isinstance(inputs[0].shape[2], int) else 80
+    try:
+        rate, normalizes = int(stated.get("sample_rate", 16000)), int(stated.get("normalize_samples", normalizes))
+        keys = {"sample_frequency": rate, "window_type": window, "num_mel_bins": bands, "num_ceps": bands}
+        spectra = validate(KaldiMfccOptions, keys | {"use_energy": False})
+    except ValueError as error:
+        raise InputError(f"{path}: its sample_rate, normalize_samples or bands cannot be used: {error}") from None
+    return FilterBank(KaldiFrontendOptions(statics=bands, mfcc=spectra, delta_order=0, cmn_window=0)), bool(normalizes)

@@ -13,8 +13,7 @@ from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.core.memory import send_all
 from ivector_torch.frontend.filters import remove_offset, resample_all
 from ivector_torch.io.audio.channels import to_mono, to_parties
-from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.audio.read import RATES, own_channels, read_audio, read_blocks, read_encoded, read_header
+from ivector_torch.io.audio.clips import RATES, Clip, own_channels, read_audio, read_blocks, read_encoded, read_header
 
 if TYPE_CHECKING:  # the list readers import Arrow, which is slow
     from ivector_torch.io.lists.listings import StoredFeatures

@@ -25,7 +25,7 @@ from ivector_torch.core.linalg import entry_points, fitting
 from ivector_torch.core.memory import send
 from ivector_torch.frontend.padded import full_scale
 from ivector_torch.gmm import Statistics
-from ivector_torch.io.audio.read import RATES
+from ivector_torch.io.audio.clips import RATES
 from ivector_torch.model.embedders import Embeddings, IVectorExtractor, only_ivectors
 from ivector_torch.model.extraction import analyzer_of, speech_check_of
 from ivector_torch.model.recordings import LongRecording, Recording, decode, load

@@ -111,7 +111,7 @@ class IVectorSystem(Model):
         `family` (`wespeaker` or `3d-speaker`) and `sample_rate` give what the file does not say. The result ranks by
         the network's cosine until it is adapted or calibrated.
         """
-        from ivector_torch.store.onnx import import_onnx
+        from ivector_torch.model.network import import_onnx
 
         return import_onnx(Path(path).expanduser(), beside and copy.deepcopy(beside), family, sample_rate).to(device)
 

@@ -6,6 +6,7 @@ Only changes of that difference count, so the channels' gains do not matter.
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ivector_torch.core.errors import ChannelsDiffer, InputError, UnusableAudio
-from ivector_torch.io.audio.clips import require_valid_channel
 
 BLOCK_SAMPLES = 2**18
 _SAME_CHANNELS = 0.99  # correlation
@@ -58,6 +58,11 @@ def _blocks_of(samples: Tensor, name: str) -> Blocks:
 def require_finite(values: np.ndarray, name: str) -> None:
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise UnusableAudio(f"{name}: holds NaN or infinite samples")
+
+
+def require_valid_channel(channel: int | None, name: str) -> None:
+    if channel is not None and not (isinstance(channel, Integral) and channel >= 0):
+        raise InputError(f"{name}: channels are counted from 0, so there is no channel {channel!r}")
 
 
 def choose_channel(parties: Callable[..., Parties], channels: int, channel: int | None, name: str) -> int:

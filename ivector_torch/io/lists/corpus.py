@@ -16,9 +16,8 @@ import pyarrow as pa
 from ivector_torch.core.errors import InputError, first_few, warn
 from ivector_torch.core.options import Natural, option_set
 from ivector_torch.core.parallel import read_ahead
-from ivector_torch.io.audio.clips import Clip
+from ivector_torch.io.audio.clips import Clip, header_if_usable, own_channels
 from ivector_torch.io.audio.encoded import AUDIO_SUFFIXES, is_audio
-from ivector_torch.io.audio.read import header_if_usable, own_channels
 from ivector_torch.io.lists import columns, listings
 from ivector_torch.io.lists.listings import GENDERS, KINDS, Utterance, locate, read_keyed
 from ivector_torch.io.lists.table import MAX_COLUMNS, Form, Table, listed, numbered_lines, read_table

@@ -15,8 +15,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from ivector_torch.core.errors import ChannelsDiffer, InputError, UnusableAudio, first_few
-from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.audio.read import read_blocks, read_header
+from ivector_torch.io.audio.clips import Clip, read_blocks, read_header
 from ivector_torch.io.kaldi import Location, read_archive
 from ivector_torch.io.lists.columns import COLUMN_NAMES, as_spans, read_channels, read_seconds
 from ivector_torch.io.lists.table import Form, Row, Table, read_table

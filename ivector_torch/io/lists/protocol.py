@@ -10,8 +10,7 @@ import numpy as np
 
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.trials import Label, Trials
-from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.audio.read import header_if_usable
+from ivector_torch.io.audio.clips import Clip, header_if_usable
 from ivector_torch.io.lists import columns
 from ivector_torch.io.lists.columns import IdIndex, with_side
 from ivector_torch.io.lists.corpus import Corpus, ReadingOptions, read_corpus

@@ -18,13 +18,12 @@ import soundfile
 import torch
 
 from ivector_torch.core.errors import ChannelsDiffer, InputError, UnusableAudio
+from ivector_torch.io.audio import clips as audio
 from ivector_torch.io.audio import decoders
 from ivector_torch.io.audio import encoded as spool
-from ivector_torch.io.audio import read as audio
 from ivector_torch.io.audio.channels import to_mono
-from ivector_torch.io.audio.clips import Clip
+from ivector_torch.io.audio.clips import Clip, own_channels, read_audio, read_blocks, read_header
 from ivector_torch.io.audio.encoded import is_audio
-from ivector_torch.io.audio.read import own_channels, read_audio, read_blocks, read_header
 from ivector_torch.model.recordings import decode, speech_channels
 
 RATE = 16000

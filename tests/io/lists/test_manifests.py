@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from ivector_torch import Clip, InputError
-from ivector_torch.io.audio.read import read_audio
+from ivector_torch.io.audio.clips import read_audio
 from ivector_torch.io.kaldi import Location
 from ivector_torch.io.lists import table
 from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
