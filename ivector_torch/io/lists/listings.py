@@ -7,7 +7,7 @@ import shlex
 import zipfile
 import zlib
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -30,21 +30,23 @@ _WIDE_BAND = 16000  # resampling to this rate or above keeps all that a model re
 _INPUT, _COUNT, _RATE = r"(?P<path>-|[^-\s]\S*)", r"[1-9]\d*", r"\d+(\.\d+)?k?"
 _LOSSLESS = "wav|flac|sph|aiff?"
 _WITH_HEADER = f"{_LOSSLESS}|au|ogg|vorbis|opus|mp3|aac|m4a|mp4|mov|webm|matroska"
-_SPH2PIPE = rf" -p| -f (wav|rif|sph|aif|mac|au)| -c (?P<channel>{_COUNT})| -t (?P<start>[\d.]*):(?P<end>[\d.]*)"
+_SPH2PIPE = rf" -p| -f (wav|rif|sph|aif|mac|au)| -c {_COUNT}| -t [\d.]*:[\d.]*"
 _FLAC = " -[cdsf]+| --(stdout|decode|silent|totally-silent)"
 _SOX = " -[GDRq]| -V[012]?| --no-dither"
-_SOX_OUTPUT = f"{_SOX}| (-t|--type) (?P<type>{_LOSSLESS})| (-r|--rate) {_RATE}| (-c|--channels) {_COUNT}"
+_SOX_OUTPUT = f"{_SOX}| (-t|--type) ({_LOSSLESS})| (-r|--rate) {_RATE}| (-c|--channels) {_COUNT}"
 _SOX_OUTPUT += "| (-b|--bits) (16|24|32)| (-e|--encoding) (signed(-integer)?|float(ing-point)?)"
-_SOX_EFFECTS = f"( rate {_RATE})*( remix (?P<channel>{_COUNT}))?( rate {_RATE}| channels {_COUNT})*"
+# Without a type, sox encodes its output as the input was, which for MP3 loses sound again.
+_STAYS_LOSSLESS = r"((?=.* (-t|--type) )|(?<=\.(wav|sph|aif))|(?<=\.(flac|aiff)))"
+_SOX_EFFECTS = f"( rate {_RATE})*( remix {_COUNT})?( rate {_RATE}| channels {_COUNT})*"
 _FFMPEG = r" -(nostdin|y|vn|hide_banner|nostats)| -(v|loglevel|threads) \S+"
-_FFMPEG_OUTPUT = rf"{_FFMPEG}| -f (?P<type>{_LOSSLESS})| -ar {_RATE}| -ac {_COUNT}"
-_FFMPEG_OUTPUT += r"| -map_channel 0\.0\.(?P<index>\d+)| -(acodec|c:a|codec:a) (pcm_(s16|s24|s32|f32)[lb]e|flac)"
+_FFMPEG_OUTPUT = rf"{_FFMPEG}| -f ({_LOSSLESS})| -ar {_RATE}| -ac {_COUNT}"
+_FFMPEG_OUTPUT += r"| -map_channel 0\.0\.\d+| -(acodec|c:a|codec:a) (pcm_(s16|s24|s32|f32)[lb]e|flac)"
 _FFMPEG_OUTPUT += r"| -(ab|b:a) \S+"  # lossless codecs ignore a bit rate
 _CONVERSIONS = (
     f"cat {_INPUT}",
-    f"sph2pipe({_SPH2PIPE})* {_INPUT}",
+    f"sph2pipe({_SPH2PIPE})* {_INPUT}({_SPH2PIPE})*",
     f"flac({_FLAC})* {_INPUT}({_FLAC})*",
-    f"sox({_SOX}| (-t|--type) ({_WITH_HEADER}))* {_INPUT}({_SOX_OUTPUT})* -{_SOX_EFFECTS}",
+    f"sox({_SOX}| (-t|--type) ({_WITH_HEADER}))* {_INPUT}{_STAYS_LOSSLESS}({_SOX_OUTPUT})* -{_SOX_EFFECTS}",
     f"ffmpeg({_FFMPEG}| -f ({_WITH_HEADER}))* -i {_INPUT}({_FFMPEG_OUTPUT})* (-|pipe:1?)",
 )
 _STANDARD_INPUT = ("-", "pipe:", "pipe:0")
@@ -87,7 +89,7 @@ def locate(entry: str, folder: Path, place: str, must_exist: bool = True) -> str
     if not (existing or must_exist):
         return os.path.abspath(os.path.join(folder, entry))
     if not existing:
-        raise InputError(f"{place}: no such file: {entry}")
+        raise InputError(f"{place}: no such file: {entry or 'the path is empty'}")
     if len(existing) == 2 and not os.path.samefile(*existing):
         raise InputError(f"{place}: {entry} exists both in the working directory and in {folder}; give the full path")
     return os.path.abspath(existing[0])
@@ -253,22 +255,21 @@ def plain_conversion(command: str) -> Conversion | None:
     return Conversion(first, min(stage.rate for stage in stages), min(stage.channels for stage in stages))
 
 
-def _stage(program: str, *words: str) -> Conversion:
+def _stage(executable: str, *words: str) -> Conversion:
     """One program of a pipe. It raises ValueError if that might do more than convert."""
-    line = " ".join([os.path.basename(program), *(quote(word, safe="/:") for word in words)])
+    line = " ".join([program := os.path.basename(executable), *(quote(word, safe="/:") for word in words)])
     (match,) = filter(None, (re.fullmatch(pattern, line) for pattern in _CONVERSIONS))
-    given = {name: value for name, value in match.groupdict().items() if value}
-    path, start, end = unquote(given["path"]), float(given.get("start", 0)), float(given.get("end", math.inf))
-    # Without a type, sox encodes its output as the input was, which for MP3 loses sound again.
-    is_lossy = "type" in match.re.groupindex and "type" not in given and not re.search(rf"\.({_LOSSLESS})$", path)
-    if is_lossy or start >= end:
+
+    def values(*options: str) -> list[str]:
+        return [value for option, value in pairwise(words) if f"{program} {option}" in options]
+
+    first, last = [":", *values("sph2pipe -t")][-1].split(":")
+    start, end = float(first or 0), float(last) if last else None
+    if end is not None and end <= start:
         raise ValueError(line)
-    channel = int(given["channel"]) - 1 if "channel" in given else int(given["index"]) if "index" in given else None
-    clip = Clip(path, start, end if "end" in given else None, channel)
-    return Conversion(clip, _lowest(line, "-r|--rate|rate|-ar"), _lowest(line, "-c|--channels|channels|-ac"))
-
-
-def _lowest(line: str, options: str) -> float:
-    """Of the values of these options, such as 8000 or 16k."""
-    values = re.findall(rf" (?:{options}) ([\d.]+k?)(?= |$)", line)
-    return min((float(value.replace("k", "e3")) for value in values), default=math.inf)
+    chosen = [None, *(int(number) - 1 for number in values("sph2pipe -c", "sox remix"))]
+    chosen += [int(stream.removeprefix("0.0.")) for stream in values("ffmpeg -map_channel")]
+    rates = [float(rate.replace("k", "e3")) for rate in values("sox -r", "sox --rate", "sox rate", "ffmpeg -ar")]
+    counts = map(float, values("sox -c", "sox --channels", "sox channels", "ffmpeg -ac"))
+    clip = Clip(unquote(match["path"]), start, end, chosen[-1])
+    return Conversion(clip, min(rates, default=math.inf), min(counts, default=math.inf))
