@@ -8,8 +8,8 @@ from pathlib import Path
 from ivector_torch.commands import outputs
 from ivector_torch.commands.outputs import Claim, Outcome, OutputFolder, OutputOptions, fingerprint, required
 from ivector_torch.core.options import option_set
+from ivector_torch.evaluation.metrics import MetricOptions, summarize
 from ivector_torch.evaluation.report import Result
-from ivector_torch.evaluation.summary import MetricOptions, summarize
 from ivector_torch.io.atomic import followed
 from ivector_torch.io.lists.trials import read_key_and_scores
 

@@ -15,8 +15,8 @@ from ivector_torch.commands.outputs import Claim, Outcome, OutputFolder, OutputO
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import Probability, as_tuple, option_set
 from ivector_torch.core.trials import Label, Trials
+from ivector_torch.evaluation.metrics import MetricOptions, require_both_kinds, summarize
 from ivector_torch.evaluation.report import Result
-from ivector_torch.evaluation.summary import MetricOptions, require_both_kinds, summarize
 from ivector_torch.io.lists.trials import read_key_and_scores, read_scored_trials, read_scores
 
 

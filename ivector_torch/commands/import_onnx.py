@@ -8,8 +8,8 @@ from ivector_torch.commands.import_kaldi import store_imported
 from ivector_torch.commands.job import chosen_model
 from ivector_torch.commands.outputs import OutputOptions, required
 from ivector_torch.core.options import Count, option_set
+from ivector_torch.model.network import import_onnx
 from ivector_torch.store.models import load_model
-from ivector_torch.store.onnx import import_onnx
 
 
 @option_set

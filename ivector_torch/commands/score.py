@@ -9,8 +9,8 @@ from ivector_torch.commands import outputs
 from ivector_torch.commands.job import JobOptions, notes_on, open_job
 from ivector_torch.commands.outputs import Outcome, fingerprint, required
 from ivector_torch.core.options import option_set
+from ivector_torch.evaluation.metrics import MetricOptions, summarize
 from ivector_torch.evaluation.report import Result
-from ivector_torch.evaluation.summary import MetricOptions, summarize
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.training.backends import are_pretrained, plain_cosine
 from ivector_torch.training.trials import TrialOptions, TrialSet

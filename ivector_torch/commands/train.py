@@ -16,7 +16,7 @@ from ivector_torch.commands.outputs import OBJECTIVES, RESULT_FILES, SKIPPED, Cl
 from ivector_torch.commands.score import EvalData, evaluate_systems, fingerprint_of
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import option_set
-from ivector_torch.evaluation.summary import MetricOptions
+from ivector_torch.evaluation.metrics import MetricOptions
 from ivector_torch.io.atomic import appearing
 from ivector_torch.io.lists.corpus import read_corpus
 from ivector_torch.model.system import IVectorSystem
