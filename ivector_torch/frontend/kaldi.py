@@ -24,7 +24,7 @@ from ivector_torch.frontend.frontend import BaseFrontend, speech_at
 from ivector_torch.frontend.mfcc import FrontendOptions
 from ivector_torch.frontend.padded import PaddedFrames
 from ivector_torch.kernels.products import matmul
-from ivector_torch.kernels.signals import powers
+from ivector_torch.kernels.signals import logarithms, powers
 
 _EPSILON = torch.finfo(torch.float32).eps
 _FULL_SCALE = 32768.0  # Kaldi's levels are those of 16-bit integers
@@ -188,12 +188,13 @@ class KaldiFrontend(BaseFrontend):
         levels = (_FULL_SCALE * padded.full_scales(waveforms, firsts.device)).square()
         owners = torch.searchsorted(firsts[1:], torch.arange(len(all_frames)), right=True)
         gains = send(levels[owners], window.device)
-        for block in spans(len(all_frames), block_size(32 * size, window.device)):
+        for block in spans(len(all_frames), block_size(16 * size, window.device)):
             raw = all_frames[block] - all_frames[block].mean(1, keepdim=True) * options.remove_dc_offset
             shaped = pad(raw * window, (0, size - frame))
             shaped[:, 1:frame].addcmul_(raw[:, :-1], window[1:], value=-options.preemphasis_coefficient)
             shaped[:, 0].mul_(1 - options.preemphasis_coefficient)  # the first sample stands for the one before it
-            cepstra = (matmul(powers(frame_spectra(shaped)), mel) * gains[block]).clamp_min(_EPSILON).log() @ dct
+            bands = (matmul(powers(frame_spectra(shaped)), mel) * gains[block]).clamp_min(_EPSILON)
+            cepstra = matmul(logarithms(bands), dct)
             if options.use_energy:
                 energy = (raw if options.raw_energy else shaped).norm(dim=1, keepdim=True).square() * gains[block]
                 cepstra = torch.cat([energy.clamp_min(max(_EPSILON, options.energy_floor)).log(), cepstra[:, 1:]], 1)
