@@ -20,7 +20,7 @@ from ivector_torch.core.linalg import diagonalize
 from ivector_torch.core.memory import choose_device
 from ivector_torch.frontend import resample
 from ivector_torch.gmm import DiagonalGMM, UBMOptions, train_ubm
-from ivector_torch.io.audio.read import read_audio
+from ivector_torch.io.audio.clips import read_audio
 from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
 from ivector_torch.simulation import synthetic
 from ivector_torch.tv import random_subspace

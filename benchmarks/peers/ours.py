@@ -16,8 +16,7 @@ from ivector_torch.core.linalg import diagonalize
 from ivector_torch.core.memory import choose_device
 from ivector_torch.frontend import Frontend, FrontendOptions
 from ivector_torch.gmm import DiagonalGMM, GMMAccumulator, Statistics, collect_statistics, with_shortlists
-from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.audio.read import read_audio
+from ivector_torch.io.audio.clips import Clip, read_audio
 from ivector_torch.io.lists.table import read_table
 from ivector_torch.io.lists.trials import read_trials, write_scores
 from ivector_torch.kernels.products import matmul

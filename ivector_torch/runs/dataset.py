@@ -16,8 +16,7 @@ from torch import Tensor
 from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.core.linalg import seeded_permutation
 from ivector_torch.core.parallel import map_blocks
-from ivector_torch.io.audio.clips import Clip, file_stamp
-from ivector_torch.io.audio.read import Header, read_header
+from ivector_torch.io.audio.clips import Clip, Header, file_stamp, read_header
 from ivector_torch.io.lists.corpus import Corpus
 from ivector_torch.io.lists.listings import Embedding, StoredFeatures, Utterance
 from ivector_torch.model.extraction import analyzer_of

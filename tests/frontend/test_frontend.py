@@ -10,8 +10,7 @@ from ivector_torch.frontend import Frontend, FrontendOptions, resample
 from ivector_torch.frontend import padded as normalize
 from ivector_torch.frontend.detector import detect_speech, drop_quietest, subtract_noise
 from ivector_torch.frontend.frontend import frames_of
-from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.audio.read import read_audio
+from ivector_torch.io.audio.clips import Clip, read_audio
 from ivector_torch.model.views import ALL_VIEWS
 
 
