@@ -88,5 +88,5 @@ def _data_lines(name: str, path: Path, options: TrainData) -> list[str]:
         lines.append("sample rates: " + ", ".join(f"{rate} Hz ({count:,})" for rate, count in rates.most_common()))
     sizes = sorted(Counter(u.speaker for u in corpus.utterances if u.speaker is not None).values())
     each = f"{len(sizes):,}, with {sizes[0]} to {sizes[-1]} utterances each" if sizes else "no labels"
-    lines.append(f"speakers: {each}" + f" ({sizes.count(1):,} with one)" * bool(sizes))
+    lines.append(f"speakers: {each}" + f" ({sizes.count(1):,} with one)" * (1 in sizes))
     return [*lines, f"unusable: {len(dataset.problems):,}", *(f"  {cause}" for cause in dataset.problems.values())]
