@@ -3,11 +3,11 @@
 import io
 import warnings
 from collections.abc import Mapping, Sequence
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
-from scipy.special import expit, ndtr, ndtri
 
 from ivector_torch.core.trials import Label, Trials
 from ivector_torch.evaluation.metrics import PRESETS, DetectionCurve
@@ -81,7 +81,7 @@ def det_of(scores: np.ndarray, trials: Trials) -> dict[str, Any]:
 def _det(curve: DetectionCurve) -> dict[str, Any]:
     """Points (false accepts, misses): the curve's, the EER, and that of a score of 0."""
     miss, false_alarm = curve.rates.miss, curve.rates.false_alarm
-    levels = ndtr(np.linspace(-5, 5, _DET_POINTS))  # even steps on the chart, so the tails keep their points
+    levels = np.vectorize(NormalDist().cdf)(np.linspace(-5, 5, _DET_POINTS))  # even on the chart, so tails keep points
     kept = np.concatenate([miss.searchsorted(levels), (1 - false_alarm).searchsorted(levels)])
     kept = np.unique(np.concatenate([kept - 1, kept]))
     points = [false_alarm[kept].tolist(), miss[kept].tolist()]
@@ -122,7 +122,7 @@ def _score_chart(curve: DetectionCurve) -> str:
 
 def _calibration_chart(curves: Mapping[str, DetectionCurve]) -> str:
     """The probability that the scores claim at a prior of 0.5, beside the one that the trials show."""
-    lines, claimed = [_Line("calibrated", [0, 1], [0, 1], "k:")], expit(np.arange(-4.25, 4.3, 0.5))
+    lines, claimed = [_Line("calibrated", [0, 1], [0, 1], "k:")], 1 / (1 + np.exp(-np.arange(-4.25, 4.3, 0.5)))
     for name, curve in curves.items():
         nontargets, targets = _shares(curve, np.array([-np.inf, *np.arange(-4, 4.1, 0.5), np.inf]))
         filled = (nontargets * curve.nontargets + targets * curve.targets).round() >= _LEAST_IN_BIN
@@ -147,7 +147,7 @@ def _shares(curve: DetectionCurve, edges: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _probit(rates: Any) -> np.ndarray:
-    return ndtri(np.clip(rates, 1e-9, 1 - 1e-9))
+    return np.vectorize(NormalDist().inv_cdf)(np.clip(rates, 1e-9, 1 - 1e-9))
 
 
 def _svg(lines: Sequence[_Line], x_label: str, y_label: str, corner: Any = "upper right", **scales: Any) -> str:

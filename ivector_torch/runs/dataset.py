@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.run import Run
 from ivector_torch.simulation.copies import Augmentation, Copy
+from ivector_torch.simulation.matching import ChannelMatch
 
 T = TypeVar("T")
 _FRAMES_PER_SECOND = 100  # of stored features, for planning only
@@ -47,15 +48,6 @@ class Entry(NamedTuple):
         return ascii((self.utterance.id, None if isinstance(source, Recording) else source, self.header, self.copies))
 
 
-class SimulatedChannel(Protocol):
-    @property
-    def rate(self) -> int: ...
-
-    def apply(self, samples: Tensor, seed: int) -> Tensor: ...
-
-    def fingerprint(self) -> str: ...
-
-
 @dataclass(frozen=True)
 class Dataset:
     name: str
@@ -64,12 +56,10 @@ class Dataset:
     entries: list[Entry]  # those whose headers could be read
     problems: dict[str, UnusableAudio]  # why an utterance is unusable, by id. Each pass adds to it, and parts share it
     run: Run
-    channel: SimulatedChannel | None = None  # that all the audio passes through
+    channel: ChannelMatch | None = None  # that all the audio passes through
     augmentation: Augmentation | None = None  # that makes the entries' copies
     measures_bands: bool = True  # of every recording. That is a tenth of the time of a small system
-    for_training: bool = (
-        False  # its statistics and vectors may be rounded; those of audio that is only scored never are
-    )
+    for_training: bool = False  # its statistics and vectors may be rounded; those of audio that is scored never are
 
     @staticmethod
     def of(name: str, corpus: Corpus, run: Run) -> "Dataset":
@@ -117,40 +107,35 @@ class Dataset:
     @property
     def id_digest(self) -> str:
         """The same for a copy of the corpus in another place. Stored models hold it, so it cannot change."""
-        return hashlib.sha256(
-            ascii((1, (sorted(utterance.id for utterance in self.utterances),))).encode()
-        ).hexdigest()[:24]
+        ids = sorted(utterance.id for utterance in self.utterances)
+        return hashlib.sha256(ascii((1, (ids,))).encode()).hexdigest()[:24]
 
     def part(self, entries: Iterable[Entry], name: str | None = None) -> "Dataset":
         return dataclasses.replace(self, name=name or self.name, entries=list(entries))
 
     def without_copies(self) -> "Dataset":
-        return dataclasses.replace(
-            self, entries=[entry._replace(copies=()) for entry in self.entries], augmentation=None
-        )
+        originals = [entry._replace(copies=()) for entry in self.entries]
+        return dataclasses.replace(self, entries=originals, augmentation=None)
 
     def excerpts(self, count: int, seconds: float, rate: int, seed: int, shortest: float = 0.0) -> list[Tensor]:
         """The middle `seconds` of about `count` random recordings, shuffled. Unusable ones are passed over."""
         excerpts = []
         for utterance, header, _ in self.sample(0, count, seed).entries:
-            source, length = utterance.source, min(header.seconds, seconds)
-            start = (header.seconds - length) / 2
+            source: Any = utterance.source
+            start, length = max(0, header.seconds - seconds) / 2, min(header.seconds, seconds)
             if isinstance(source, Clip):
-                excerpt = load(source._replace(start=source.start + start, end=source.start + start + length))
+                source = source._replace(start=source.start + start, end=source.start + start + length)
             else:
-                assert isinstance(source, Recording)
-                excerpt = load(
-                    source._replace(samples=source.samples[round(start * source.rate) :][: round(length * source.rate)])
-                )
-            if isinstance(excerpt, Recording) and header.seconds >= shortest:
+                first, size = round(start * source.rate), round(length * source.rate)
+                source = source._replace(samples=source.samples[first : first + size])
+            if header.seconds >= shortest and isinstance(excerpt := load(source), Recording):
                 excerpts.append(excerpt.at_rate(rate, torch.empty(0)))
         return [excerpts[row] for row in seeded_permutation(seed, len(excerpts)).tolist()]
 
     def sample(self, seconds: float, least: int, seed: int) -> "Dataset":
         """Random utterances, at least `least` of them, that hold about `seconds`."""
-        count = max(
-            least, math.ceil(len(self.entries) * seconds / max(sum(entry.seconds for entry in self.entries), 1e-9))
-        )
+        total = max(sum(entry.seconds for entry in self.entries), 1e-9)
+        count = max(least, math.ceil(len(self.entries) * seconds / total))
         chosen = seeded_permutation(seed, len(self.entries))[:count].sort().values
         return self.part(self.entries[position] for position in chosen.tolist())
 
@@ -167,7 +152,7 @@ class Dataset:
 
         if isinstance(loaded, Recording):
             return simulated(loaded)
-        name, rate, blocks = loaded.name, loaded.rate, loaded.blocks
+        name, _, rate, blocks = loaded
         return loaded._replace(
             rate=channel.rate, blocks=lambda size: (simulated(Recording(name, b, rate)).samples for b in blocks(size))
         )
@@ -256,7 +241,5 @@ def located(utterance: Utterance, problem: UnusableAudio) -> UnusableAudio:
 
 def require_mostly_usable(name: str, usable: int, problems: dict[str, UnusableAudio]) -> None:
     if len(problems) > usable:
-        causes = first_few(list(problems.values()), "\n")
-        raise UnusableAudio(
-            f"{name}: {len(problems):,} of {len(problems) + usable:,} recordings are unusable:\n{causes}"
-        )
+        share, causes = f"{len(problems):,} of {len(problems) + usable:,}", first_few(problems.values(), "\n")
+        raise UnusableAudio(f"{name}: {share} recordings are unusable:\n{causes}")

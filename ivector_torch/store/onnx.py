@@ -1,1 +1,0 @@
-from ivector_torch.model.network import import_onnx  # noqa: F401
