@@ -43,6 +43,7 @@ _MAX_PAUSE = 600  # seconds; more is a jump of the recorder's clock
 _STREAMED_SECONDS = 24 * 3600  # a compressed WAV that was written to a pipe declares more than this
 _FRAMING_BYTES = 512  # a container puts fewer than this between two packets
 _LEAD_IN_BYTES = 2**11  # an MP3's length header, or the rest of a frame where a stream was joined late, is shorter
+_MAX_FRAME_BYTES = 2**12
 _INDEX_SHARE = 0.05  # of a container's bytes may follow its last packet
 
 
@@ -259,8 +260,8 @@ def _packets(encoded: Encoded) -> Iterator[tuple[Any, float]]:
             if not (size := packet.size):
                 continue
             if (position := packet.pos) is not None:
-                if not last_byte and kind in ("mp3", "aac"):
-                    _require_no_lost_start(encoded, position)
+                if not last_byte and kind in ("mp3", "aac", "ac3", "eac3"):  # Junk may also be a packet's start.
+                    _require_no_lost_start(encoded, position + max(0, size - _MAX_FRAME_BYTES))
                 has_skipped, last_byte = has_skipped or position - last_byte > _FRAMING_BYTES, position + size
             if packet.stream_index != index:
                 end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * packet.time_base))
@@ -283,7 +284,7 @@ def _packets(encoded: Encoded) -> Iterator[tuple[Any, float]]:
 
 
 def _require_no_lost_start(encoded: Encoded, first_byte: int) -> None:
-    """MP3 and AAC are frames in a row, whose demuxers skip all before the first. Zeros after a tag only pad it."""
+    """Of a format that is only frames in a row, all before the first is skipped. Zeros after a tag only pad it."""
     size = sum(byte << 7 * place for place, byte in enumerate(encoded.head[9:5:-1]))  # ID3 has seven bits a byte
     tag_bytes = 10 + size if encoded.head.startswith(b"ID3") else 0
     skipped = encoded.extent.part(tag_bytes, first_byte).read(0, first_byte)

@@ -310,9 +310,9 @@ def test_damage_in_the_middle_is_not_passed_over(kind, filling, saved):
         read_audio(Clip(saved(data[:start] + size * filling + data[start + size :])))
 
 
-@pytest.mark.parametrize("kind", ["mp3", "lame", "streamed mp3", "aac"])
+@pytest.mark.parametrize("kind", ["mp3", "lame", "streamed mp3", "aac", "ac3"])
 def test_an_overwritten_start_is_not_taken_for_a_stream_that_was_joined_late(kind):
-    data = FILES[kind]()
+    data = encode("ac3", "ac3", voice(rate=48000), 48000) if kind == "ac3" else FILES[kind]()
     size, whole = len(data) // 3, len(read_encoded(data)[0])
     for start in (bytes(size), b"\x55" * size, b"ID3\4\0\0\0\0\0\x14" + bytes(20) + b"\x55" * size):
         with pytest.raises(UnusableAudio, match="damaged"):
