@@ -29,7 +29,7 @@ from ivector_torch.backend import ceiling, fusion, norm, plda, projection, svm
 from ivector_torch.core.errors import InputError, warn
 from ivector_torch.core.model import Model, require, require_shapes
 from ivector_torch.core.parallel import protect_forked_children
-from ivector_torch.frontend import detector, frontend, kaldi, mfcc, silero
+from ivector_torch.frontend import detector, frontend, kaldi, silero
 from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
 from ivector_torch.io import atomic
 from ivector_torch.model import baselines, combiners, domain, embedders, network, scoring
@@ -85,7 +85,7 @@ TYPES: dict[str, Any] = {"Verifier": IVectorSystem} | {
         *(WeightedSum, GenderRouter, combiners.FusedScores, fusion.Fusion, fusion.ChannelTraits),
         *(embedders.IVectorExtractor, embedders.StatisticsExtractor, embedders.FrameExtractor, Role),
         *(embedders.ModuleEmbedder, PrecomputedEmbedder, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
-        *(frontend.Frontend, mfcc.FrontendOptions, frontend.ModuleFrontend),
+        *(frontend.Frontend, frontend.FrontendOptions, frontend.ModuleFrontend),
         *(network.Network, network.FilterBank),
         *(kaldi.KaldiFrontend, kaldi.KaldiFrontendOptions, kaldi.KaldiMfccOptions, kaldi.KaldiVadOptions),
         *(projection.Projection, projection.Cosine, plda.PLDA, svm.SVM, ceiling.Ceiling, ceiling.Distance),
