@@ -132,7 +132,7 @@ class Shards:
         workers = worker_count(device)
         fits = workers * _BYTES_PER_SECOND * (BATCH_SECONDS + self._longest) < budget_bytes(device) / 2
         with console.stage(f"{stage}, {self.dataset.name}", sum(len(group) for _, group in self.plan)):
-            if workers > 1 and fits and len(self.plan) >= 2 * workers:
+            if fits and 1 < workers <= len(self.plan):
                 done = map_blocks(lambda planned: process(Shard(self, *planned)), self.plan, device)
             else:
                 done = map(process, self.in_turn(is_cached))
