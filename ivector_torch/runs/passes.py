@@ -20,6 +20,7 @@ from ivector_torch.core.linalg import seeded_permutation, seeded_sample
 from ivector_torch.core.memory import budget_bytes, send
 from ivector_torch.core.parallel import map_blocks, read_ahead, worker_count
 from ivector_torch.core.precision import precision, scoring_precision
+from ivector_torch.core.spans import spans
 from ivector_torch.frontend import SileroDetector, SpeechDetector
 from ivector_torch.frontend.silero import RATE as SILERO_RATE
 from ivector_torch.gmm import Statistics
@@ -40,6 +41,7 @@ from ivector_torch.tv import SubspaceOptions
 _DECODED_AHEAD_SECONDS = 600
 _BYTES_PER_SECOND = 500_000  # of audio in a shard, with its features and statistics
 _ROUND_ROWS = 2500  # utterances and copies: the sample that trains a T of rank 10
+_SHARDS_IN_A_ROW = 4  # for one process, since neighbours may share a long recording that is slow to decode
 _CAUSES = {kind.__name__: kind for kind in UnusableAudio.__subclasses__()}  # by the names that the cache holds
 _MOST_SHARED_ROWS = 100_000  # of a dataset that is only embedded, whose statistics a shared cache keeps for other runs
 
@@ -95,8 +97,11 @@ class Shards:
             if (rows := rows - row_count(group)) <= 0:
                 break
         self.utterance_count = sum(len(group) for _, group in plan)
-        self.key = digest([key for key, _ in plan])
-        self.plan = [plan[index] for index in self.run.world.share(len(plan))]
+        self._keys, world = [key for key, _ in plan], self.run.world
+        self.key = digest(self._keys)
+        # The processes take turns, or the first would get all of T's sample, which is cached, and wait for the others.
+        turns = [plan[turn] for turn in spans(len(plan), _SHARDS_IN_A_ROW * world.size)]
+        self.plan = [turn[index] for turn in turns for index in world.share(len(turn))]
         self._longest = min(PIECE_SECONDS, max((entry.header.seconds for entry in dataset.entries), default=0))
 
     def in_turn(self, is_cached: Callable[[str], bool]) -> Iterator[Shard]:
@@ -122,11 +127,11 @@ class Shards:
         world, device, console = self.run.world, self.run.device, self.run.console
         if self.dataset.for_training:
             self.run.record_precision()
-        results: list[Sequence[Items]] = []
+        results: dict[str, Sequence[Items]] = {}
         problems: dict[str, UnusableAudio] = {}
 
-        def process(shard: Shard) -> tuple[Sequence[Items], dict[str, UnusableAudio], int]:
-            return function(shard), shard.outcome()[1], len(shard.utterances)
+        def process(shard: Shard) -> tuple[Sequence[Items], dict[str, UnusableAudio]]:
+            return function(shard), shard.outcome()[1]
 
         # Given enough shards and memory, each core takes whole shards, from decoding to writing.
         workers = worker_count(device)
@@ -136,16 +141,16 @@ class Shards:
                 done = map_blocks(lambda planned: process(Shard(self, *planned)), self.plan, device)
             else:
                 done = map(process, self.in_turn(is_cached))
-            for result, causes, count in done:
-                results.append(result)
+            for (key, group), (result, causes) in zip(self.plan, done, strict=True):
+                results[key] = result
                 problems |= causes
-                console.advance(count)
+                console.advance(len(group))
             if world.size > 1:
-                parts = world.gather([[items.to("cpu") for items in result] for result in results])
-                results = [[items.to(device) for items in result] for part in parts for result in part]
+                parts = world.gather({key: [items.to("cpu") for items in result] for key, result in results.items()})
+                results = {key: [items.to(device) for items in part[key]] for part in parts for key in part}
         problems = {name: cause for part in world.gather(problems) for name, cause in part.items()}
         self.dataset.problems.update(problems)
-        return [concatenate(column) for column in zip(*results, strict=True)], problems
+        return [concatenate(column) for column in zip(*(results[key] for key in self._keys), strict=True)], problems
 
     def in_corpus_order(self, problems: dict[str, UnusableAudio]) -> tuple[list[Entry], Tensor | slice]:
         """The usable entries as the corpus lists them, and the rows of them and their copies in what `collect` gave."""

@@ -135,7 +135,7 @@ def test_two_processes_on_one_gpu_are_refused_with_the_remedy(count, name, remed
 
 
 def test_the_manuals_example_needs_no_second_gpu(one_of_two):
-    (line,) = re.findall(r"^```sh\n(torchrun.*)", (ROOT / "docs/clusters.md").read_text(), re.MULTILINE)
+    (line,) = re.findall(r"^```sh\n(torchrun.*)", (ROOT / "docs/scale.md").read_text(), re.MULTILINE)
     keys = dict(word.split("=") for word in line.split() if "=" in word)
     with pretended_gpus(1), joined_world(keys.get("device", "auto")) as world:
         assert world.size == 2
