@@ -23,7 +23,7 @@ from ivector_torch.gmm import DiagonalGMM, UBMOptions, train_ubm
 from ivector_torch.io.audio.clips import read_audio
 from ivector_torch.io.lists.corpus import ReadingOptions, read_corpus
 from ivector_torch.simulation import synthetic
-from ivector_torch.tv import random_subspace
+from ivector_torch.tv.em import random_subspace
 
 
 def speech_folder(data: Path | None, scratch: Path) -> Path:

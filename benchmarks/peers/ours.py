@@ -15,12 +15,14 @@ from ivector_torch.backend.scorer import Scatter
 from ivector_torch.core.linalg import diagonalize
 from ivector_torch.core.memory import choose_device
 from ivector_torch.frontend import Frontend, FrontendOptions
-from ivector_torch.gmm import DiagonalGMM, GMMAccumulator, Statistics, collect_statistics, with_shortlists
+from ivector_torch.gmm import DiagonalGMM, Statistics, collect_statistics, with_shortlists
+from ivector_torch.gmm.training import GMMAccumulator
 from ivector_torch.io.audio.clips import Clip, read_audio
 from ivector_torch.io.lists.table import read_table
 from ivector_torch.io.lists.trials import read_trials, write_scores
 from ivector_torch.kernels.products import matmul
-from ivector_torch.tv import Subspace, SubspaceAccumulator
+from ivector_torch.tv import Subspace
+from ivector_torch.tv.em import SubspaceAccumulator
 
 
 def describe(device: str) -> str:

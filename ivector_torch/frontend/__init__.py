@@ -2,9 +2,8 @@
 
 from ivector_torch.frontend.detector import EnergyDetector, SpeechDetector
 from ivector_torch.frontend.filters import resample
-from ivector_torch.frontend.frontend import BaseFrontend, Frontend
+from ivector_torch.frontend.frontend import BaseFrontend, Frontend, FrontendOptions
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions
-from ivector_torch.frontend.mfcc import FrontendOptions
 from ivector_torch.frontend.silero import SileroDetector
 
 __all__ = ["Frontend", "FrontendOptions"]

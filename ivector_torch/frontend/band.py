@@ -14,10 +14,9 @@ from ivector_torch.core.frames import map_groups, similar_lengths
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import block_size, send
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, on_host
-from ivector_torch.frontend.filters import frame_spectra
 from ivector_torch.frontend.padded import stacked
 from ivector_torch.kernels.products import matmul
-from ivector_torch.kernels.signals import powers
+from ivector_torch.kernels.signals import frame_spectra, powers
 
 NARROW_HZ = 5000.0  # Speech whose band ends at or below this is narrow-band. Telephone speech measures 3750 to 4750.
 _STEP_HZ = 250

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.frames import coarse_size, map_groups, similar_lengths
+from ivector_torch.core.frames import map_groups, similar_lengths
 from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import block_size
 from ivector_torch.frontend.padded import full_scale, full_scales, stacked
 from ivector_torch.kernels import is_tuned_for
-from ivector_torch.kernels.signals import TILE_PHASES, tiled_resampler
+from ivector_torch.kernels.products import matmul
 
 try:
     import torchaudio
@@ -33,6 +33,7 @@ except (ImportError, OSError, RuntimeError) as error:
 _ZERO_CROSSINGS = 96  # flat to 95% of the lower Nyquist frequency, where the mel bands end
 _CUTOFF = 0.975
 _KAISER_BETA = 8.0  # about 80 dB of stop-band attenuation
+_TILE_PHASES = 64  # output samples per row: enough columns for an efficient product
 _FEWEST_MEL_BANDS = 4  # torchaudio's limit
 
 _STEP_MS = 10  # between the points of an offset's trend
@@ -67,15 +68,6 @@ def dct_matrix(bands: int, cepstra: int) -> Tensor:
     return torchaudio.functional.create_dct(cepstra, bands, "ortho").contiguous()
 
 
-def frame_spectra(frames: Tensor) -> Tensor:
-    """`torch.fft.rfft` of frames [..., size]. On a GPU their number is padded, so that few plans serve all."""
-    if frames.is_cpu:
-        return torch.fft.rfft(frames)
-    rows = frames.flatten(0, -2)
-    spectra = torch.fft.rfft(pad(rows, (0, 0, 0, coarse_size(len(rows)) - len(rows))))
-    return spectra[: len(rows)].unflatten(0, frames.shape[:-1])
-
-
 @kernel
 def resample(waveform: Tensor, rate: int, new_rate: int) -> Tensor:
     """Windowed-sinc interpolation of [samples], on any device and with gradients. A GPU also takes [B, samples]."""
@@ -83,9 +75,14 @@ def resample(waveform: Tensor, rate: int, new_rate: int) -> Tensor:
     if ratio == 1 or not len(waveform):
         return waveform
     resampler = _resampler(ratio, waveform.device, waveform.dtype)
-    if is_tuned_for(waveform) and ratio.numerator < TILE_PHASES:
-        return tiled_resampler(resampler)(waveform)[: math.ceil(len(waveform) * ratio)]
-    return resampler(waveform)
+    if not is_tuned_for(waveform) or ratio.numerator >= _TILE_PHASES:
+        return resampler(waveform)
+    tiled, reach = _tiled_taps(resampler), resampler.width
+    step = int(tiled.shape[1] / ratio)
+    windows = pad(waveform, (reach, -len(waveform) % step + reach)).unfold(0, len(tiled), step)
+    blocks = windows.split(block_size(4 * len(tiled), waveform.device))
+    resampled = torch.cat([matmul(block.contiguous(), tiled) for block in blocks]).flatten()
+    return resampled[: math.ceil(len(waveform) * ratio)]
 
 
 @kernel
@@ -112,10 +109,23 @@ def _ratio(rate: int, new_rate: int) -> Fraction:
 
 @functools.lru_cache(maxsize=8)
 @torch.inference_mode(False)
-def _resampler(ratio: Fraction, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+def _resampler(ratio: Fraction, device: torch.device, dtype: torch.dtype) -> torchaudio.transforms.Resample:
     return torchaudio.transforms.Resample(
         ratio.denominator, ratio.numerator, "sinc_interp_kaiser", _ZERO_CROSSINGS, _CUTOFF, _KAISER_BETA
     ).to(device, dtype)
+
+
+@functools.lru_cache(maxsize=8)
+@torch.inference_mode(False)
+def _tiled_taps(resampler: torchaudio.transforms.Resample) -> Tensor:
+    """Its filter at many positions at once, [inputs, outputs].
+
+    By a ratio such as 48 to 16 kHz its own convolution has only one or two output channels, and takes ten times as
+    long on a CPU as a matrix product with these.
+    """
+    taps, stride = resampler.kernel[:, 0].T, resampler.orig_freq  # [inputs, phases]
+    repeats = math.ceil(_TILE_PHASES / taps.shape[1])
+    return torch.cat([pad(taps, (0, 0, n * stride, (repeats - 1 - n) * stride)) for n in range(repeats)], 1)
 
 
 def remove_offset(samples: Tensor, rate: int) -> Tensor:

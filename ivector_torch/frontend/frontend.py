@@ -5,9 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from itertools import chain
+from typing import Annotated, Literal, NamedTuple
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from ivector_torch.core.errors import InputError
@@ -15,13 +18,51 @@ from ivector_torch.core.frames import Frames, similar_lengths
 from ivector_torch.core.linalg import kernel
 from ivector_torch.core.memory import block_size, send, shrinking
 from ivector_torch.core.model import Model, placement, setting
+from ivector_torch.core.options import Count, Fraction, NonNegative, Positive, option_set
 from ivector_torch.core.parallel import map_blocks
+from ivector_torch.core.spans import round_up
 from ivector_torch.frontend import detector, padded
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, EnergyDetector, SpeechDetector, on_host
-from ivector_torch.frontend.mfcc import Analysis, FrontendOptions, band_powers, design_analysis, to_cepstra
-from ivector_torch.frontend.padded import PaddedFrames, real_frames
+from ivector_torch.frontend.filters import dct_matrix, filter_bank
+from ivector_torch.frontend.padded import Normalization, PaddedFrames, real_frames, stacked
+from ivector_torch.kernels.products import matmul
+from ivector_torch.kernels.signals import frame_spectra, logarithms, powers
 
 _SILENCE_POWER = 1e-10  # relative to the squared peak: below what 16 bits can hold
+_MEL_FLOOR = 1e-7  # for a waveform with peak 1: about the quantisation noise of 16-bit audio
+_FRAME_STEP = 128
+
+
+@option_set
+class FrontendOptions:
+    # None: 16000, or 8000 if a quarter or more of the training or adaptation audio is below 16 kHz
+    sample_rate: Annotated[int, Field(ge=4000, le=192000)] | None = None
+    frame_ms: Annotated[float, Field(ge=5, le=200)] = 25.0  # the length of a frame
+    hop_ms: Annotated[float, Field(ge=1, le=100)] = 10.0  # from one frame to the next
+    preemphasis: Fraction = 0.97  # the share of the previous sample that is subtracted, which lifts the treble
+    mel_bands: Annotated[int, Field(ge=1, le=4096)] = 30  # in the filter bank
+    scale: Literal["mel", "linear"] = "mel"  # how the bands are spaced: mel or linear
+    low_hz: NonNegative = 20.0  # where the lowest band starts
+    high_hz: Positive | None = None  # where the highest band ends. None: 95% of half the sample rate
+    denoise: Annotated[float, Field(ge=0, le=1e6)] = 0.0  # this many times each band's noise floor is subtracted
+    cepstra: Count = 24  # per frame, with c0
+    deltas: Annotated[int, Field(ge=0, le=3)] = 2  # orders of slopes over time to append
+    delta_window: Annotated[int, Field(ge=1, le=100)] = 2  # frames on each side of a slope
+    detect_speech: bool = True  # leave out the frames without speech
+    speech_margin_db: NonNegative = 6.0  # how far speech stands above the noise floor, for detection by energy
+    hangover: Annotated[int, Field(ge=0, le=10000)] = 10  # frames kept on each side of speech, when detecting by energy
+    drop_quietest: Fraction = 0.0  # the share of the detected frames to leave out
+    normalize: tuple[Normalization, ...] = ("mean",)  # steps from mean, sliding_mean, warp, mva and heq, in order
+    window: Annotated[int, Field(ge=2, le=10000)] = 301  # frames, for sliding_mean and warp
+    kind: Literal["native", "kaldi"] = "native"  # kaldi: Kaldi's own MFCCs, energy detector and sliding mean
+
+    def __post_init__(self) -> None:
+        if self.cepstra > self.mel_bands:
+            raise ValueError(f"cepstra ({self.cepstra}) cannot exceed mel_bands ({self.mel_bands})")
+
+    @property
+    def dimension(self) -> int:
+        return self.cepstra * (self.deltas + 1)
 
 
 class BaseFrontend(Model):
@@ -65,9 +106,6 @@ class BaseFrontend(Model):
         """
         return frames_of([self], list(waveforms), speech)[0]
 
-    def _in_groups(self, sizes: list[int], item_bytes: int, of_group: Callable[[list[int]], PaddedFrames]) -> Frames:
-        return _in_groups([self], sizes, item_bytes, lambda group: [of_group(group)])[0]
-
 
 @shrinking
 @kernel
@@ -89,10 +127,10 @@ def frames_of(
             shared.update(zip(sharing, _cepstral_frames(sharing, *members), strict=True))
         return [shared.get(frontend) or frontend.padded(*members) for frontend in frontends]
 
-    return _in_groups(frontends, [len(waveform) for waveform in waveforms], 2, of_group) if frontends else []
+    return in_groups(frontends, [len(waveform) for waveform in waveforms], 2, of_group) if frontends else []
 
 
-def _in_groups(
+def in_groups(
     frontends: Sequence[BaseFrontend], sizes: list[int], item_bytes: int, of_group: Callable[..., list[PaddedFrames]]
 ) -> list[Frames]:
     """`of_group` gives each front end's frames for some positions of similar size. They are packed in order again."""
@@ -123,6 +161,61 @@ def speech_at(times: Tensor, speech: Sequence[Tensor]) -> Tensor:
     return decisions.gather(1, (times * DECISIONS_PER_SECOND).long().clamp_max(decisions.shape[1] - 1))
 
 
+class Analysis(NamedTuple):
+    frame: int  # samples
+    hop: int
+    preemphasis: float
+    window: Tensor  # [FFT size], zero after the frame
+    filters: Tensor  # [bins, bands], up to the highest bin that a band covers
+    dct: Tensor  # [bands, cepstra]
+
+
+def _design_analysis(options: FrontendOptions, rate: int, like: Tensor) -> Analysis:
+    frame, hop = round(rate * options.frame_ms / 1000), round(rate * options.hop_ms / 1000)
+    size = 2 ** math.ceil(math.log2(frame))
+    mel = filter_bank(
+        options.mel_bands, options.low_hz, options.high_hz or 0.475 * rate, rate, size, options.scale == "linear"
+    )
+    window = pad(torch.hamming_window(frame, periodic=False, dtype=torch.float64), (0, size - frame))
+    dct = dct_matrix(options.mel_bands, options.cepstra)
+    used = mel[: int(mel.any(1).nonzero()[-1]) + 1].contiguous()
+    return Analysis(frame, hop, options.preemphasis, window.to(like), used.to(like), dct.to(like))
+
+
+def _band_powers(waveforms: Sequence[Tensor], analyses: Sequence[Analysis]) -> tuple[Tensor, Tensor, Tensor]:
+    """The power in the bands of all analyses [B, over T, bands], the whole power [B, T], and the real frames [B].
+
+    Each waveform is scaled to a peak of 1. The analyses differ only in their filters, so one transform serves them
+    all. The batch is read as one signal, in blocks of the same few shapes whatever the lengths.
+    """
+    frame, hop, preemphasis, window, *_ = analyses[0]
+    lengths, size = [max(0, (len(waveform) - frame) // hop + 1) for waveform in waveforms], len(window)
+    bins = max(len(analysis.filters) for analysis in analyses)
+    filters = torch.cat([pad(analysis.filters, (0, 0, 0, bins - len(analysis.filters))) for analysis in analyses], 1)
+    # Each row starts with a zero and goes on to the end of its last FFT: the window does the zero-padding.
+    frames, overhang = max(1, *lengths), math.ceil(size / hop)
+    rows, used = stacked(waveforms, window, 1, (frames + overhang) * hop), len(waveforms) * (frames + overhang)
+    peaks = torch.maximum(rows.amax(1).to(window), -rows.amin(1).to(window)).clamp_min(1e-20)
+    samples, scales = rows.view(used, hop), peaks.reciprocal().repeat_interleave(frames + overhang)[:, None]
+    blocks, step = [], round_up(block_size(10 * size, window.device), _FRAME_STEP)
+    for start in range(0, used, step):
+        count = min(step, round_up(used - start, _FRAME_STEP))
+        hops = slice(start, start + count + overhang)
+        scaled = samples[hops].to(window.dtype, copy=True).mul_(scales[hops]).flatten()
+        scaled = pad(scaled, (0, (hops.stop - used) * hop)) if hops.stop > used else scaled
+        raw = scaled.detach()[1:].unfold(0, frame, hop)[:count]
+        power = torch.linalg.vector_norm(raw - raw.mean(1, keepdim=True), dim=1).square() / frame
+        emphasised = torch.sub(scaled[1:], scaled[:-1], alpha=preemphasis)
+        blocks.append([_filtered(emphasised.unfold(0, size, hop)[:count] * window, filters), power])
+    bands, power = (torch.cat(column)[:used].unflatten(0, (len(rows), -1)) for column in zip(*blocks, strict=True))
+    return bands, power[:, :frames], send(torch.tensor(lengths), window.device)
+
+
+def _filtered(windowed: Tensor, filters: Tensor) -> Tensor:
+    """One block's band powers. Its large temporaries end here, so the next block reuses memory that is in cache."""
+    return matmul(powers(frame_spectra(windowed)[:, : len(filters)]), filters).add_(_MEL_FLOOR)
+
+
 class Frontend(BaseFrontend):
     """Cepstra with their deltas. The level of a waveform does not matter to it."""
 
@@ -130,7 +223,7 @@ class Frontend(BaseFrontend):
 
     def __post_init__(self) -> None:
         self.options = self.options or FrontendOptions()
-        design_analysis(self.options, self.sample_rate, self.placement)  # refuses bands that do not fit the rate
+        _design_analysis(self.options, self.sample_rate, self.placement)  # refuses bands that do not fit the rate
 
     @property
     def sample_rate(self) -> int:
@@ -150,7 +243,7 @@ class Frontend(BaseFrontend):
 
     @property
     def analysis(self) -> Analysis:
-        return self._derived("analysis", lambda: design_analysis(self.options, self.sample_rate, self.placement))
+        return self._derived("analysis", lambda: _design_analysis(self.options, self.sample_rate, self.placement))
 
     @property
     def own_detector(self) -> SpeechDetector | None:
@@ -179,7 +272,8 @@ class Frontend(BaseFrontend):
             keep = detector.drop_quietest(levels, keep, options.drop_quietest)
         if options.denoise:
             bands = detector.subtract_noise(bands, lengths, options.denoise)
-        values = padded.add_deltas(to_cepstra(bands, self.analysis), lengths, options.deltas, options.delta_window)
+        cepstra = matmul(logarithms(bands).flatten(0, 1), self.analysis.dct).unflatten(0, bands.shape[:2])
+        values = padded.add_deltas(cepstra, lengths, options.deltas, options.delta_window)
         values, lengths, times = PaddedFrames.kept(values, times, keep)
 
         # c0 is relative to its mean whatever the normalisation: the recording level says nothing of the speaker.
@@ -193,7 +287,7 @@ def _cepstral_frames(
     frontends: Sequence[Frontend], waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None
 ) -> list[PaddedFrames]:
     """Of each of some front ends with the same framing."""
-    all_bands, power, lengths = band_powers(waveforms, [frontend.analysis for frontend in frontends])
+    all_bands, power, lengths = _band_powers(waveforms, [frontend.analysis for frontend in frontends])
     frame, hop, *_ = frontends[0].analysis
     # Digital silence, and frames that reach into it, go first: they would move the noise floor and the deltas.
     real = real_frames(lengths, power.shape[1])
@@ -209,7 +303,7 @@ def _cepstral_frames(
     ]
 
 
-def call_module(module: nn.Module, waveform: Tensor, like: Tensor, dimensions: int) -> Tensor:
+def call_module(module: nn.Module, waveform: Tensor, like: Tensor, dimensions: int, width: int | None = None) -> Tensor:
     """Pass one recording as [1, samples] with full scale at 1. Returns the result without its batch dimension.
 
     Recordings go one at a time, since padding would change what most modules compute.
@@ -221,6 +315,9 @@ def call_module(module: nn.Module, waveform: Tensor, like: Tensor, dimensions: i
         expected = "[1, frames, features]" if dimensions == 2 else "[1, dimension]"
         given = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
         raise InputError(f"{type(module).__name__} must turn a waveform [1, samples] into {expected}, not {given}")
+    if width not in (None, result.shape[-1]):
+        what = "features" if dimensions == 2 else "dimensions"
+        raise InputError(f"{type(module).__name__} gave {result.shape[-1]} {what}, and the model reads {width}")
     return result[0].to(like.dtype)
 
 
@@ -241,10 +338,7 @@ class ModuleFrontend(BaseFrontend):
 
     def padded(self, waveforms: Sequence[Tensor], speech: Sequence[Tensor] | None = None) -> PaddedFrames:
         device = self.placement.device
-        utterances = [call_module(self.module, waveform, self.placement, 2) for waveform in waveforms]
-        if wrong := [frames.shape[1] for frames in utterances if frames.shape[1] != self.features]:
-            name = type(self.module).__name__
-            raise InputError(f"{name} gave {wrong[0]} features, and the model reads {self.features}")
+        utterances = [call_module(self.module, waveform, self.placement, 2, self.features) for waveform in waveforms]
         values, lengths = pad_sequence(utterances, batch_first=True), torch.tensor(list(map(len, utterances)))
         hops = torch.tensor([len(waveform) / self.rate for waveform in waveforms]) / lengths.clamp_min(1)
         times = send((torch.arange(values.shape[1]) + 0.5) * hops[:, None], device)

@@ -19,12 +19,11 @@ from ivector_torch.core.options import Count, NonNegative, option_set, validate
 from ivector_torch.core.spans import spans
 from ivector_torch.frontend import padded
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count
-from ivector_torch.frontend.filters import dct_matrix, filter_bank, frame_spectra
-from ivector_torch.frontend.frontend import BaseFrontend, speech_at
-from ivector_torch.frontend.mfcc import FrontendOptions
+from ivector_torch.frontend.filters import dct_matrix, filter_bank
+from ivector_torch.frontend.frontend import BaseFrontend, FrontendOptions, in_groups, speech_at
 from ivector_torch.frontend.padded import PaddedFrames
 from ivector_torch.kernels.products import matmul
-from ivector_torch.kernels.signals import logarithms, powers
+from ivector_torch.kernels.signals import frame_spectra, logarithms, powers
 
 _EPSILON = torch.finfo(torch.float32).eps
 _FULL_SCALE = 32768.0  # Kaldi's levels are those of 16-bit integers
@@ -158,7 +157,7 @@ class KaldiFrontend(BaseFrontend):
             return self._finish(values, lengths, (given > 0).where(given >= 0, self._energy_decisions(values, lengths)))
 
         sizes, device = [len(matrix) for matrix in statics], self.placement.device
-        return self._in_groups(sizes, 16 * self.options.dimension, of_group)
+        return in_groups([self], sizes, 16 * self.options.dimension, lambda group: [of_group(group)])[0]
 
     def _energy_decisions(self, statics: Tensor, lengths: Tensor) -> Tensor:
         vad = self.options.vad

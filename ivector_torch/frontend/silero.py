@@ -19,10 +19,10 @@ from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import block_size, send
 from ivector_torch.core.model import placement
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count, on_host
-from ivector_torch.frontend.filters import frame_spectra, resample_all
+from ivector_torch.frontend.filters import resample_all
 from ivector_torch.frontend.padded import real_frames, stacked
 from ivector_torch.kernels.products import matmul
-from ivector_torch.kernels.signals import magnitudes
+from ivector_torch.kernels.signals import frame_spectra, magnitudes
 
 RATE = 16000
 CHUNK = 512  # The network gives one probability for every 512 samples, which is 32 ms.

@@ -3,7 +3,6 @@
 from ivector_torch.gmm.mixture import Aligner, DiagonalGMM, ShortlistGMM, Statistics, collect_statistics
 from ivector_torch.gmm.pruned import PrunedGMM
 from ivector_torch.gmm.training import (
-    GMMAccumulator,
     UBMOptions,
     gmm_from_posteriors,
     refine_ubm,

@@ -243,15 +243,10 @@ class DiagonalGMM(Aligner):
             position = torch.arange(expanded.shape[0], device=expanded.device)
             is_inside = (position < ends) & (position >= ends - frames.lengths.to(ends)[:, None])
             moments = torch.einsum("tc,btk->bck", posteriors, is_inside[..., None] * expanded)
-        elif expanded.is_cpu:
-            pairs = zip(*(part.split(frames.lengths.tolist()) for part in (posteriors, expanded)), strict=True)
-            moments = torch.stack([weights.T @ values for weights, values in pairs])
         else:
-            owners = send(torch.repeat_interleave(frames.lengths), expanded.device)
-            groups = Groups(owners, len(frames))
-            (weights,), (values,) = (groups.split(part[groups.items]) for part in (posteriors, expanded))
-            (is_filled,), (tile_owners,) = groups.split(groups.is_filled), groups.split(owners[groups.items])
-            moments = sum_by(weights.mT @ (values * is_filled[..., None]), tile_owners[:, 0], len(frames))
+            groups = Groups(send(torch.repeat_interleave(frames.lengths), expanded.device), len(frames))
+            sides = map(groups.split, (posteriors[groups.items], expanded[groups.items] * groups.is_filled[:, None]))
+            moments = groups.totals([weights.mT @ values for weights, values in zip(*sides, strict=True)])
         second = _second_order(moments.sum(0, dtype=torch.float64), offsets)
         return Statistics(*_about_the_means(moments[..., : 1 + offsets.shape[1]], offsets), second)
 

@@ -161,13 +161,12 @@ def _e_step(gmm: PrunedGMM, frames: Tensor) -> tuple[Tensor, Tensor]:
 
     def sums(block: Tensor) -> tuple[Tensor, Tensor]:
         shortlists, log_joint = gmm.shortlist(block)
-        groups, rows, gaussians, weights = gmm.alignment(shortlists, log_joint)
+        groups, rows, _, weights = gmm.alignment(shortlists, log_joint)
         extended, scatters = pad(block, (1, 0), value=1), []
         for gaussian, its_rows, scales in zip(groups.keys, *map(groups.split, (rows, weights.sqrt())), strict=True):
             scaled = (embedding(its_rows, extended) - origins[gaussian]) * scales[..., None]
-            scatters.append((scaled.mT @ scaled).view(-1, 1 + dimension, 1 + dimension))
-        owners = torch.cat([part[..., :1].flatten() for part in groups.split(gaussians)])
-        return sum_by(torch.cat(scatters), owners, components), log_joint.logsumexp(1).sum(dtype=torch.float64)
+            scatters.append(scaled.mT @ scaled)
+        return groups.totals(scatters), log_joint.logsumexp(1).sum(dtype=torch.float64)
 
     moments = gmm.means.new_zeros(components, 1 + dimension, 1 + dimension, dtype=torch.float64)
     total = moments.new_zeros(1)

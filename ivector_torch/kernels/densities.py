@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -115,7 +115,7 @@ class Groups:
 
     def __init__(self, groups: Tensor, count: int) -> None:
         ordered, order = groups.sort(stable=True)
-        positions = torch.arange(len(groups), device=groups.device)
+        self._count, positions = count, torch.arange(len(groups), device=groups.device)
         if groups.is_cpu:
             sizes = {group: size for group, size in enumerate(groups.bincount().tolist()) if size} or {0: 0}
             self.items, self.keys, self._sizes, self._tile = order, list(sizes), list(sizes.values()), 0
@@ -132,6 +132,12 @@ class Groups:
     def is_filled(self) -> Tensor:
         """[S]: false for padding."""
         return torch.zeros_like(self.items, dtype=torch.bool).index_fill_(0, self.slots, True)
+
+    def totals(self, matrices: Sequence[Tensor]) -> Tensor:
+        """[count, M, N], from a matrix for each key: [M, N] for a group, or [tiles, M, N]."""
+        if self._tile:
+            return sum_by(matrices[0], cast(Tensor, self.keys[0]), self._count)
+        return sum_by(torch.stack(list(matrices)), torch.tensor(self.keys), self._count)
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Views of [S, ...], one for each key: [rows, ...] for a group, or [tiles, rows, ...]."""

@@ -1,9 +1,4 @@
-"""Long Fourier transforms, the powers of spectra, and resampling by a simple ratio."""
-
-import functools
-import math
-from collections.abc import Callable
-from typing import Any
+"""Fourier transforms of frames and of whole recordings, and the powers of spectra."""
 
 import numpy as np
 import scipy
@@ -11,12 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ivector_torch.core.memory import block_size
-from ivector_torch.core.spans import spans
+from ivector_torch.core.frames import coarse_size
 from ivector_torch.kernels import is_tuned_for
-from ivector_torch.kernels.products import matmul
 
-TILE_PHASES = 64  # output samples per row: enough columns for an efficient product
+
+def frame_spectra(frames: Tensor) -> Tensor:
+    """`torch.fft.rfft` of frames [..., size]. On a GPU their number is padded, so that few plans serve all."""
+    if frames.is_cpu:
+        return torch.fft.rfft(frames)
+    rows = frames.flatten(0, -2)
+    spectra = torch.fft.rfft(pad(rows, (0, 0, 0, coarse_size(len(rows)) - len(rows))))
+    return spectra[: len(rows)].unflatten(0, frames.shape[:-1])
 
 
 def magnitudes(spectra: Tensor) -> Tensor:
@@ -48,24 +48,3 @@ def long_transform(signals: Tensor, size: int | None = None) -> Tensor:
 
 def long_inverse(spectra: Tensor) -> Tensor:
     return torch.from_numpy(scipy.fft.irfft(spectra.numpy())) if is_tuned_for(spectra) else torch.fft.irfft(spectra)
-
-
-@functools.lru_cache(maxsize=8)
-@torch.inference_mode(False)
-def tiled_resampler(resampler: Any) -> Callable[[Tensor], Tensor]:
-    """What a `torchaudio.transforms.Resample` computes of [samples], with a few samples too many at the end.
-
-    By a ratio such as 48 to 16 kHz its convolution has only one or two output channels, and takes ten times as long
-    on a CPU as a matrix product that applies the filter at many positions at once.
-    """
-    taps, stride, reach = resampler.kernel[:, 0].T, resampler.orig_freq, resampler.width  # [inputs, phases]
-    repeats = math.ceil(TILE_PHASES / taps.shape[1])
-    tiled = torch.cat([pad(taps, (0, 0, n * stride, (repeats - 1 - n) * stride)) for n in range(repeats)], 1)
-    step = repeats * stride
-
-    def apply(waveform: Tensor) -> Tensor:
-        windows = pad(waveform, (reach, -len(waveform) % step + reach)).unfold(0, len(tiled), step)
-        blocks = spans(len(windows), block_size(4 * len(tiled), waveform.device))
-        return torch.cat([matmul(windows[block].contiguous(), tiled) for block in blocks]).flatten()
-
-    return apply

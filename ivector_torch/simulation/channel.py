@@ -19,9 +19,8 @@ from ivector_torch.core.frames import coarse_size, map_groups
 from ivector_torch.core.linalg import fitting, seeded_normal
 from ivector_torch.core.memory import block_size, send
 from ivector_torch.core.spans import spans
-from ivector_torch.frontend.filters import frame_spectra
 from ivector_torch.frontend.padded import stacked
-from ivector_torch.kernels.signals import long_inverse, long_transform, powers
+from ivector_torch.kernels.signals import frame_spectra, long_inverse, long_transform, powers
 
 BANDS = 48
 OFF = -60.0  # dB: a level at which an effect is left out

@@ -7,7 +7,7 @@ from helpers import close, random_gmm
 
 from ivector_torch import InputError, IVectorSystem, Speakers
 from ivector_torch.gmm import with_shortlists
-from ivector_torch.tv import random_subspace
+from ivector_torch.tv.em import random_subspace
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from ivector_torch.core import memory
 from ivector_torch.runs import cache
 from ivector_torch.runs.cache import Cache, Entry
 from ivector_torch.runs.run import RunOptions, start_run
-from ivector_torch.tv import Subspace, SubspaceAccumulator, SubspaceOptions, train_subspace
+from ivector_torch.tv import Subspace, SubspaceOptions, train_subspace
+from ivector_torch.tv.em import SubspaceAccumulator
 
 ON_GPU = RunOptions(device="cuda")
 

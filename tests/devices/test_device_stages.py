@@ -13,16 +13,9 @@ from ivector_torch.frontend.band import measure_bands
 from ivector_torch.frontend.detector import EnergyDetector, on_host
 from ivector_torch.frontend.filters import resample_all
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions, KaldiVadOptions
-from ivector_torch.gmm import (
-    GMMAccumulator,
-    UBMOptions,
-    collect_statistics,
-    refine_ubm,
-    statistics_from_posteriors,
-    with_shortlists,
-)
+from ivector_torch.gmm import UBMOptions, collect_statistics, refine_ubm, statistics_from_posteriors, with_shortlists
 from ivector_torch.gmm.pruned import PrunedGMM
-from ivector_torch.gmm.training import _split
+from ivector_torch.gmm.training import GMMAccumulator, _split
 from ivector_torch.model.analyzer import Piece
 from ivector_torch.model.baselines import GMMUBM, JFA, SupervectorSVM
 from ivector_torch.model.embedders import UBMLikelihood

@@ -8,8 +8,10 @@ from ivector_torch import Frames, InputError
 from ivector_torch.core import memory
 from ivector_torch.core.model import Model
 from ivector_torch.frontend import Frontend, FrontendOptions, resample
-from ivector_torch.gmm import GMMAccumulator, collect_statistics
-from ivector_torch.tv import Subspace, SubspaceAccumulator, SubspaceOptions, refine_subspace
+from ivector_torch.gmm import collect_statistics
+from ivector_torch.gmm.training import GMMAccumulator
+from ivector_torch.tv import Subspace, SubspaceOptions, refine_subspace
+from ivector_torch.tv.em import SubspaceAccumulator
 
 
 def test_the_batch_kernels_stay_on_the_device_and_never_wait_for_it(monkeypatch):

@@ -7,7 +7,6 @@ from scipy import special
 
 from ivector_torch import Frames, InputError
 from ivector_torch.gmm import (
-    GMMAccumulator,
     UBMOptions,
     collect_statistics,
     gmm_from_posteriors,
@@ -15,6 +14,7 @@ from ivector_torch.gmm import (
     statistics_from_posteriors,
     train_ubm,
 )
+from ivector_torch.gmm.training import GMMAccumulator
 
 
 def parameters(gmm):

@@ -17,7 +17,8 @@ from pretended import pretended_gpus
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.core import memory, parallel
 from ivector_torch.distributed import World
-from ivector_torch.gmm import GMMAccumulator, with_shortlists
+from ivector_torch.gmm import with_shortlists
+from ivector_torch.gmm.training import GMMAccumulator
 from ivector_torch.runs.run import joined_world
 
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="fewer than two CUDA devices")

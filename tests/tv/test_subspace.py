@@ -11,14 +11,8 @@ from ivector_torch import Frames, InputError, memory_budget
 from ivector_torch.adaptation import AdaptOptions, adapt_subspace
 from ivector_torch.gmm import Statistics, collect_statistics
 from ivector_torch.kernels.symmetric import SymmetricBatch
-from ivector_torch.tv import (
-    Subspace,
-    SubspaceAccumulator,
-    SubspaceOptions,
-    random_subspace,
-    refine_subspace,
-    train_subspace,
-)
+from ivector_torch.tv import Subspace, SubspaceOptions, refine_subspace, train_subspace
+from ivector_torch.tv.em import SubspaceAccumulator, random_subspace
 
 PUBLISHED = SubspaceOptions(damping=0)
 
