@@ -3,11 +3,11 @@
     python -m benchmarks stages [--data DIR] [--sizes small medium large] [--seconds 3 10 300] [--threads 1 0]
     python -m benchmarks job --train SRC --eval EVAL [--adapt NEW]
     python -m benchmarks kaldi_full --train SRC --eval EVAL
-    python -m benchmarks interfaces [--data DIR]
+    python -m benchmarks interfaces [--data DIR] [--onnx FILE] [--only PATTERN]
+    python -m benchmarks rounding
     python -m benchmarks scale [--utterances 20000 200000]
     python -m benchmarks recordings [--minutes 10 100 360] [--model DIR]
     python -m benchmarks embedding [--data DIR] [--model DIR]
-    python -m benchmarks archives [--data DIR] [--model DIR]
     python -m benchmarks diarization [--data DIR] [--minutes 2 180] [--model DIR]
     python -m benchmarks diarization --talks DIR ... [--kaldi DIR --dev DIR ...] [--model DIR]
 
@@ -17,15 +17,16 @@ The tables are Markdown. The exit status is 1 if a peer's output disagrees with 
 
 import argparse
 import importlib
+import os
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import CORES, describe_machine
+from benchmarks.measure import CORES, CPU_TIME, describe_machine
 from benchmarks.workload import PEERS, SIZES, STAGES
 from ivector_torch.core.errors import InputError
 
-SUITES = ("stages", "job", "kaldi_full", "interfaces", "scale", "recordings", "embedding", "archives", "diarization")
+SUITES = ("stages", "job", "kaldi_full", "interfaces", "rounding", "scale", "recordings", "embedding", "diarization")
 
 
 def parse() -> argparse.Namespace:
@@ -34,6 +35,7 @@ def parse() -> argparse.Namespace:
     add("suite", nargs="?", default="stages", choices=SUITES)
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--threads", nargs="+", type=int, default=[1], help="cores to use; 0 means all")
+    add("--cpu-time", action="store_true", help="count the processor's seconds, for one thread on a busy machine")
     add("--data", type=Path, help="a data directory or folder of speech (default: synthetic audio)")
     add("--scratch", type=Path, help="where to put temporary files")
     add("--sizes", nargs="+", choices=SIZES, default=["medium"], help=f"C, D and R: {SIZES}")
@@ -43,6 +45,8 @@ def parse() -> argparse.Namespace:
     add("--train", type=Path, help="job: a Kaldi directory of labelled 16 kHz WAV files")
     add("--eval", type=Path, help="job: the same, with a file `trials`")
     add("--adapt", type=Path, help="job: unlabelled audio of another domain, to time +adapt=auto on")
+    add("--onnx", type=Path, help="interfaces: a speaker network to import")
+    add("--only", default="", help="interfaces: a regular expression for the rows to measure")
     add("--utterances", nargs="+", type=int, default=[20_000, 200_000], help="scale: corpus sizes")
     add("--minutes", nargs="+", type=int, default=[10, 100, 360], help="the lengths of long recordings")
     add("--talks", nargs="+", type=Path, help="diarization: data directories with a reference.rttm")
@@ -51,6 +55,10 @@ def parse() -> argparse.Namespace:
     add("--model", type=Path, help="a model (default: the bundled one; recordings trains one on --data)")
     arguments = parser.parse_args()
     arguments.threads = sorted({min(count, len(CORES)) or len(CORES) for count in arguments.threads})
+    if arguments.cpu_time:
+        if arguments.threads != [1]:
+            parser.error("--cpu-time is for one thread")
+        os.environ[CPU_TIME] = "1"
     if arguments.suite in ("job", "kaldi_full") and not (arguments.train and arguments.eval):
         parser.error(f"{arguments.suite} needs --train and --eval")
     if arguments.kaldi and not (arguments.talks and arguments.dev):
@@ -61,7 +69,7 @@ def parse() -> argparse.Namespace:
 if __name__ == "__main__":
     arguments = parse()
     try:
-        print(describe_machine(arguments.device), flush=True)
+        print(describe_machine(arguments.device) + "; CPU time" * arguments.cpu_time, flush=True)
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
             agreed = importlib.import_module(f"benchmarks.{arguments.suite}").run(arguments, Path(scratch).absolute())
     except InputError as error:

@@ -1,33 +1,32 @@
 """What users wait for: each command, call, adaptation, back end and system, on small and large inputs."""
 
+import functools
 import itertools
+import re
 import shutil
 import sys
-import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import soundfile
 
-from benchmarks.measure import Measurement, duration, isolated, on_cores, run_command, run_program, timed
+from benchmarks.measure import Measurement, clock, duration, isolated, on_cores, run_command, run_program, timed
 from benchmarks.workload import RATE
 from ivector_torch.runs.console import format_table
 
 SMALL, LARGE = 300, 3000  # utterances of 3 s
+FILES, VECTORS, MINUTES = (SMALL, LARGE), (200, 2000), (2, 20)
 SIZES = ("ubm.components=256", "tv.rank=100")
-Rows = Iterator[tuple[str, Measurement | None, Measurement | None]]
+Row = tuple[str, tuple[int, ...], Callable[[int], Measurement]]  # its name, its sizes, and what measures one
 
 TRAININGS = {
     "train": (),
     "train +recipe=fast": ("+recipe=fast",),
-    **{
-        f"train {key}": (*SIZES, key)
-        for key in ("backend=plda", "backend=factor_plda", "backend=cosine", "backend=svm")
-    },
-    **{f"train {key}": (*SIZES, key) for key in ("frontend=li2014", "frontend=fang2012")},
+    "train -m +recipe=fast backend=plda,cosine,svm": ("-m", "+recipe=fast", "backend=plda,cosine,svm"),
+    **{f"train backend={kind}": (*SIZES, f"backend={kind}") for kind in ("plda", "factor_plda", "cosine", "svm")},
+    **{f"train frontend={kind}": (*SIZES, f"frontend={kind}") for kind in ("li2014", "fang2012")},
     **{f"train system={kind}": (*SIZES, f"system={kind}") for kind in ("gmm_ubm", "gsv_svm", "jfa")},
 }
 ADAPTATIONS = ("iterative", "concat", "combined", "map", "[coral,cluster]", "channel", "auto")
@@ -36,23 +35,32 @@ ADAPTATIONS = ("iterative", "concat", "combined", "map", "[coral,cluster]", "cha
 def run(arguments: Namespace, scratch: Path) -> bool:
     print(f"Audio: {arguments.data or 'synthetic'}, cut into 3 s. Embeddings, scores and speaker labels: synthetic.")
     isolated("interfaces", "write_inputs", arguments.data, scratch)
-    device = arguments.device
+    model, device = arguments.model or "bundled", arguments.device
     for threads in arguments.threads:
-        work = scratch / f"threads{threads}"
-        with on_cores(threads):
-            tables = {
-                f"{SMALL} or {LARGE:,} utterances": _training_rows(scratch, work, device),
-                "commands, default model": _command_rows(scratch, work, device),
-            }
-            costs = {title: list(rows) for title, rows in tables.items()}
-        costs["Python, default model"] = isolated("interfaces", "python_rows", scratch, work, device, threads=threads)
-        for title, rows in costs.items():
-            table = [
-                [f"{title}; threads: {threads}", "small", "large"],
-                *([name, *map(cell, cells)] for name, *cells in rows),
-            ]
-            print(f"\n{format_table(table)}", flush=True)
+        commands = _Commands(scratch, scratch / f"threads{threads}", model, device)
+        tables = {
+            f"{SMALL} or {LARGE:,} utterances": commands.trainings(),
+            f"commands, model={model}": itertools.chain(commands.on_audio(), commands.on_a_network(arguments.onnx)),
+            "commands on vectors and scores": commands.on_vectors(),
+        }
+        for title, rows in tables.items():
+            with on_cores(threads):
+                _print(f"{title}; threads: {threads}", _measured(rows, arguments.only))
+        calls = isolated("interfaces", "time_calls", scratch, model, device, arguments.only, threads=threads)
+        _print(f"Python, model={model}; threads: {threads}", calls)
     return True
+
+
+def _measured(rows: Iterator[Row], only: str) -> list[list[str]]:
+    chosen = (row for row in rows if re.search(only, row[0]))
+    return [
+        [name, *(cell(measure(size)) for size in sizes), *[""] * (2 - len(sizes))] for name, sizes, measure in chosen
+    ]
+
+
+def _print(title: str, rows: list[list[str]]) -> None:
+    if rows:
+        print(f"\n{format_table([[title, 'small', 'large'], *rows])}", flush=True)
 
 
 def cell(run: Measurement | None) -> str:
@@ -71,8 +79,11 @@ def write_audio(data: Path | None, folder: Path) -> None:
 
 def write_inputs(data: Path | None, folder: Path) -> None:
     write_audio(data, folder)
+    for minutes in MINUTES:
+        pieces = [next(folder.glob(f"audio{LARGE}/*/{index}.wav")) for index in range(20 * minutes)]
+        soundfile.write(folder / f"talk{minutes}.wav", np.concatenate([soundfile.read(p)[0] for p in pieces]), RATE)
     random = np.random.default_rng(0)
-    for count in (200, 2000):
+    for count in VECTORS:
         (target := folder / f"embeddings{count}").mkdir()
         vectors = random.standard_normal((count // 10, 256)).repeat(10, 0) / 3 + random.standard_normal((count, 256))
         np.savez(target / "embeddings.npz", ids=[f"utterance{i}" for i in range(count)], vectors=vectors)
@@ -84,116 +95,159 @@ def write_inputs(data: Path | None, folder: Path) -> None:
                 )
 
 
-def _training_rows(inputs: Path, work: Path, device: str) -> Rows:
-    """Each run scores all pairs of the small corpus."""
+class _Commands:
+    """The rows of the tables. What a row needs from an earlier one is made when it is first asked for."""
 
-    def train(name: str, count: int, *keys: str, **paths: Path) -> Measurement:
-        out = work / f"{name}{count}"
-        paths |= {"data_train": inputs / f"audio{count}", "data_eval": inputs / f"audio{SMALL}", "out": out}
-        measured = run_command("train", f"device={device}", *keys, **paths)
-        shutil.rmtree(out / "cache")
-        return measured
+    def __init__(self, inputs: Path, work: Path, model: Path | str, device: str) -> None:
+        self.inputs, self.work, self.model, self.on = inputs, work, model, f"device={device}"
+        self.first, self.second = sorted((inputs / f"audio{SMALL}/s0").iterdir())[:2]
+        self.done = functools.cache(self._run)
 
-    for name, keys in TRAININGS.items():
-        yield name, *(train(name, count, *keys) for count in (SMALL, LARGE))
-    for method in ADAPTATIONS:
-        paths = [
-            {"model": work / f"train backend=plda{n}/model", "data_adapt": inputs / f"audio{n}"} for n in (SMALL, LARGE)
-        ]
+    def _run(self, name: str, *keys: str, **paths: Path | str) -> tuple[Measurement, Path]:
+        """A command's time, and the new folder or file that it writes."""
+        out = self.work / f"out{self.done.cache_info().misses}"
+        measured = run_command(name, *keys, **paths, **{"speakers" if name == "enroll" else "out": out})
+        shutil.rmtree(out / "cache", ignore_errors=True)
+        return measured, out
+
+    def audio(self, count: int) -> Path:
+        return self.inputs / f"audio{count}"
+
+    def trainings(self) -> Iterator[Row]:
+        """Each run also scores all pairs of the small corpus."""
+
+        def train(keys: tuple[str, ...], count: int, **paths: Path) -> tuple[Measurement, Path]:
+            return self.done(
+                "train", *keys, self.on, data_train=self.audio(count), data_eval=self.audio(SMALL), **paths
+            )
+
+        def adapt(method: str, count: int) -> Measurement:
+            model = train(TRAININGS["train backend=plda"], count)[1] / "model"
+            return train((f"+adapt={method}",), count, model=model, data_adapt=self.audio(count))[0]
+
+        for name, keys in TRAININGS.items():
+            yield name, FILES, lambda count, keys=keys: train(keys, count)[0]
+        for method in ADAPTATIONS:
+            yield f"train model= +adapt={method}", FILES, functools.partial(adapt, method)
+
+    def on_audio(self) -> Iterator[Row]:
+        def with_model(name: str, *keys: str, **paths: Path) -> Measurement:
+            return self.done(name, self.on, *keys, model=self.model, **paths)[0]
+
+        def enrolled(count: int) -> tuple[Measurement, Path]:
+            return self.done("enroll", self.on, model=self.model, data_enroll=self.audio(count))
+
+        def answer(name: str, **paths: Path) -> Measurement:
+            return run_command(name, self.on, model=self.model, test=self.first, **paths)
+
+        files, talks = f"{SMALL} or {LARGE:,} files", "{} or {} minutes".format(*MINUTES)
+        yield "import torch, for comparison", (1,), lambda _: run_program(sys.executable, "-c", "import torch")
+        for name in ("train", "verify", "evaluate"):
+            yield f"{name} --help", (1,), lambda _, name=name: run_command(name, "--help")
+        yield "verify two files", (1,), lambda _: answer("verify", enroll=self.second)
+        yield f"inspect {files}", FILES, lambda n: run_command("inspect", data_eval=self.audio(n))
+        yield f"enroll {files}", FILES, lambda n: enrolled(n)[0]
+        yield "identify one file among those", FILES, lambda n: answer("identify", speakers=enrolled(n)[1])
         yield (
-            f"train model= +adapt={method}",
-            *(train(method, n, f"+adapt={method}", **p) for n, p in zip((SMALL, LARGE), paths, strict=True)),
+            f"identify {files}",
+            FILES,
+            lambda n: with_model("identify", speakers=enrolled(SMALL)[1], test=self.audio(n)),
         )
-
-
-def _command_rows(inputs: Path, work: Path, device: str) -> Rows:
-    model, on = work / f"train{LARGE}/model", f"device={device}"
-    first, second = sorted((inputs / f"audio{SMALL}/s0").iterdir())[:2]
-
-    def both(run: Callable[[int], Measurement], sizes: tuple[int, int] = (SMALL, LARGE)) -> list[Measurement]:
-        return [run(size) for size in sizes]
-
-    yield "import torch, for comparison", run_program(sys.executable, "-c", "import torch"), None
-    for name in ("train", "score", "extract", "verify", "evaluate"):
-        yield f"{name} --help", run_command(name, "--help"), None
-    yield "verify two files", run_command("verify", on, model=model, enroll=first, test=second), None
-    corpora = f"{SMALL} or {LARGE:,} files"
-    yield f"inspect {corpora}", *both(lambda n: run_command("inspect", data_eval=inputs / f"audio{n}"))
-    yield (
-        f"extract {corpora}",
-        *both(
-            lambda n: run_command("extract", on, model=model, data_eval=inputs / f"audio{n}", out=work / f"vectors{n}")
-        ),
-    )
-    yield (
-        f"calibrate on all pairs of {corpora}",
-        *both(
-            lambda n: run_command(
-                "calibrate", on, model=model, data_eval=inputs / f"audio{n}", out=work / f"calibrated{n}"
+        for words in ("extract", "extract online=true", "score", "calibrate", "cluster"):
+            keys = words.split() + ["skip_unusable=true"] * words.startswith("extract")
+            yield f"{words} {files}", FILES, lambda n, keys=keys: with_model(*keys, data_eval=self.audio(n))
+        for words in ("diarize", "diarize export=[srt,vtt,textgrid,audacity,csv]"):
+            yield (
+                f"{words} {talks}",
+                MINUTES,
+                lambda n, words=words: with_model(*words.split(), data_eval=self.inputs / f"talk{n}.wav"),
             )
-        ),
-    )
-    yield (
-        f"enroll {corpora}",
-        *both(
-            lambda n: run_command(
-                "enroll", on, model=model, data_enroll=inputs / f"audio{n}", speakers=work / f"enrolled{n}"
-            )
-        ),
-    )
-    yield (
-        "identify among them",
-        *both(lambda n: run_command("identify", on, model=model, speakers=work / f"enrolled{n}", test=first)),
-    )
-    counts, trials = (200, 2000), "40,000 or 4 million trials"
-    data = {n: inputs / f"embeddings{n}" for n in counts}
-    yield (
-        "train on 200 or 2,000 embeddings",
-        *both(lambda n: run_command("train", on, "norm=as", data_train=data[n], out=work / f"plda{n}"), counts),
-    )
-    yield (
-        f"score {trials}, AS-norm",
-        *both(
-            lambda n: run_command(
-                "score", on, model=work / f"plda{n}/model", data_eval=data[n], out=work / f"scored{n}"
-            ),
-            counts,
-        ),
-    )
-    for name in ("evaluate", "fuse"):
+
+    def on_a_network(self, onnx: Path | None) -> Iterator[Row]:
+        if onnx is None:
+            return
+        imported = functools.partial(self.done, "import_onnx", onnx=onnx)
+        yield "import_onnx", (1,), lambda _: imported()[0]
         yield (
-            f"{name} {trials}",
-            *both(
-                lambda n, name=name: run_command(
-                    name, scores=work / f"scored{n}/scores.txt", data_trials=data[n] / "trials", out=work / f"{name}{n}"
-                ),
-                counts,
+            "verify two files with that network",
+            (1,),
+            lambda _: run_command(
+                "verify", self.on, model=imported()[1] / "model", enroll=self.first, test=self.second
             ),
         )
+        yield (
+            f"cluster {SMALL} files with it",
+            (SMALL,),
+            lambda n: self.done("cluster", self.on, model=imported()[1] / "model", data_eval=self.audio(n))[0],
+        )
+
+    def on_vectors(self) -> Iterator[Row]:
+        def data(count: int) -> Path:
+            return self.inputs / f"embeddings{count}"
+
+        def trained(count: int) -> tuple[Measurement, Path]:
+            return self.done("train", self.on, "norm=as", data_train=data(count))
+
+        def scored(count: int) -> tuple[Measurement, Path]:
+            return self.done("score", self.on, model=trained(count)[1] / "model", data_eval=data(count))
+
+        def of_scores(name: str, count: int) -> Measurement:
+            return self.done(name, scores=scored(count)[1] / "scores.txt", data_trials=data(count) / "trials")[0]
+
+        trials = "40,000 or 4 million trials"
+        yield "train on 200 or 2,000 embeddings", VECTORS, lambda n: trained(n)[0]
+        yield f"score {trials}, AS-norm", VECTORS, lambda n: scored(n)[0]
+        for name in ("evaluate", "fuse"):
+            yield f"{name} {trials}", VECTORS, functools.partial(of_scores, name)
 
 
-def python_rows(inputs: Path, work: Path, device: str) -> list[Any]:
+def time_calls(inputs: Path, model: Path | str, device: str, only: str) -> list[list[str]]:
+    return _measured(_calls(inputs, model, device), only)
+
+
+def _calls(inputs: Path, model: Path | str, device: str) -> Iterator[Row]:
     import torch
 
     from ivector_torch import IVectorSystem, Speakers
     from ivector_torch.core.memory import choose_device
 
-    def time_only(function: Callable[[], object]) -> Measurement:
-        return Measurement(timed(function).seconds)
+    def time_of(function: Callable[..., object], *arguments: object, units: float = 1) -> Measurement:
+        return Measurement(timed(lambda: function(*arguments), units).seconds)
 
-    start = time.perf_counter()
-    system = IVectorSystem.load(work / f"train{LARGE}/model", choose_device(device))
-    rows: list[Any] = [("load", Measurement(time.perf_counter() - start), None)]
-    files = sorted((inputs / f"audio{LARGE}").glob("*/*.wav"))
-    many = list(itertools.islice(itertools.cycle(files), 10_000))
-    rows.append(
-        ("embed 1 or 10,000 files", time_only(lambda: system.embed(files[0])), time_only(lambda: system.embed(many)))
-    )
-    rows.append(("verify two files", time_only(lambda: system.verify(*files[:2])), None))
-    vector, cells = system.embed(files[0]), []
-    for count in (1000, 100_000):
-        speakers, test = Speakers(system), system.embeddings(vector)
-        speakers.add([str(i) for i in range(count)], system.embeddings(torch.randn(count, vector.shape[1])))
-        speakers.identify_embedded(test)  # the first call prepares the models
-        cells.append(time_only(lambda speakers=speakers, test=test: speakers.identify_embedded(test)))
-    return [*rows, ("identify among 1,000 or 100,000, after extraction", *cells)]
+    def vectors(count: int) -> torch.Tensor:
+        """Those of a few files, with noise."""
+        some = system.embed(files[:100])
+        return some[torch.arange(count) % len(some)] + some.std(0) * torch.randn(count, some.shape[1]).to(some) / 2
+
+    def identify(count: int) -> Measurement:
+        speakers = Speakers(system)
+        speakers.add([str(number) for number in range(count)], system.embeddings(vectors(count)))
+        return time_of(speakers.identify, files[0])
+
+    def stream(reads: bool, seconds: int) -> Measurement:
+        samples = soundfile.read(inputs / f"talk{MINUTES[1]}.wav", seconds * RATE, dtype="int16")[0]
+
+        def push_all() -> None:
+            live = system.stream(RATE)
+            for index, chunk in enumerate(np.split(samples, 10 * seconds)):
+                live.push(chunk)
+                if reads and index >= 20:
+                    live.vector.cpu()
+
+        return time_of(push_all, units=10 * seconds)
+
+    start = clock()
+    system = IVectorSystem.load(model, choose_device(device))
+    loading, files = Measurement(clock() - start), sorted((inputs / f"audio{LARGE}").glob("*/*.wav"))
+    talks = "{} or {} minutes".format(*MINUTES)
+    yield "load", (1,), lambda _: loading
+    yield f"embed 1 or {LARGE:,} files", (1, LARGE), lambda n: time_of(system.embed, files[:n])
+    yield f"posterior of 1 or {SMALL} files", (1, SMALL), lambda n: time_of(system.posterior, files[:n])
+    yield "system.verify two files", (1,), lambda _: time_of(system.verify, *files[:2])
+    yield "compare all pairs of 100 or 2,000 vectors", (100, 2000), lambda n: time_of(system.compare, *[vectors(n)] * 2)
+    yield "speakers.identify among 1,000 or 100,000", (1000, 100_000), identify
+    yield f"system.cluster 30 or {SMALL} files", (30, SMALL), lambda n: time_of(system.cluster, files[:n])
+    for call in (system.windows, system.diarize):
+        yield f"system.{call.__name__} {talks}", MINUTES, lambda n, call=call: time_of(call, inputs / f"talk{n}.wav")
+    for reads, name in enumerate(["stream.push", "stream.push and .vector"]):
+        yield f"{name}, per 100 ms of 10 or 100 s", (10, 100), functools.partial(stream, reads)

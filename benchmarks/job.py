@@ -1,13 +1,12 @@
 """The whole job, from audio to scores: Kaldi's VoxCeleb recipe at 512 Gaussians and rank 200, and our commands."""
 
 import json
-import time
 from argparse import Namespace
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.measure import duration, on_cores, run_command, run_kaldi
+from benchmarks.measure import clock, duration, on_cores, run_command, run_kaldi
 from benchmarks.stages import installed
 from ivector_torch.runs.console import format_table
 
@@ -26,9 +25,9 @@ def run(arguments: Namespace, scratch: Path) -> bool:
         jobs = {}
         with on_cores(threads):
             if with_kaldi:
-                start, folder = time.perf_counter(), scratch / f"kaldi{threads}"
+                start, folder = clock(), scratch / f"kaldi{threads}"
                 KaldiRecipe(folder, threads).run(train, evaluation)
-                seconds = time.perf_counter() - start
+                seconds = clock() - start
                 run_command("evaluate", scores=folder / "scores", data_trials=evaluation / "trials", out=folder)
                 jobs["Kaldi"] = seconds, folder
             for index, (name, keys) in enumerate(OURS.items()):

@@ -5,12 +5,11 @@ It needs the programs of Kaldi's src/fgmmbin, which conda-forge's build leaves o
 
 import json
 import shutil
-import time
 from argparse import Namespace
 from pathlib import Path
 
 from benchmarks import job
-from benchmarks.measure import duration, on_cores, run_command
+from benchmarks.measure import clock, duration, on_cores, run_command
 from ivector_torch.core.errors import InputError
 from ivector_torch.runs.console import format_table
 
@@ -25,9 +24,9 @@ def run(arguments: Namespace, scratch: Path) -> bool:
     for threads in arguments.threads:
         theirs, ours = scratch / f"kaldi{threads}", scratch / f"ours{threads}"
         with on_cores(threads):
-            start = time.perf_counter()
+            start = clock()
             FullKaldiRecipe(theirs, threads).run(train, evaluation)
-            kaldi_seconds = time.perf_counter() - start
+            kaldi_seconds = clock() - start
             run_command("evaluate", scores=theirs / "scores", data_trials=evaluation / "trials", out=theirs)
             our_seconds = run_command("train", *keys, data_train=train, data_eval=evaluation, out=ours).seconds
         rows = [[f"threads: {threads}", "time", "Kaldi's over this", "EER %"]]

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from ivector_torch.commands import starting
 
 CORES = sorted(os.sched_getaffinity(0))
+CPU_TIME = "BENCHMARKS_CPU_TIME"  # the variable that passes --cpu-time on to the measuring processes
 _THREAD_COUNTS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 
 
@@ -29,16 +30,24 @@ class Measurement(NamedTuple):
     gigabytes: float = 0.0  # the peak, of the host's memory or else the device's
 
 
+def clock() -> float:
+    """Wall seconds, or with --cpu-time the processor's seconds in this process and those that it has waited for."""
+    if not os.environ.get(CPU_TIME):
+        return time.perf_counter()
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
 def timed(function: Callable[[], Any], units: float = 1, enough: float = 2.0) -> Measurement:
     """The median of three to nine runs after a warm-up. A run of over twice `enough` seconds stands alone."""
     times: list[float] = []
     while len(times) < 4 or (sum(times) < enough and len(times) < 10):
         result = None  # so that two results are never in memory at once
-        start = time.perf_counter()
+        start = clock()
         result = function()
         if cuda := _cuda_in_use():
             cuda.synchronize()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
         if times[0] > 2 * enough and not cuda:
             return Measurement(times[0] / units, result)
     return Measurement(statistics.median(times[1:]) / units, result)
@@ -87,12 +96,12 @@ def _call(module: str, function: str, arguments: Sequence[Any]) -> Any:
 def run_program(*words: object, folder: Path | None = None, environment: dict[str, str] | None = None) -> Measurement:
     """Run one program, with no shell: its wall time, what it printed, and its peak memory."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        start = time.perf_counter()
+        start = clock()
         process = subprocess.Popen(
             [str(word) for word in words], cwd=folder, env=environment, stdout=output, stderr=errors
         )
         _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
+        seconds, process.returncode = clock() - start, os.waitstatus_to_exitcode(status)
         output.seek(0), errors.seek(0)
         if process.returncode:
             raise RuntimeError(f"{words[0]} failed with status {process.returncode}:\n{errors.read()[-2000:]}")
@@ -104,7 +113,7 @@ def run_kaldi(line: str, folder: Path) -> Measurement:
     return run_program(*line.split(), folder=folder, environment=os.environ | dict.fromkeys(_THREAD_COUNTS, "1"))
 
 
-def run_command(name: str, *keys: object, **paths: Path) -> Measurement:
+def run_command(name: str, *keys: object, **paths: Path | str) -> Measurement:
     """One of our commands. In `paths`, data_eval stands for data.eval."""
     quoted = [f"{key.replace('_', '.')}='{path}'" for key, path in paths.items()]
     return run_program(sys.executable, "-m", f"ivector_torch.{name}", *keys, *quoted)

@@ -1,11 +1,10 @@
 """One EM iteration over a corpus larger than memory: synthetic statistics, streamed from the on-disk cache."""
 
-import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import Measurement, duration, isolated
+from benchmarks.measure import Measurement, clock, duration, isolated
 from benchmarks.workload import SIZES
 from ivector_torch.runs.console import format_table
 
@@ -71,7 +70,7 @@ def iterate(folder: Path, size: str, utterances: int, device: str) -> Measuremen
     subspace = small_subspace(size).to(choose_device(device))
     shards = range(-(-utterances // _SHARD))
     statistics = Rereadable(lambda: (Statistics(**Cache(folder).get(str(shard)).tensors) for shard in shards))
-    start = time.perf_counter()
+    start = clock()
     if not refine_subspace(subspace, statistics, SubspaceOptions(iterations=1)).matrix.isfinite().all():
         raise RuntimeError("the update is not finite")
-    return Measurement(time.perf_counter() - start)
+    return Measurement(clock() - start)

@@ -98,7 +98,7 @@ def _map_chunks(function: Callable[[Tensor], Tensor], chunks: Tensor, before: in
     The rows are read as one signal, so that all blocks but one have the same shape. Its two end chunks get zeros.
     """
     windows = chunks.flatten()[CHUNK - before : after - CHUNK].unfold(0, before + CHUNK + after, CHUNK)
-    blocks = [function(block) for block in windows.split(block_size(16 * CHUNK, chunks.device))]
+    blocks = [function(block) for block in windows.split(block_size(8 * windows.shape[1], chunks.device))]
     end = torch.zeros_like(blocks[0][:1])
     return torch.cat([end, *blocks, end]).unflatten(0, chunks.shape[:2])
 
