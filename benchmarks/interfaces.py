@@ -52,10 +52,11 @@ def run(arguments: Namespace, scratch: Path) -> bool:
 
 
 def _measured(rows: Iterator[Row], only: str) -> list[list[str]]:
-    chosen = (row for row in rows if re.search(only, row[0]))
-    return [
-        [name, *(cell(measure(size)) for size in sizes), *[""] * (2 - len(sizes))] for name, sizes, measure in chosen
-    ]
+    table = []
+    for name, sizes, measure in (row for row in rows if re.search(only, row[0])):
+        table.append([name, *(cell(measure(size)) for size in sizes), *[""] * (2 - len(sizes))])
+        print(*table[-1], sep="  ", file=sys.stderr)
+    return table
 
 
 def _print(title: str, rows: list[list[str]]) -> None:
@@ -69,9 +70,20 @@ def cell(run: Measurement | None) -> str:
 
 def write_audio(data: Path | None, folder: Path) -> None:
     """Neighbouring pieces of the audio count as one speaker's: the labels only have to look real."""
-    from benchmarks.inputs import pieces, speech_folder
+    import torch
 
-    for index, samples in enumerate(itertools.islice(pieces(speech_folder(data, folder), 3), LARGE)):
+    from benchmarks.inputs import pieces, speech_folder
+    from ivector_torch.frontend import SileroDetector
+
+    def spoken(detector: SileroDetector) -> Iterator[np.ndarray]:
+        """Commands refuse a piece that falls into a pause."""
+        waiting = pieces(speech_folder(data, folder), 3)
+        for _ in range(LARGE // 10):
+            some = list(itertools.islice(waiting, 100))
+            decisions = detector([torch.tensor(samples) for samples in some], RATE)
+            yield from itertools.compress(some, (is_speech.sum() > 50 for is_speech in decisions))
+
+    for index, samples in enumerate(itertools.islice(spoken(SileroDetector()), LARGE)):
         for count in (count for count in (SMALL, LARGE) if index < count):
             (folder / f"audio{count}/s{index // 10}").mkdir(parents=True, exist_ok=True)
             soundfile.write(folder / f"audio{count}/s{index // 10}/{index}.wav", samples, RATE)
@@ -154,8 +166,7 @@ class _Commands:
             lambda n: with_model("identify", speakers=enrolled(SMALL)[1], test=self.audio(n)),
         )
         for words in ("extract", "extract online=true", "score", "calibrate", "cluster"):
-            keys = words.split() + ["skip_unusable=true"] * words.startswith("extract")
-            yield f"{words} {files}", FILES, lambda n, keys=keys: with_model(*keys, data_eval=self.audio(n))
+            yield f"{words} {files}", FILES, lambda n, words=words: with_model(*words.split(), data_eval=self.audio(n))
         for words in ("diarize", "diarize export=[srt,vtt,textgrid,audacity,csv]"):
             yield (
                 f"{words} {talks}",

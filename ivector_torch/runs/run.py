@@ -1,9 +1,9 @@
 """The setting of one job: its device, processes, cache and console."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +15,7 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.memory import budget_bytes, choose_device, giving_way, is_out_of_memory, memory_budget
 from ivector_torch.core.model import Model
 from ivector_torch.core.options import Positive, option_set
+from ivector_torch.core.parallel import map_blocks, worker_count
 from ivector_torch.core.precision import Precision, fastest_rounding, full_precision, precision, precision_in_force
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.io.atomic import require_outside_models
@@ -50,6 +51,17 @@ class Run:
         """Call it as training starts, so that the run resumes to the same model on any kind of node."""
         if not self.record.has("precision"):
             self.record.put("precision", Entry({}, self.precision))
+
+    def side_by_side(self, stage: str, jobs: Sequence[Callable[["Run"], M]]) -> list[M]:
+        """Jobs that are too small to share among the cores. Each core takes whole ones, all within one stage."""
+        if self.world.size > 1 or min(len(jobs), worker_count(self.device)) < 2:
+            return [job(self) for job in jobs]
+        runs = [replace(self, console=Console(quiet=True)) for _ in jobs]
+        with self.console.stage(stage):
+            trained = list(map_blocks(lambda index: jobs[index](runs[index]), range(len(jobs)), self.device))
+        for run in runs:
+            self.console.objectives |= run.console.objectives
+        return trained
 
     def iterate(
         self,

@@ -18,6 +18,7 @@ from ivector_torch.model.recordings import PIECE_SECONDS
 from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, require_cache_room, sample_frames
+from ivector_torch.runs.run import Run
 from ivector_torch.simulation.copies import BABBLE_SECONDS, BABBLE_UTTERANCES, Augmentation, plan_copies
 from ivector_torch.training.recipe import Recipe
 from ivector_torch.training.sizes import view_recipe
@@ -25,6 +26,7 @@ from ivector_torch.tv import Subspace, refine_subspace, spectral_subspace, train
 
 _SAMPLED_UTTERANCES = 400  # at least so many give frames to the UBM, so that it covers many speakers
 _SAMPLE_MARGIN = 1.5  # of audio over the frames that are wanted, for the pauses
+_SMALL_GRAM = 2**23  # numbers in TᵀΣ⁻¹T. Up to here the cores gain more from a view each than from sharing one
 _USUAL_HOP_SECONDS = 0.01  # The UBM's options count such frames. A longer hop has as much to tell in fewer.
 
 
@@ -111,9 +113,9 @@ def train_subspaces(
     starts: Sequence[Subspace] = (),
 ) -> list[IVectorExtractor]:
     """One per view: from scratch, or by more EM from `starts`."""
-    run, cached = source.run, CachedStatistics(source, views, detector, recipe.tv).compute()
+    cached = CachedStatistics(source, views, detector, recipe.tv).compute()
 
-    def train(index: int, view: StatisticsExtractor) -> IVectorExtractor:
+    def train(index: int, view: StatisticsExtractor, run: Run) -> IVectorExtractor:
         ubm, statistics, start = view.ubm, cached.of(view), starts[index] if starts else None
         options = view_recipe(recipe, roles[index]).tv
 
@@ -132,7 +134,9 @@ def train_subspaces(
         )
         return IVectorExtractor(view.frontend, ubm, subspace, roles[index])
 
-    return [train(index, view) for index, view in enumerate(views)]
+    jobs = [functools.partial(train, index, view) for index, view in enumerate(views)]
+    is_small = len(views[0].ubm.means) * (recipe.tv.rank or math.inf) ** 2 <= _SMALL_GRAM
+    return source.run.side_by_side(f"subspaces, {source.name}", jobs) if is_small else [job(source.run) for job in jobs]
 
 
 def _view_name(dataset: Dataset, index: int, count: int) -> str:
