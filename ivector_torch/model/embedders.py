@@ -113,9 +113,7 @@ class ModuleEmbedder(Embedder):
     def summarize(self, piece: Piece, for_training: bool = False) -> Tensor:
         wants_gradients = self.requires_grad or any(waveform.requires_grad for waveform in piece.waveforms)
         with torch.set_grad_enabled(torch.is_grad_enabled() and wants_gradients):
-            vectors = [call_module(self.module, waveform, self.placement, 1) for waveform in piece.waveforms]
-        for size in {len(vector) for vector in vectors} - {self.size}:
-            raise InputError(f"{type(self.module).__name__} gave {size} dimensions, and the model reads {self.size}")
+            vectors = [call_module(self.module, waveform, self.placement, 1, self.size) for waveform in piece.waveforms]
         return piece.share * torch.stack(vectors) if vectors else self.placement.new_empty(0, self.size)
 
 
