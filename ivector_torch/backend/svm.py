@@ -64,14 +64,9 @@ def train_svms(positives: Tensor, groups: Tensor | None, background: Tensor, cos
             machine.fit(gram if len(used) == len(gram) else gram[used][:, used], used >= size)
             duals = np.zeros(len(gram))
             duals[used[machine.support_]] = machine.dual_coef_[0]
-            background_duals[model], target_duals[rows], biases[model] = (
-                duals[:size],
-                duals[size:],
-                machine.intercept_,
-            )
-    of_background, of_targets, bias = (
-        torch.from_numpy(a).to(background) for a in (background_duals, target_duals, biases)
-    )
+            background_duals[model], target_duals[rows] = np.split(duals, [size])
+            biases[model] = machine.intercept_
+    of_background, of_targets, bias = map(background.new_tensor, (background_duals, target_duals, biases))
     weights = matmul(of_background, background)
     weights += sum_by(of_targets[:, None] * positives, groups, len(members))
     return torch.cat([weights, bias], 1)

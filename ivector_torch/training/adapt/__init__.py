@@ -1,5 +1,8 @@
 """Adapting a whole system to a new domain, from unlabelled data: the chosen stages in turn, and then a calibration."""
 
+import importlib
+import pkgutil
+
 from ivector_torch.backend import PLDA
 from ivector_torch.core.errors import InputError
 from ivector_torch.model.domain import confined
@@ -7,13 +10,13 @@ from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_dataset, require_one_extractor
 from ivector_torch.training import genders
-from ivector_torch.training.adapt import channel, subspace
-from ivector_torch.training.adapt.stages import Adaptation, Need, chosen_stages
+from ivector_torch.training.adapt.stages import Adaptation, Need, Stage
 from ivector_torch.training.extractors import with_copies
 from ivector_torch.training.fit import refit
 from ivector_torch.training.recipe import Recipe, stored_recipe, with_history
 
-__all__ = ["adapt", "changes_scoring", "channel", "check_adaptable", "subspace"]  # Stages register on import.
+for _module in pkgutil.iter_modules(__path__):  # A stage is known once its module is imported.
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 
 def adapt(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: Recipe) -> IVectorSystem:
@@ -29,20 +32,23 @@ def adapt(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: R
         embeddings = embed_dataset(new, adapted.embedders, adapted.detector).embeddings
         former = genders.joined([job.former() for job in jobs])
         adapted = confined(adapted, former, embeddings) if adapted.calibrated else adapted.replace(domain=None)
-    result = with_history(
-        adapted,
-        system.info,
-        recipe,
-        [dataset for dataset in (source, new) if dataset],
-        list(dict.fromkeys(digest for job in jobs for digest in job.subspace_data)),
-        [note for job in jobs for note in job.notes],
-    )
+    seen = list(dict.fromkeys(digest for job in jobs for digest in job.subspace_data))
+    notes = [note for job in jobs for note in job.notes]
+    result = with_history(adapted, system.info, recipe, [source, new] if source else [new], seen, notes)
     return result.replace(info=result.info | adapted.info)  # with what the stages recorded
+
+
+def _chosen_stages(recipe: Recipe) -> list[Stage]:
+    """In the order in which they run."""
+    stages = [kind(recipe) for kind in sorted(Stage.kinds, key=lambda kind: kind.order)]
+    if unknown := set(recipe.adapt.stages) - {stage.name for stage in stages}:
+        raise InputError(f"+adapt={min(unknown)}: conf/adapt offers it, but no stage has that name")
+    return [stage for stage in stages if stage.is_chosen]
 
 
 def _run_stages(job: Adaptation) -> IVectorSystem:
     system = job.unshifted
-    for stage in chosen_stages(job.recipe):
+    for stage in _chosen_stages(job.recipe):
         system = stage.apply(system, job)
     return system
 
@@ -67,7 +73,7 @@ def changes_scoring(recipe: Recipe, system: IVectorSystem) -> bool:
 
 def check_adaptable(recipe: Recipe, source: Dataset | None, new: Dataset, system: IVectorSystem | None) -> None:
     """Refuse a run that lacks what a stage needs. Without `system`, for the one about to be trained on `source`."""
-    stages, kinds = chosen_stages(recipe), {dataset.kind for dataset in (source, new) if dataset}
+    stages, kinds = _chosen_stages(recipe), {dataset.kind for dataset in (source, new) if dataset}
     if not stages:
         raise InputError("no method of adapting is chosen: use auto, iterative, concat or combined")
     if recipe.system.kind != "ivector":

@@ -26,7 +26,7 @@ class MatchChannel(Stage):
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
         assert job.source
         match = self._estimate(system, job.source, job.new)
-        job.note(f"The new channel has {match.describe()}. It is simulated on the source.")
+        job.notes.append(f"The new channel has {match.describe()}. It is simulated on the source.")
         job.unmatched = job.source
         job.source = dataclasses.replace(
             job.source.without_copies(), name=f"{job.source.name} (matched)", channel=match, measures_bands=True
@@ -44,10 +44,8 @@ class MatchChannel(Stage):
     def _estimate(self, system: IVectorSystem, source: Dataset, new: Dataset) -> ChannelMatch:
         rate, seed, run = system.sample_rate, self.recipe.seed, new.run
         with run.console.stage(f"estimating the channel, {new.name}"):
-            old_audio, new_audio = (
-                dataset.excerpts(matching.SAMPLE, matching.SECONDS, rate, seed, MIN_SECONDS)
-                for dataset in (source, new)
-            )
+            sample = matching.SAMPLE, matching.SECONDS, rate, seed, MIN_SECONDS
+            old_audio, new_audio = source.excerpts(*sample), new.excerpts(*sample)
             if min(len(old_audio), len(new_audio)) < _MIN_RECORDINGS:
                 raise InputError(
                     f"+adapt=channel needs {_MIN_RECORDINGS} recordings of {MIN_SECONDS} s or more in each domain"
@@ -61,9 +59,7 @@ class MatchChannel(Stage):
     ) -> list[IVectorExtractor]:
         frontends = [_suited(extractor.frontend, match) for extractor in extractors]
         roles = for_bands([extractor.role for extractor in extractors])
-        ubms = train_ubms(
-            matched, frontends, roles, system.detector, self.recipe, [extractor.ubm for extractor in extractors]
-        )
+        ubms = train_ubms(matched, frontends, roles, system.detector, self.recipe, [view.ubm for view in extractors])
         views = [StatisticsExtractor(*pair) for pair in zip(frontends, ubms, strict=True)]
         starts = [extractor.subspace for extractor in extractors]
         return train_subspaces(matched, views, roles, system.detector, self.recipe, starts)

@@ -1,6 +1,6 @@
 """What a stage of adaptation is, what it works with, and the stages that change a back end.
 
-A new stage is a subclass of `Stage`, and a file `conf/adapt/NAME.yaml` that holds `NAME: true`.
+A new stage is a subclass of `Stage` in any module of this folder, and `NAME: true` in `conf/adapt/NAME.yaml`.
 """
 
 import enum
@@ -19,7 +19,7 @@ from ivector_torch.model.embedders import Embedder, Embeddings
 from ivector_torch.model.scoring import is_fused, marked_calibrated
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
-from ivector_torch.runs.passes import EmbeddedCorpus, embed_dataset
+from ivector_torch.runs.passes import embed_dataset
 from ivector_torch.training.adapt.self_training import TOO_FEW, AdaptedOn, self_calibrated, self_trained
 from ivector_torch.training.backends import embed_source, train_backends
 from ivector_torch.training.recipe import Recipe
@@ -51,9 +51,6 @@ class Adaptation:
     recoloured: bool = False  # whether CORAL gives the source's embeddings the new domain's covariance
     adapted_on: AdaptedOn | None = None  # repeats the `ScorerStage`s on a part of the new domain
     notes: list[str] = field(default_factory=list)  # what was done, for the user
-
-    def note(self, text: str) -> None:
-        self.notes.append(text)
 
     def embed(self, system: IVectorSystem) -> Embeddings:
         """Of the new domain's usable recordings. The run's cache keeps them."""
@@ -90,7 +87,8 @@ class Adaptation:
         changed = iter(change(scorers, vectors))
         cohorts, speakers = new.items, None
         if self.source and any(part.norm for part in system.subsystems):
-            source = self._embedded_source(system, new)
+            recolour_as = new if self.recoloured else None  # as the back ends were trained
+            source = embed_source(self.source, system.embedders, system.detector, self.recipe, recolour_as)
             cohorts, speakers = source.embeddings.items, source.speakers
         parts = []
         for part, cohort in zip(system.subsystems, cohorts, strict=True):
@@ -99,21 +97,15 @@ class Adaptation:
             parts.append(part.replace(scorer=scorer, clean_scorer=clean_scorer, norm=norm))
         return marked_calibrated(system.replace(subsystems=parts), system.calibrated)
 
-    def centred(self, system: IVectorSystem, widens: bool = False) -> IVectorSystem:
-        """With back ends that undo the new domain's shift, as far as it exceeds chance."""
+    def centred(self, system: IVectorSystem, undo: Callable[..., Any]) -> IVectorSystem:
+        """If the new domain's shift exceeds chance, each scorer becomes `undo(scorer, vectors, weight=how far)`."""
         new = self.embed(system)
         with self.new.run.console.stage(f"measuring the shift, {self.new.name}"):
             weight = backend.measure_shift([view.scorer for view in system.subsystems], new.items)
         if not weight:
             return system
-        self.note("The audio differs clearly from the training audio, so the model is centred on it.")
-        return self.with_scorers(system, partial(map, partial(backend.undo_shift, weight=weight, widens=widens)), new)
-
-    def _embedded_source(self, system: IVectorSystem, new: Embeddings) -> EmbeddedCorpus:
-        """As the back ends were trained on it."""
-        assert self.source
-        recolour_as = new if self.recoloured else None
-        return embed_source(self.source, system.embedders, system.detector, self.recipe, recolour_as)
+        self.notes.append("The audio differs clearly from the training audio, so the model is centred on it.")
+        return self.with_scorers(system, partial(map, partial(undo, weight=weight)), new)
 
 
 class Stage:
@@ -140,12 +132,6 @@ class Stage:
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
         raise NotImplementedError
-
-
-def chosen_stages(recipe: Recipe) -> list[Stage]:
-    """In the order in which they run."""
-    stages = (kind(recipe) for kind in sorted(Stage.kinds, key=lambda kind: kind.order))
-    return [stage for stage in stages if stage.is_chosen]
 
 
 class Coral(Stage):
@@ -208,15 +194,15 @@ class Auto(Stage):
         new, former = job.embed(system), job.former()
         with job.new.run.console.stage(f"adapting the back end, {job.new.name}"):
             system, note, is_adapted = self_trained(system, former, new)
-        job.note(note)
+        job.notes.append(note)
         if is_adapted:
-            job.note(
+            job.notes.append(
                 f"Its scores are calibrated for such audio, where about 1% of strangers score above "
                 f"{system.info['threshold']['score']:g}. Without labels, allow for several times that."
             )
             return system
-        # Widening would end a fusion's calibration.
-        return _without_clusters(job.centred(system, widens=not is_fused(system)), job, new)
+        undo = partial(backend.undo_shift, widens=not is_fused(system))  # Widening would end a fusion's calibration.
+        return _without_clusters(job.centred(system, undo), job, new)
 
 
 class Calibration(Stage):
@@ -233,9 +219,9 @@ class Calibration(Stage):
         with job.new.run.console.stage(f"calibration, {job.new.name}"):
             calibrated = self_calibrated(system, former, new, job.adapted_on or (lambda _: system))
         if calibrated:
-            job.note("Calibrated for the new audio without labels.")
+            job.notes.append("Calibrated for the new audio without labels.")
             return calibrated
-        job.note(f"{TOO_FEW} No calibration is fitted.")
+        job.notes.append(f"{TOO_FEW} No calibration is fitted.")
         return _without_clusters(system, job, new)
 
 

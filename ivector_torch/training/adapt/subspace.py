@@ -1,14 +1,13 @@
 """The stage that adapts T, and the centring that follows a damped one."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ivector_torch.adaptation.backend import center, measure_shift, widen
+from ivector_torch.adaptation.backend import center, widen
 from ivector_torch.adaptation.subspace import Step, SubspaceAdaptation
 from ivector_torch.backend import PLDA
 from ivector_torch.core.errors import InputError
@@ -49,7 +48,7 @@ class AdaptSubspace(Stage):
             title = job.new.name + f", view {number}" * (len(extractors) > 1)
             embedders += self._adapted(embedder, statistics, job.new, title)
         job.subspace_data = []
-        job.note("T is adapted to the new audio, so speakers who were enrolled before must be enrolled again.")
+        job.notes.append("T is adapted to the new audio, so speakers who were enrolled before must be enrolled again.")
         return job.with_embedders(system, embedders)
 
     def _adapted(self, embedder: Embedder, cached: CachedStatistics, new: Dataset, title: str) -> list[Embedder]:
@@ -84,15 +83,10 @@ class DampedCentring(Stage):
         return is_damped and not {"center", "whiten", "coral", "auto"} & set(self.options.stages)
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
-        new = job.embed(system)
-        if not (weight := measure_shift([view.scorer for view in system.subsystems], new.items)):
-            return system
-        job.note("The audio differs clearly from the training audio, so the model is centred on it.")
+        return job.centred(system, self._centred)
 
-        def adapted(scorer: Any, vectors: Tensor) -> Any:
-            scorer = center(scorer, vectors, weight**2)  # the new prior of w has taken up a small offset already
-            if not isinstance(scorer, PLDA):
-                return scorer
-            return widen(scorer, vectors, within=1.0, between=0.0, margin=1 + _LARGEST_VOICE_SHARE * len(scorer.mean))
-
-        return job.with_scorers(system, functools.partial(map, adapted), new)
+    def _centred(self, scorer: Any, vectors: Tensor, weight: float) -> Any:
+        scorer = center(scorer, vectors, weight**2)  # the new prior of w has taken up a small offset already
+        if not isinstance(scorer, PLDA):
+            return scorer
+        return widen(scorer, vectors, within=1.0, between=0.0, margin=1 + _LARGEST_VOICE_SHARE * len(scorer.mean))
