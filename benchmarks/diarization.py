@@ -4,9 +4,9 @@ Times are CPU seconds on one thread.
 """
 
 import itertools
-import json
 import time
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 
 import soundfile
@@ -15,10 +15,12 @@ from benchmarks.interfaces import cell
 from benchmarks.measure import Measurement, duration, isolated, on_cores, run_command
 from benchmarks.peers.kaldi_diarization import KaldiDiarization, cpu_seconds_of_children
 from benchmarks.workload import RATE
-from ivector_torch.io.lists.rttm import read_references
+from ivector_torch.core.trials import Reference, Turn
+from ivector_torch.evaluation.der import DiarizationErrors, diarization_errors
 from ivector_torch.runs.console import format_table
 
 _CALLS = "windows", "diarize"
+_ACCURACY = "DER %", "missed", "false speech", "confusion", "right number of speakers", "to within one"
 
 
 def run(arguments: Namespace, scratch: Path) -> bool:
@@ -60,40 +62,48 @@ def write_recording(data: Path | None, minutes: int, folder: Path) -> Path:
 
 
 def call(model: Path | str, device: str, name: str, data: Path) -> Measurement:
-    """The time of a method on each recording of `data` in turn, without loading the model."""
+    """The time of a method on each recording of `data` in turn, without loading the model. `diarize` has an output."""
     from ivector_torch import IVectorSystem
     from ivector_torch.core.memory import choose_device
-    from ivector_torch.io.lists.corpus import read_corpus
+    from ivector_torch.io.lists.conversations import read_conversations
+    from ivector_torch.io.lists.corpus import ReadingOptions
 
     method = getattr(IVectorSystem.load(model, choose_device(device)), name)
-    clips = [utterance.source for utterance in read_corpus(data, labels=False).utterances]
-    method(clips[0]._replace(end=clips[0].start + 25))  # The first call builds the derived tensors.
+    talks = list(read_conversations(data, ReadingOptions(), None, None)[0].values())
+    method(talks[0].clip._replace(end=talks[0].clip.start + 25))  # The first call builds the derived tensors.
     start = time.process_time()
-    for clip in clips:
-        method(clip)
-    return Measurement(time.process_time() - start)
+    results = {talk.file_id: (talk.reference, method(talk.clip)) for talk in talks}
+    return Measurement(time.process_time() - start, results if name == "diarize" else None)
+
+
+def _accuracy(results: Iterable[tuple[Reference | None, list[Turn]]]) -> list[str]:
+    """The cells under `_ACCURACY`, of the recordings that have a reference."""
+    scored = [(reference, turns) for reference, turns in results if reference]
+    rates = DiarizationErrors.total(itertools.starmap(diarization_errors, scored)).rates()
+    errors = [abs(len({t.speaker for t in truth.turns}) - len({t.speaker for t in turns})) for truth, turns in scored]
+    percents = (f"{100 * rates[part]:.1f}" for part in ("der", "missed", "false_alarm", "confusion"))
+    return [*percents, *(f"{sum(error <= most for error in errors)} of {len(errors)}" for most in (0, 1))]
 
 
 def _conversations(arguments: Namespace, model: Path | str, scratch: Path) -> list[list[str]]:
     """Kaldi is given the speech that our detector finds, at no cost in time."""
-    outs = {}
-    for number, data in enumerate([*arguments.talks, *arguments.dev]):
-        outs[data] = scratch / f"ours{number}"
-        _command(model, arguments.device, data, outs[data])
-    rows = [["", "DER %", "time"]]
-    for data in arguments.talks:
-        seconds = isolated("diarization", "call", model, arguments.device, "diarize", data, threads=1).seconds
-        rows.append([str(data), f"{100 * json.loads((outs[data] / 'metrics.json').read_text())['der']:.1f}", seconds])
+    ours, kaldi = {}, {}
+    for number, data in enumerate(dict.fromkeys([*arguments.dev, *arguments.talks])):
+        ours[data] = isolated("diarization", "call", model, arguments.device, "diarize", data, threads=1)
+        if arguments.kaldi:
+            speech = {recording: turns for recording, (_, turns) in ours[data].output.items()}
+            with on_cores(1):
+                kaldi[data] = KaldiDiarization(arguments.kaldi, data, speech, scratch / f"kaldi{number}")
+    head = ["", *_ACCURACY, "time"]
+    rows = [
+        [str(data), *_accuracy(ours[data].output.values()), duration(ours[data].seconds)] for data in arguments.talks
+    ]
     if arguments.kaldi:
         with on_cores(1):
-            kaldi = {
-                data: KaldiDiarization(arguments.kaldi, data, read_references(out / "diarization.rttm"), out / "kaldi")
-                for data, out in outs.items()
-            }
             setting = KaldiDiarization.best_setting([kaldi[data] for data in arguments.dev])
             print(f"Kaldi's best on --dev: --target-energy={setting[0]} --threshold={setting[1]}")
-            rows[0] += ["Kaldi's DER %", "Kaldi's time", "Kaldi's over ours"]
-            for row, data in zip(rows[1:], arguments.talks, strict=True):
+            head += ["Kaldi's DER %", "Kaldi's time", "Kaldi's over ours"]
+            for row, data in zip(rows, arguments.talks, strict=True):
                 der, seconds = kaldi[data].result(*setting)
-                row += [f"{100 * der:.1f}", duration(seconds), f"{seconds / row[2]:.1f}x"]
-    return [rows[0], *([*row[:2], duration(row[2]), *row[3:]] for row in rows[1:])]
+                row += [f"{100 * der:.1f}", duration(seconds), f"{seconds / ours[data].seconds:.1f}x"]
+    return [head, *rows]

@@ -1,13 +1,16 @@
 """Simulate conversations around one microphone, as development data for diarization.
 
-    python scripts/one_microphone_talks.py DATA TRUTH OUT [--seconds 120] [--count 20]
+    python scripts/one_microphone_talks.py DATA TRUTH OUT [--seconds 120] [--count 20] [--speakers 2 2 3 4 1]
 
 DATA holds recordings of one speaker each, and TRUTH has lines `utterance speaker session group`. OUT gets the talks and
 their reference.rttm. Each speaker comes from one session, and is filtered to the talk's mean long-term spectrum, which
 removes their own microphone along with a part of the voice. The speakers talk unequally much, in one room and noise.
+
+With --as-recorded there is no filter and no room. --each limits the seconds that a speaker has, for crowds.
 """
 
 import argparse
+import itertools
 from collections import defaultdict
 from pathlib import Path
 
@@ -16,12 +19,11 @@ import soundfile
 from scipy import ndimage, signal
 
 from ivector_torch.core.trials import Turn
-from ivector_torch.io.audio.read import read_audio
+from ivector_torch.io.audio.clips import read_audio
 from ivector_torch.io.lists.corpus import read_corpus
 from ivector_torch.io.lists.rttm import rttm_lines
 from ivector_torch.io.lists.table import listed, read_table
 
-SPEAKER_COUNTS = 2, 2, 3, 4, 1
 MOST_UTTERANCES = 14
 LONGEST_TURN = 15  # seconds
 
@@ -59,8 +61,7 @@ def in_a_room(audio: np.ndarray, rate: int, random: np.random.Generator) -> np.n
     response[0] = 1
     audio = signal.oaconvolve(audio, response)[: len(audio)]
     noise = signal.lfilter([1], [1, -0.9], random.standard_normal(len(audio)))
-    audio += noise / noise.std() * audio.std() * 10 ** (-random.uniform(15, 30) / 20)
-    return 0.8 * audio / abs(audio).max()
+    return audio + noise / noise.std() * audio.std() * 10 ** (-random.uniform(15, 30) / 20)
 
 
 def main() -> None:
@@ -69,6 +70,9 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--seconds", type=int, default=120)
     parser.add_argument("--count", type=int, default=20)
+    parser.add_argument("--speakers", type=int, nargs="+", default=[2, 2, 3, 4, 1], help="of each talk in turn")
+    parser.add_argument("--each", type=int, default=1000)
+    parser.add_argument("--as-recorded", action="store_true")
     arguments = parser.parse_args()
 
     table = read_table(arguments.truth)
@@ -79,16 +83,19 @@ def main() -> None:
         sessions[speaker][session].append(clips[utterance])
     arguments.out.mkdir(parents=True, exist_ok=True)
     reference = {}
-    for number in range(arguments.count):
+    for number, size in zip(range(arguments.count), itertools.cycle(arguments.speakers)):
         random, name = np.random.default_rng([number, arguments.seconds]), f"talk{number:02}"
-        present = random.choice(sorted(sessions), SPEAKER_COUNTS[number % len(SPEAKER_COUNTS)], replace=False).tolist()
+        present = random.choice(sorted(sessions), size, replace=False).tolist()
         heard = [list(map(read_audio, max(sessions[who].values(), key=len)[:MOST_UTTERANCES])) for who in present]
         if len(rates := {rate for said in heard for _, rate in said}) > 1:
             parser.error(f"{arguments.data}: the recordings need one sample rate")
         (rate,) = rates
-        voices = equalised([np.concatenate([samples.double().numpy() for samples, _ in said]) for said in heard], rate)
-        audio, reference[name] = converse(dict(zip(present, voices, strict=True)), arguments.seconds, rate, random)
-        soundfile.write(arguments.out / f"{name}.wav", in_a_room(audio, rate, random), rate)
+        voices = [np.concatenate([samples.double().numpy() for samples, _ in said]) for said in heard]
+        voices = [voice / voice.std() for voice in voices] if arguments.as_recorded else equalised(voices, rate)
+        limited = {who: voice[: arguments.each * rate] for who, voice in zip(present, voices, strict=True)}
+        audio, reference[name] = converse(limited, arguments.seconds, rate, random)
+        audio = audio if arguments.as_recorded else in_a_room(audio, rate, random)
+        soundfile.write(arguments.out / f"{name}.wav", 0.8 * audio / abs(audio).max(), rate)
     (arguments.out / "reference.rttm").write_text("".join(map(rttm_lines, reference, reference.values())), "utf-8")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.measure import run_kaldi
-from ivector_torch.core.trials import Reference, Turn
+from ivector_torch.core.trials import Turn
 from ivector_torch.evaluation.der import DiarizationErrors, diarization_errors
 from ivector_torch.io.lists.rttm import read_references
 
@@ -27,13 +27,13 @@ def cpu_seconds_of_children() -> float:
 class KaldiDiarization:
     """Of a data directory with reference.rttm. `model` holds what `benchmarks.job.KaldiRecipe` trains."""
 
-    def __init__(self, model: Path, data: Path, speech: Mapping[str, Reference], folder: Path) -> None:
+    def __init__(self, model: Path, data: Path, speech: Mapping[str, Sequence[Turn]], folder: Path) -> None:
         """This extracts the windows' i-vectors."""
         folder.mkdir()
         for name in _MODEL_FILES:
             (folder / name).symlink_to((model / name).absolute())
         self._folder, self._reference = folder, read_references(data / "reference.rttm")
-        listed = [(recording, *window) for recording in sorted(speech) for window in _windows(speech[recording].turns)]
+        listed = [(recording, *window) for recording in sorted(speech) for window in _windows(speech[recording])]
         self._windows = {f"w{number:07}": window for number, window in enumerate(listed)}
         segments = [
             f"{name} {recording} {start:.2f} {end:.2f}\n" for name, (recording, start, end) in self._windows.items()

@@ -1,53 +1,47 @@
-"""Say who spoke when. It writes DIR/diarization.rttm, and a timeline for each recording in DIR/report.html.
+"""Say who spoke when.
 
-ivector-torch diarize data.eval=TALK.wav out=DIR
-ivector-torch diarize data.eval=DATA speakers=FILE max_speakers=2 "export=[srt,csv]" out=DIR
-
-With a reference, such as DATA/reference.rttm, DIR/metrics.json gets the diarization error rate.
+ivector-torch diarize data.eval=talk.wav out=turns
+ivector-torch diarize data.eval=talks speakers=people max_speakers=2 "export=[srt,csv]" model=run/model out=turns
 """
 
 import json
 import re
 import zlib
-from dataclasses import field, replace
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ivector_torch.commands.job import Job, JobOptions, open_job
+from ivector_torch.commands.job import AudioData, Job, JobOptions, open_job
 from ivector_torch.commands.outputs import METRIC_FILES, SKIPPED, file_checksum, required
 from ivector_torch.core.errors import first_few
-from ivector_torch.core.options import Count, Fraction, option_set
+from ivector_torch.core.options import Count, Fraction, as_tuple, option_set
 from ivector_torch.core.trials import Reference, Turn
 from ivector_torch.diarization.turns import MOST_SPEAKERS, Diarizer
 from ivector_torch.evaluation import der
 from ivector_torch.io.lists import rttm
 from ivector_torch.io.lists.conversations import RESULT, Conversation, read_conversations
-from ivector_torch.io.lists.corpus import Corpus, ReadingOptions
+from ivector_torch.io.lists.corpus import Corpus
 from ivector_torch.model.recordings import speech_channels
 from ivector_torch.model.speakers import Speakers
 from ivector_torch.runs.dataset import Dataset
 
 Turns = dict[str, list[Turn]]  # by conversation
+ExportForm = Literal["srt", "vtt", "textgrid", "audacity", "csv"]
 
 METRICS, REPORT = METRIC_FILES
 _LONGEST_FILE_NAME = 180  # in bytes, which leaves room for a checksum, a suffix and the mark of a partial file
 
 
 @option_set
-class DiarizeData(ReadingOptions):
-    eval: str | None = None  # one recording, or many: a folder, a Kaldi directory or a manifest
-
-
-@option_set
 class Config(JobOptions):
-    data: DiarizeData = field(default_factory=DiarizeData)
+    data: AudioData = AudioData()
     num_speakers: Count | None = None  # in each recording. None: what the data's lists say, or as many as are found
-    min_speakers: Count | None = None  # the least that each recording gets
-    max_speakers: Count | None = None  # the most
+    min_speakers: Count | None = None  # the fewest speakers that each recording gets
+    max_speakers: Count | None = None  # the most speakers that each recording gets
     speakers: str | None = None  # the file of enrolled speakers, whose voices then carry their names
     unknown_prior: Fraction = 0.5  # the probability, before listening, that a voice is none of the enrolled
-    export: tuple[Literal["srt", "vtt", "textgrid", "audacity", "csv"], ...] = ()  # further files, in DIR/turns
+    export: tuple[ExportForm, ...] | ExportForm = ()  # further formats: a file for each recording, in out/turns
     reference: str | None = None  # an RTTM file or a folder of them. None: those with the data, if any
     uem: str | None = None  # a UEM file or a folder of them: the regions to score. None: those with the data, if any
     collar: Annotated[float, Field(ge=0, le=60)] = der.COLLAR_SECONDS  # seconds forgiven on each side of a boundary
@@ -69,7 +63,7 @@ def run(config: Config) -> None:
             notes.append("The numbers of speakers in the data's lists are not used, since the command gives its own")
         job.console.say(*notes)
         dataset = Dataset.of("data.eval", Corpus(data, [talk.utterance for talk in talks.values()]), job.run)
-        exports = [_export_name(talk.file_id, form) for talk in talks.values() for form in config.export]
+        exports = [_export_name(talk.file_id, form) for talk in talks.values() for form in as_tuple(config.export)]
         parts = [(talk.segments, talk.counts) for talk in talks.values()]
         inputs = dataset.key, parts, known and (file_checksum(known), config.unknown_prior), counts
         files = RESULT, *METRIC_FILES, SKIPPED, *exports
@@ -85,11 +79,8 @@ def run(config: Config) -> None:
 
 def _diarize(diarizer: Diarizer, talk: Conversation) -> list[Turn]:
     """In the recording's times. Several rows of a manifest may count the same people, or different ones."""
-    if (
-        talk.counts
-        and all(talk.counts)
-        and not (diarizer.num_speakers or diarizer.min_speakers or diarizer.max_speakers)
-    ):
+    is_bounded = diarizer.num_speakers or diarizer.min_speakers or diarizer.max_speakers
+    if talk.counts and all(talk.counts) and not is_bounded:
         diarizer = replace(diarizer, min_speakers=max(talk.counts), max_speakers=min(sum(talk.counts), MOST_SPEAKERS))
     turns = diarizer(speech_channels(talk.clip), talk.segments)
     return [
@@ -121,7 +112,7 @@ def _publish(
         truth = references.get(name, Reference([]))
         shown.append(der.Diarized(name, seconds[name], turns[name], truth.turns, rates.get(name)))
         lines.append(rttm.rttm_lines(talks[name].file_id, turns[name], truth.channel))
-        for form in dict.fromkeys(config.export):
+        for form in dict.fromkeys(as_tuple(config.export)):
             rttm.export_turns(job.out.stage(_export_name(talks[name].file_id, form)), form, turns[name], seconds[name])
     job.out.stage(RESULT).write_text("".join(lines), "utf-8", "backslashreplace", "\n")
     page = der.render_timelines(shown, total, notes, list(map(str, dataset.problems.values())))

@@ -10,21 +10,20 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import normalize, one_hot, pad
 
 from ivector_torch.backend.clustering import Dendrogram
 from ivector_torch.core.linalg import fitting, sum_by
 from ivector_torch.core.memory import send
 from ivector_torch.core.spans import spans
-from ivector_torch.diarization.cells import PAUSE_SECONDS, Cells, centred_directions, pauses_before
+from ivector_torch.diarization.cells import PAUSE_SECONDS, Cells, compare_voices, networks_of, pauses_before
 
 _BLOCK_SECONDS = 300.0  # So much speech is clustered at once, which keeps the cost in proportion to the length.
-_ROOM_SHARE = 0.5  # So much of the voices' mean is taken for what they share. With few voices, it is mostly they.
-_AMPLE_SECONDS = 120.0  # More speech makes a difference no surer: what remains of it is how a voice varies.
+_NEARBY_CELLS = 6  # Cells up to so far apart share their words, their tone and even their windows.
+_LEAST_PAIRS = 4.0  # A mean of products is shrunk as if so many more pairs of seconds had had none.
+_AMPLE_SECONDS = 60.0  # More speech makes a difference no surer: what remains of it is how a voice varies.
 _CROWD = 20  # More voices than this are mostly those of many blocks, and no larger crowd.
 _CELLS_PER_WINDOW = 3  # So many share their evidence. A short answer, alone between pauses, has all of its own.
-
-_STEPS = 16  # The recursion over time runs on all stretches of so many cells at once.
 _TOLERANCE = 1e-4
 _LEAST_LOG_LIKELIHOOD = -30.0  # Relative to the best speaker's. It keeps the products above zero.
 _LEAST_SHARE = 1e-6
@@ -34,21 +33,21 @@ class Criterion(NamedTuple):
     """The log odds that two voices are one speaker's are a weighted sum of `merge_evidence`. These are the weights."""
 
     offset: float
-    distance: float  # squared, between the means of their cells
-    agreement: float  # the product of those means, less that of the recording's typical voice with itself, up to 0
-    brevity: float  # seconds ** −¾ of each voice, added: chance moves a short voice further
-    shortness: float  # the same of all the speech: centring on little speech widens all differences
-    crowding: float  # the log of the number of voices: among more, two are more likely to be alike
-    cosine: float = 0.0  # between the i-vectors of all their cells, in the back end that ignores channels
+    distance: float  # squared, between the means of their cells, without what chance adds to it
+    length: float  # the log of the shorter one's seconds: a speaker's odd moments are few
+    crowding: float  # the log of the effective number of voices: among more, two are more likely to be alike
+    cosine: float  # between their embeddings, in the views that ignore channels
+    ratio: float  # the system's own log-likelihood ratio
+    agreement: float  # the cosine between the means of their cells: whether they differ from the others alike
 
 
 class Settings(NamedTuple):
     """Chosen on the development conversations of docs/diarization.md. scripts/tune_diarization.py searches again."""
 
-    for_ivectors: Criterion = Criterion(-0.2, -6.7, 13.2, 9.6, 65.0, -0.5, 8.7)
-    for_others: Criterion = Criterion(4.8, -18.7, 18.2, 20.6, 36.0, -0.5)
-    initial_seconds: float = 5.0  # Clustering starts with a voice for every so much speech.
-    kept_per_round: float = 0.6  # Between two runs of VBx, merges leave at least this share of the voices.
+    for_ivectors: Criterion = Criterion(2.3, -7.6, -1.25, -1.0, 6.9, 0.4, 2.1)
+    for_networks: Criterion = Criterion(3.55, -12.9, -0.1, -1.4, 4.1, 0.0, 0.7)  # Their cosines have no common scale.
+    initial_seconds: float = 4.0  # Clustering starts with a voice for every so much speech.
+    kept_per_round: float = 0.5  # Between two runs of VBx, merges leave at least this share of the voices.
     iterations: int = 2  # of VBx, in each run
     evidence_per_second: float = 60.0  # This scales the log-likelihoods, as VBx's F_A does.
     prior_seconds: float = 2.0  # The prior on a voice weighs as much as this much speech, as VBx's F_B / F_A does.
@@ -95,28 +94,41 @@ def _merged(cells: Cells, labels: Tensor, least: int, most: int, settings: Setti
     """The labels after one round of merges, in which the likeliest come first. None: no voices merge."""
     if (count := int(labels.max()) + 1) <= least:
         return None
-    evidence = merge_evidence(cells, labels)
-    tree = Dendrogram(evidence @ evidence.new_tensor(settings.for_ivectors if cells.views else settings.for_others))
+    weights = settings.for_networks if networks_of(cells.system) else settings.for_ivectors
+    tree = Dendrogram(merge_evidence(cells, labels) @ cells.vectors.new_tensor(weights))
     wanted = max(least, int(settings.kept_per_round * count), min(most, int(tree.cut(0.0).max()) + 1))
     return send(tree.cut(count=wanted), labels.device)[labels] if wanted < count else None
 
 
 def merge_evidence(cells: Cells, labels: Tensor) -> Tensor:
     """[S, S, 7]: for each two voices, the terms of a `Criterion`."""
-    count = int(labels.max()) + 1
-    seconds = sum_by(cells.seconds, labels, count)
-    means = sum_by(cells.vectors * cells.seconds[:, None], labels, count) / seconds[:, None]
-    products, total = means @ means.T, seconds.sum()
-    energies, cosines = products.diagonal(), torch.zeros_like(products)
-    if cells.views:
-        voices = centred_directions([view.voices(labels, count) for view in cells.views], seconds, _ROOM_SHARE)
-        cosines = voices @ voices.T
-    distances = energies[:, None] + energies - 2 * products
-    agreements = (products - energies @ seconds / total).clamp_max(0)  # More only shows that both differ from a host.
-    brevities, shortness = (length.clamp_max(_AMPLE_SECONDS) ** -0.75 for length in (seconds, total))
-    constant, crowding = total.new_tensor([1, math.log(min(count, _CROWD))])
-    terms = constant, distances, agreements, brevities[:, None] + brevities, shortness, crowding, cosines
+    weights = one_hot(labels).to(cells.vectors) * cells.seconds[:, None]  # [T, S]
+    seconds, products = weights.sum(0), mean_products(cells, labels)
+    distances = products.diagonal()[:, None] + products.diagonal() - 2 * products
+    lengths = seconds[:, None].minimum(seconds).clamp_max(_AMPLE_SECONDS).log()
+    crowding = (seconds.sum().square() / seconds.square().sum()).clamp_max(_CROWD).log()
+    directions, *voices = ((weights / seconds).T.to(rows) @ rows for rows in (cells.vectors, *cells.embeddings))
+    cosines, ratios = compare_voices(cells.system, voices, seconds)
+    agreements = normalize(directions) @ normalize(directions).T
+    terms = torch.ones_like(crowding), distances, lengths, crowding, cosines, ratios, agreements
     return torch.stack(torch.broadcast_tensors(*terms), -1)
+
+
+def mean_products(cells: Cells, labels: Tensor) -> Tensor:
+    """[S, S]: of a cell of one voice with a cell of the other, over all such pairs that are not nearby.
+
+    A cell's noise agrees only with its own and its neighbours', so it adds nothing to these, however short a voice is.
+    """
+    count, seconds = int(labels.max()) + 1, cells.seconds
+    weighted = cells.vectors * seconds[:, None]
+    sums, lengths = sum_by(weighted, labels, count), sum_by(seconds, labels, count)
+    totals = torch.stack([sums @ sums.T, lengths[:, None] * lengths], -1)  # of the products, and of their weights
+    for lag in range(min(len(cells), _NEARBY_CELLS + 1)):
+        early, late = slice(len(cells) - lag), slice(lag, None)
+        pairs = torch.stack([(weighted[early] * weighted[late]).sum(1), seconds[early] * seconds[late]], 1)
+        nearby = sum_by(pairs, labels[early] * count + labels[late], count**2).view_as(totals)
+        totals -= nearby + nearby.transpose(0, 1) if lag else nearby
+    return totals[..., 0] / (totals[..., 1] + _LEAST_PAIRS)
 
 
 def resegment(cells: Cells, labels: Tensor, settings: Settings) -> Tensor:
@@ -150,30 +162,14 @@ def forward_backward(log_likelihoods: Tensor, stay: Tensor, shares: Tensor) -> T
     Such a chain is the same in both directions, so the backward pass is the forward pass of the reversed cells.
     """
     likelihoods = (log_likelihoods - log_likelihoods.amax(1, keepdim=True)).clamp_min(_LEAST_LOG_LIKELIHOOD).exp()
-    both_ways = torch.cat([pad(stay[1:], (1, 0)), pad(stay[1:].flip(0), (1, 0))])
-    forward, backward = _predictions(torch.cat([likelihoods, likelihoods.flip(0)]), both_ways, shares).chunk(2)
-    joint = forward * likelihoods * (backward.flip(0) / shares)
-    return joint / joint.sum(1, keepdim=True)
-
-
-def _predictions(likelihoods: Tensor, stay: Tensor, shares: Tensor) -> Tensor:
-    """P(speaker of cell t | the cells before t), [T, S].
-
-    Each stretch starts from where the stretch before it ended in the last sweep. The chain soon forgets its past, so
-    a few sweeps reach the result of the plain recursion, whatever the length.
-    """
-    count, padding = len(likelihoods), -len(likelihoods) % _STEPS
-    likelihoods = pad(likelihoods, (0, 0, 0, padding), value=1).unflatten(0, (-1, _STEPS))
-    stay = pad(stay, (0, padding)).view(-1, _STEPS, 1)
-    steps = list(zip(likelihoods.unbind(1), stay.unbind(1), strict=True))
-    entering = shares.expand(len(likelihoods), -1)
-    for _ in range(len(likelihoods)):
-        belief, predictions = entering, []
-        for likelihood, stays in steps:
-            predictions.append(torch.lerp(shares, belief, stays))
-            belief = predictions[-1] * likelihood
-            belief /= belief.sum(1, keepdim=True)
-        before, entering = entering, torch.cat([shares[None], belief[:-1]])
-        if (entering - before).abs().max() < _TOLERANCE:
+    both_ways = torch.cat([pad(stay[1:], (1, 0)), pad(stay[1:].flip(0), (1, 0))])[:, None]
+    in_turn = torch.cat([likelihoods, likelihoods.flip(0)])
+    # P(speaker of cell t | the cells before t), for all t at once. Each sweep looks one cell further back, and the
+    # chain soon forgets its past, so a few of them reach the result of the plain recursion, whatever the length.
+    predictions = shares
+    for _ in range(len(stay)):
+        before, predictions = predictions, shares.lerp(normalize(predictions * in_turn, 1, eps=0).roll(1, 0), both_ways)
+        if (predictions - before).abs().max() < _TOLERANCE:
             break
-    return torch.stack(predictions, 1).flatten(0, 1)[:count]
+    forward, backward = predictions.chunk(2)
+    return normalize(forward * likelihoods * (backward.flip(0) / shares), 1, eps=0)

@@ -9,20 +9,20 @@ The constants were chosen on the unlabelled parts of four corpora, for a false a
 import os
 from collections.abc import Sequence
 from itertools import compress
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ivector_torch.core.errors import warn
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting
 from ivector_torch.core.memory import send
-from ivector_torch.diarization.cells import centred_directions, voice_coordinates
+from ivector_torch.diarization.cells import centred_directions, embeddings_of_excerpts, voice_coordinates
 from ivector_torch.frontend import BaseFrontend
 from ivector_torch.model.analyzer import Piece
 from ivector_torch.model.embedders import Embedder, Embeddings, extractors_among
-from ivector_torch.model.extraction import embed_recordings, measures_of
+from ivector_torch.model.extraction import embed_recordings
 from ivector_torch.model.recordings import Audio
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.windows import cell_sums, ivectors_of
@@ -61,21 +61,29 @@ class SeveralSpeakers(Embedder):
         speech = frames[0].lengths * self.frontends[0].hop_seconds
         flags = torch.zeros(len(speech), 1, device=self.system.device)
         if len(rows := (speech >= 2 * _LEAST_PER_VOICE * _SHORTEST_EXCERPT).nonzero()[:, 0]):
-            is_flagged = self._are_two_voices(frames, _Excerpts.of(speech, rows))
+            is_flagged = self._are_two_voices(frames, rows, speech[rows].float())
             flags[send(rows, flags.device), 0] = piece.share * is_flagged
         return flags
 
     def finish(self, summary: Tensor) -> Tensor:
         return (summary >= _LEAST_SHARE).to(summary)
 
-    def _are_two_voices(self, frames: Sequence[Frames], excerpts: "_Excerpts") -> Tensor:
+    def _are_two_voices(self, frames: Sequence[Frames], rows: Tensor, speech: Tensor) -> Tensor:
+        """Of some `rows` [B] of the frames, with so many seconds of `speech` [B], spanned by the excerpts."""
         system, extractors, sums, views = self.system, extractors_among(self.system.embedders), [], []
+        counts = (speech / _SHORTEST_EXCERPT).long().clamp_max(_MOST_EXCERPTS)
+        lengths = (speech / counts).clamp_max(_LONGEST_EXCERPT)
+        is_real = torch.arange(int(counts.max())) < counts[:, None]
+        owners, places = is_real.nonzero().T
+        shares = places / counts[owners] + torch.stack([0 * lengths, lengths / speech])[:, owners]  # of the speech
         for view, extractor, features in zip(system.subsystems, extractors, frames, strict=True):
-            of_excerpts = cell_sums(extractor, features, *excerpts.frame_ranges(features))
-            sums.append(excerpts.padded(of_excerpts))
+            offsets = features.lengths.cumsum(0) - features.lengths
+            bounds = offsets[rows[owners]] + (shares * features.lengths[rows[owners]]).long()
+            of_excerpts = cell_sums(extractor, features, *bounds)
             coordinates = voice_coordinates(view.scorers[-1], ivectors_of(extractor, of_excerpts), _EMPHASIS)
-            views.append(excerpts.padded(coordinates))
-        is_real = send(excerpts.is_real, system.device)
+            sums.append(pad_sequence(of_excerpts.split(counts.tolist()), batch_first=True))
+            views.append(pad_sequence(coordinates.split(counts.tolist()), batch_first=True))
+        is_real = send(is_real, system.device)
         vectors = centred_directions(views, is_real.float()) * is_real[..., None]
         side = torch.linalg.eigh(vectors @ vectors.mT).eigenvectors[..., -1] > 0
         groups = (torch.stack([side, ~side], 1) & is_real[:, None]).float()  # [B, 2, excerpts]
@@ -88,44 +96,10 @@ class SeveralSpeakers(Embedder):
             return are_large & (distances > _LEAST_DISTANCE_UNCALIBRATED)
 
         pooled = [ivectors_of(e, (groups.to(s) @ s).flatten(0, 1)) for e, s in zip(extractors, sums, strict=True)]
-        seconds = (sizes * send(excerpts.seconds, system.device)[:, None]).flatten()
-        conditions = torch.stack([seconds, torch.full_like(seconds, torch.nan)], 1)
-        genders = len(measures_of(system)) - len(extractors)
-        routing = conditions.new_zeros(len(seconds), genders)  # Either will do.
-        voices, pairs = Embeddings(pooled, conditions, routing), torch.arange(len(sizes), device=system.device)
+        seconds = (sizes * send(lengths, system.device)[:, None]).flatten()
+        voices, pairs = embeddings_of_excerpts(system, pooled, seconds), torch.arange(len(sizes), device=system.device)
         ratios = system.score(system.enroll(voices[0::2]), voices[1::2], (pairs, pairs))
         return are_large & (ratios < _CLEAR_RATIO) & (distances - _RATIO_WEIGHT * ratios > _LEAST_DISTANCE)
-
-
-class _Excerpts(NamedTuple):
-    """Equal stretches of speech, evenly spread over each of B recordings. There are n in all."""
-
-    is_real: Tensor  # [B, most excerpts]
-    seconds: Tensor  # [B], of each excerpt
-    rows: Tensor  # [n]: each excerpt's recording, among all those of the frames
-    bounds: Tensor  # [2, n]: its start and its end, as shares of the recording's speech
-
-    @staticmethod
-    def of(speech: Tensor, rows: Tensor) -> "_Excerpts":
-        """From every recording's seconds of speech, for some `rows` [B]."""
-        speech = speech[rows].float()
-        counts = (speech / _SHORTEST_EXCERPT).long().clamp_max(_MOST_EXCERPTS)
-        seconds = (speech / counts).clamp_max(_LONGEST_EXCERPT)
-        is_real = torch.arange(int(counts.max())) < counts[:, None]
-        owners, places = is_real.nonzero().T
-        starts = places / counts[owners]
-        return _Excerpts(is_real, seconds, rows[owners], torch.stack([starts, starts + (seconds / speech)[owners]]))
-
-    def frame_ranges(self, frames: Frames) -> Tensor:
-        """[2, n]."""
-        offsets = frames.lengths.cumsum(0) - frames.lengths
-        return offsets[self.rows] + (self.bounds * frames.lengths[self.rows]).long()
-
-    def padded(self, values: Tensor) -> Tensor:
-        """[n, K] to [B, most excerpts, K], with zeros."""
-        places = send(self.is_real.flatten().nonzero()[:, 0], values.device)
-        padded = values.new_zeros(self.is_real.numel(), values.shape[1]).index_copy_(0, places, values)
-        return padded.unflatten(0, self.is_real.shape)
 
 
 def without_flags(system: IVectorSystem, checked: Embeddings) -> tuple[Embeddings, list[bool]]:

@@ -1,6 +1,5 @@
 """Who spoke when in one recording: each channel's voices, their turns, and the names of those that are enrolled."""
 
-import dataclasses
 import itertools
 import math
 import numbers
@@ -17,7 +16,7 @@ from ivector_torch.diarization.cells import CHANNEL_SECONDS, Cells, Channels, pa
 from ivector_torch.diarization.clustering import Settings, label_cells
 from ivector_torch.model.analyzer import in_batches
 from ivector_torch.model.embedders import Embeddings
-from ivector_torch.model.extraction import analyzer_of, embed_batch, speech_check_of
+from ivector_torch.model.extraction import analyzer_of, embed_batches, measures_of, routed, speech_check_of
 from ivector_torch.model.recordings import LongRecording, Recording, load
 from ivector_torch.model.speakers import Speakers
 from ivector_torch.model.system import IVectorSystem
@@ -110,11 +109,11 @@ def enrolled_names(samples: dict[str, Recording], speakers: Speakers, unknown_pr
     The samples are embedded anew, so that they are normalised as any recording of one speaker is.
     """
     system, voices, embedded = speakers.system, [], []
-    analyzer = dataclasses.replace(analyzer_of(system), speech_check=speech_check_of(system))
+    analyzer = analyzer_of(system, speech_check=speech_check_of(system))
     for group in in_batches(samples, lambda voice: samples[voice].seconds):
         batch = analyzer([load(samples[voice]) for voice in group])
         voices += [voice for position, voice in enumerate(group) if position not in batch.problems]
-        embedded.append(embed_batch(system, batch))
+        embedded.append(routed(system, embed_batches([batch], measures_of(system))))
     answers = zip(voices, speakers.identify_each(Embeddings.concatenate(embedded), 1, unknown_prior), strict=True)
     owners = {answer.speaker: voice for voice, answer in sorted(answers, key=lambda pair: pair[1].ranking[0].score)}
     return {voice: name for name, voice in owners.items() if name}

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import embedding, pad
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
@@ -23,17 +23,18 @@ from ivector_torch.core.spans import spans
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND
 from ivector_torch.frontend.frontend import ModuleFrontend
-from ivector_torch.gmm import Aligner, DiagonalGMM, Statistics
-from ivector_torch.kernels.products import project
+from ivector_torch.gmm import DiagonalGMM
+from ivector_torch.kernels.products import as_factor, matmul, project
 from ivector_torch.model.analyzer import MIN_FRAMES, Piece
 from ivector_torch.model.embedders import Embedder, IVectorExtractor, frontend_analyzer
 from ivector_torch.model.extraction import vector_embedders
 from ivector_torch.model.recordings import LongRecording, Recording
 from ivector_torch.model.system import IVectorSystem
+from ivector_torch.tv import Subspace
 
 _LEAST_SECONDS = MIN_FRAMES / DECISIONS_PER_SECOND  # A window with less speech has no vector, as for `embed`.
 _LEAST_HOP = 1 / DECISIONS_PER_SECOND
-_FRAMES_AT_ONCE = 2**14  # This bounds the posteriors in memory when the cells are long.
+_FRAMES_AT_ONCE = 2**13  # This bounds the posteriors in memory when the cells are long.
 _WINDOWS_AT_ONCE = 256
 
 
@@ -133,31 +134,31 @@ def embed_spans(embedder: Embedder, frames: Frames, bounds: Tensor) -> Tensor:
 @kernel
 def cell_sums(extractor: IVectorExtractor, frames: Frames, first: Tensor, last: Tensor) -> Tensor:
     """The counts and the projected statistics [n, C + R] of the frames from `first` [n] up to `last` [n]."""
-    subspace, device = extractor.subspace, extractor.subspace.matrix.device
+    ubm, subspace, device = extractor.ubm, extractor.subspace, extractor.subspace.matrix.device
     lengths = last - first
-    longest = max(1, int(lengths.max())) if len(lengths) else 1
+    if not (len(frames.values) and len(lengths)):
+        return subspace.matrix.new_zeros(len(lengths), len(subspace.matrix) + subspace.rank)
+    # A GPU's scoring rounds by default, which an i-vector tolerates only on the subspace's principal axes.
+    steps, rounding = torch.arange(max(1, int(lengths.max()))), subspace.rounding if device.type == "cpu" else "float32"
 
     def project_block(block: slice) -> Tensor:
-        rows = (first[block, None] + torch.arange(longest)).clamp_max(len(frames.values) - 1)
-        statistics = _statistics(extractor.ubm, frames.values[send(rows, device)], lengths[block])
-        projected = project(statistics.first, subspace.variances.reciprocal(), subspace.matrix)
-        return torch.cat([statistics.counts, projected], 1)
+        rows = (first[block, None] + steps).clamp_max(len(frames.values) - 1)
+        padded, is_real = embedding(send(rows, device), frames.values), steps < lengths[block, None]
+        if type(ubm) is DiagonalGMM:  # Its own `statistics` is made for a few long utterances, and is slower here.
+            moments, _ = ubm.moments(padded, is_real, second_order=False)
+            weights = extractor._derived(rounding, lambda: as_factor(_projection_of_moments(ubm, subspace), rounding))
+            return torch.cat([moments[..., 0], matmul(moments.flatten(1), weights, rounding)], 1)
+        sums = ubm.statistics(Frames(padded[is_real], lengths[block]), second_order=False)
+        return torch.cat([sums.counts, project(sums.first, subspace.variances.reciprocal(), subspace.matrix)], 1)
 
-    size = subspace.batch_size if device.type != "cpu" else min(subspace.batch_size, _FRAMES_AT_ONCE // longest + 1)
-    nothing = subspace.matrix.new_zeros(len(lengths), len(subspace.matrix) + subspace.rank)
-    if not (len(frames.values) and len(lengths)):
-        return nothing
+    size = subspace.batch_size if device.type != "cpu" else min(subspace.batch_size, _FRAMES_AT_ONCE // len(steps) + 1)
     return torch.cat(list(map_blocks(project_block, spans(len(lengths), size), device)))
 
 
-def _statistics(ubm: Aligner, padded: Tensor, lengths: Tensor) -> Statistics:
-    """Of cells [n, longest, D]. A mixture's own `statistics` is made for a few long utterances, and is slower here."""
-    is_real = send(torch.arange(padded.shape[1]) < lengths[:, None], padded.device)
-    if not isinstance(ubm, DiagonalGMM):
-        return ubm.statistics(Frames(padded[is_real], lengths), second_order=False)
-    posteriors = ubm(padded.flatten(0, 1)).contiguous().unflatten(0, is_real.shape) * is_real[..., None]
-    counts = posteriors.sum(1)
-    return Statistics(counts, (posteriors.mT @ padded).addcmul_(counts[..., None], ubm.means, value=-1))
+def _projection_of_moments(ubm: DiagonalGMM, subspace: Subspace) -> Tensor:
+    """[C (1 + D), R]: from Σ γ [1, x] about the mixture's centre to the projected statistics, in one product."""
+    scaled = subspace.matrix / subspace.variances[..., None]
+    return torch.cat([(ubm.centre - ubm.means)[:, None] @ scaled, scaled], 1).flatten(0, 1)
 
 
 def sums_between(cells: Tensor, first: Tensor, last: Tensor) -> Tensor:

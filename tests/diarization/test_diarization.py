@@ -14,11 +14,11 @@ from store.test_kaldi_import import handmade  # noqa: F401
 from store.test_onnx import write_network
 
 from ivector_torch import Frames, InputError, IVectorSystem, Speakers
-from ivector_torch.backend import Cosine
+from ivector_torch.backend import Cosine, Projection
 from ivector_torch.core.errors import UnusableAudio
 from ivector_torch.core.trials import Reference, Turn
-from ivector_torch.diarization.cells import Cells, centred_directions
-from ivector_torch.diarization.clustering import Settings, forward_backward, label_cells, resegment
+from ivector_torch.diarization.cells import Cells, centred_directions, compare_voices, speech_cells
+from ivector_torch.diarization.clustering import Settings, forward_backward, label_cells, mean_products, resegment
 from ivector_torch.diarization.several import embed_and_check
 from ivector_torch.diarization.turns import turns_of
 from ivector_torch.evaluation.der import diarization_errors
@@ -99,6 +99,18 @@ def test_several_views_diarize_together(default, talk):
     assert der(talk[1], turns) < der(talk[1], [turn._replace(speaker="one") for turn in turns])
 
 
+def test_the_mean_of_a_voices_cells_is_near_its_ivector(system, talk):
+    recording = reading.load(talk[0], sample_rate=RATE)
+    cells, (start, end, _) = speech_cells(system, [recording]), talk[1][3]
+    inside = ((cells.starts > start - 0.2) & (cells.ends < end + 0.2)).to(system.device)
+    voice, whole = (
+        weights @ cells.embeddings[0] / weights.sum() for weights in (cells.seconds * inside, cells.seconds)
+    )
+    exact = plain_windows(system, talk[0], RATE, [start], end - start)[0]
+    close(whole[None], system.embed(talk[0], RATE), 0.1)
+    assert torch.cosine_similarity(voice - whole, exact - whole, 0) > 0.8
+
+
 def test_an_imported_kaldi_model_has_windows_and_turns(handmade, talk, tmp_path):  # noqa: F811
     run_with("import_kaldi", f"kaldi={tmp_path}", f"out={tmp_path}/imported")
     system = IVectorSystem.load(tmp_path / "imported/model")
@@ -126,14 +138,33 @@ def test_forward_backward_is_the_plain_recursion(count, evidence, device):
     close(forward_backward(*(x.to(device) for x in inputs)), plain_forward_backward(*map(array, inputs)), 1e-3)
 
 
+def cells_of(starts, length, noisy):
+    """From each cell's embedding [T, K], with a system that compares them by their cosine."""
+    size, device = noisy.shape[1], noisy.device
+    plain = Subsystem(
+        ModuleEmbedder(torch.nn.Identity(), RATE, size), Cosine(Projection(torch.zeros(size), torch.eye(size)))
+    )
+    vectors = centred_directions([noisy.clone()], torch.ones(len(noisy), device=device))
+    return Cells(starts, starts + length, vectors, [noisy], IVectorSystem([plain]).to(device))
+
+
 def planted_cells(speakers, turns, device="cpu"):
     """Turns of 3 s, in an order in which some speakers come late. As in speech, noise lasts for several cells."""
     labels = torch.cat([torch.randint(min(2, speakers), (turns // 2,)), torch.arange(turns - turns // 2) % speakers])
     labels = labels.repeat_interleave(12)
     noise = torch.randn(len(labels) + 3, 100).unfold(0, 4, 1).sum(2) / 2
-    vectors = centred_directions([0.7 * torch.randn(speakers, 100)[labels] + noise], torch.ones(len(labels)))
-    starts = torch.arange(len(labels), dtype=torch.float64) / 4
-    return Cells(starts, starts + 0.25, vectors.to(device)), labels
+    noisy = 0.7 * torch.randn(speakers, 100)[labels] + noise
+    return cells_of(torch.arange(len(labels), dtype=torch.float64) / 4, 0.25, noisy.to(device)), labels
+
+
+def test_mean_products_are_those_of_the_pairs_that_are_not_nearby(device):
+    cells, _ = planted_cells(3, 4, device)
+    cells.ends.sub_(torch.rand(len(cells)) / 8)
+    labels, places = torch.randint(3, (len(cells),)), np.arange(len(cells))
+    weights, is_far = np.eye(3)[labels] * array(cells.seconds)[:, None], abs(places[:, None] - places) > 6
+    products = array(cells.vectors) @ array(cells.vectors).T
+    expected = weights.T @ (products * is_far) @ weights / (weights.T @ is_far @ weights + 4)
+    close(mean_products(cells, labels.to(device)), expected, 1e-3)
 
 
 def test_resegmenting_is_one_step_of_vbx():
@@ -155,6 +186,14 @@ def test_the_number_of_speakers_does_not_grow_with_the_length(speakers, turns, d
     assert len(voices(hypothesis)) == speakers and der(reference, hypothesis) < 0.02
 
 
+@pytest.mark.parametrize("shared", [0, 1])
+@pytest.mark.parametrize("speakers", [1, 4])
+def test_the_number_of_speakers_does_not_hang_on_what_all_of_a_networks_vectors_share(speakers, shared):
+    cells, _ = planted_cells(speakers, 30)
+    moved = cells_of(cells.starts, 0.25, cells.embeddings[0] + shared)
+    assert len(label_cells(moved, 1, 100, Settings()).unique()) == speakers
+
+
 @pytest.mark.parametrize(("count", "turns"), [(1, 10), (2, 10), (7, 10), (30, 1), (2, 120), (25, 120)])
 def test_a_given_number_of_speakers_is_kept(count, turns):
     cells, _ = planted_cells(3, turns)
@@ -170,14 +209,13 @@ def test_short_answers_between_a_main_speakers_turns_are_told_apart():
     labels = torch.tensor([0] * 8 + [1]).repeat(14)
     starts = torch.arange(len(labels), dtype=torch.float64) / 2 + 0.3 * (labels + labels.roll(1)).cumsum(0)
     noise = torch.randn(len(labels), 300) * (1 + labels[:, None])  # An answer's window holds a third of the speech.
-    vectors = centred_directions([torch.randn(2, 300)[labels] + noise], torch.ones(len(labels)))
-    given = label_cells(Cells(starts, starts + 0.5, vectors), 1, 100, Settings())
+    given = label_cells(cells_of(starts, 0.5, torch.randn(2, 300)[labels] + noise), 1, 100, Settings())
     assert (given == given[0]).tolist() == (labels == 0).tolist()
 
 
 def test_turns_bridge_short_pauses_and_stay_inside_the_segments():
     starts = torch.tensor([0.05, 1.0, 3.0, 3.5, 4.1], dtype=torch.float64)
-    cells, labels = Cells(starts, starts + 0.5, torch.empty(5, 0)), torch.tensor([1, 1, 1, 0, 1])
+    cells, labels = cells_of(starts, 0.5, torch.randn(5, 2)), torch.tensor([1, 1, 1, 0, 1])
     rest = [(2.9, 3.5, "1"), (3.5, 4.05, "0"), (4.05, 4.65, "1")]
     assert turns_of(cells, labels, [(0, 4.6504)]) == [(0, 1.6, "1"), *rest]
     assert turns_of(cells, labels, [(0, 0.6), (1, 2), (2.5, 4.65)]) == [(0, 0.6, "1"), (1, 1.6, "1"), *rest]
@@ -255,6 +293,14 @@ def test_an_imported_network_diarizes_alone_also_beside_other_views(system, talk
     assert len(voices(turns)) == 3 and beside.diarize(talk[0], num_speakers=3, sample_rate=RATE) == turns
     assert turns != system.diarize(talk[0], num_speakers=3, sample_rate=RATE)
     close(beside.windows(talk[0], window=60, sample_rate=RATE)[1], beside.embed(talk[0], RATE), 1e-3)
+
+
+def test_voices_get_a_fusions_ratios_without_its_ceiling(default, recordings):
+    embeddings, unlimited = default.embeddings(recordings[:12:2]), default.replace(ceiling=None)
+    embeddings.conditions[:, 1] = torch.nan
+    _, ratios = compare_voices(default, embeddings.items, embeddings.speech_seconds)
+    close(ratios, unlimited.score(unlimited.enroll(embeddings), embeddings), 1e-3)
+    assert (ratios > default.score(default.enroll(embeddings), embeddings) + 0.1).any()
 
 
 def test_one_short_utterance_is_one_speaker(default, recordings):
@@ -345,8 +391,8 @@ def test_the_command_writes_turns_metrics_and_timelines(trained, talk, recording
 
     with pytest.raises(InputError, match="overwrite=true"):
         run_with("diarize", *keys, "num_speakers=2")
-    run_with("diarize", f"model={model}", f"data.eval={data}/other.wav", f"out={out}", "overwrite=true")
-    assert sorted(path.name for path in out.rglob("[!.]*.*")) == ["diarization.rttm", "report.html"]
+    run_with("diarize", f"model={model}", f"data.eval={data}/other.wav", f"out={out}", "overwrite=true", "export=vtt")
+    assert sorted(path.name for path in out.rglob("[!.]*.*")) == ["diarization.rttm", "other.vtt", "report.html"]
 
 
 @pytest.mark.filterwarnings("ignore:'uem' was approximated")
