@@ -69,11 +69,6 @@ def embed_batches(batches: Iterable[Batch], embedders: Sequence[Embedder], with_
     return Embeddings.concatenate(parts)
 
 
-def embed_batch(system: "IVectorSystem", batch: Batch) -> Embeddings:
-    """Of the usable recordings in a batch that the system's analyzer made."""
-    return routed(system, embed_batches([batch], measures_of(system)))
-
-
 def routed(system: "IVectorSystem", measured: Embeddings) -> Embeddings:
     """From an item for each of the system's measures. Any further items stay, after those of the views."""
     items, views, measures = measured.items, len(system.subsystems), len(measures_of(system))
