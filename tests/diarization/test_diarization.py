@@ -295,7 +295,9 @@ def test_an_imported_network_diarizes_alone_also_beside_other_views(system, talk
     close(beside.windows(talk[0], window=60, sample_rate=RATE)[1], beside.embed(talk[0], RATE), 1e-3)
 
 
-def test_voices_get_a_fusions_ratios_without_its_ceiling(default, recordings):
+@pytest.mark.filterwarnings("ignore:audio at")
+def test_voices_get_a_fusions_ratios_without_its_ceiling(recordings, device):
+    default = IVectorSystem.load("bundled", device)
     embeddings, unlimited = default.embeddings(recordings[:12:2]), default.replace(ceiling=None)
     embeddings.conditions[:, 1] = torch.nan
     _, ratios = compare_voices(default, embeddings.items, embeddings.speech_seconds)
