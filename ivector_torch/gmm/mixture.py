@@ -119,7 +119,12 @@ class Aligner(Model):
 
     def statistics_of_batch(self, features: Tensor) -> Statistics:
         """Without the second order, of utterances of one length [B, N, D]."""
-        return self.statistics(Frames.pack(features.unbind()), second_order=False)
+        if not torch.compiler.is_compiling():
+            return self.statistics(Frames.pack(features.unbind()), second_order=False)
+        features, centre = features.to(self.means), self.means.detach().mean(0)  # an offset then costs no precision
+        posteriors = self(features.flatten(0, 1)).unflatten(0, features.shape[:2])  # a graph leaves these sizes open
+        counts = posteriors.sum(1)
+        return Statistics(counts, posteriors.mT @ (features - centre) - counts[..., None] * (self.means - centre))
 
     def log_likelihood(self, frames: Tensor) -> Tensor:
         """[N, D] to [N]."""
@@ -227,13 +232,6 @@ class DiagonalGMM(Aligner):
         tasks = min(len(groups), MAX_TASKS)
         total = add_blocks(collect, [groups[i::tasks] for i in range(tasks)] or [[]], device)
         return Statistics(counts, first, _second_order(total, offsets) if second_order else None)
-
-    def statistics_of_batch(self, features: Tensor) -> Statistics:
-        if not torch.compiler.is_compiling():
-            return super().statistics_of_batch(features)
-        expanded = self.expand(features)  # nothing here may depend on the sizes, which a graph leaves open
-        linear = self.densities(expanded).weigh(expanded[..., : 1 + self.means.shape[1]])
-        return Statistics(*_about_the_means(linear, self.means - self.centre))
 
     def statistics_given(self, frames: Frames, posteriors: Tensor) -> Statistics:
         """The plain form of `statistics`, from posteriors [frames, C] that are packed like the frames."""

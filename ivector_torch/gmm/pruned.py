@@ -123,12 +123,10 @@ class PrunedGMM(Aligner):
         return Statistics(counts.view(-1, components), first.view(-1, components, dimension), second)
 
     def statistics_of_batch(self, features: Tensor) -> Statistics:
-        if not torch.compiler.is_compiling():
-            return super().statistics_of_batch(features)
-        posteriors = self(features.flatten(0, 1)).unflatten(0, features.shape[:2])
-        counts = posteriors.sum(1)
-        first = posteriors.mT @ features - counts[..., None] * self.means
-        return Statistics(counts, torch.einsum("bcd,cde->bce", first, self.whiteners))
+        found = super().statistics_of_batch(features)
+        if not torch.compiler.is_compiling():  # `statistics` has whitened them
+            return found
+        return Statistics(found.counts, torch.einsum("bcd,cde->bce", found.first, self.whiteners))
 
 
 @fitting

@@ -23,14 +23,14 @@ from ivector_torch.kernels import is_tuned_for
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _AVX2, _AVX512 = ("Haswell", "Zen"), ("SkylakeX", "Cooperlake", "SapphireRapids")  # OpenBLAS's kernels
 _LEAST_PRODUCTS, _LEAST_FOR_ONEDNN = 300_000, 3_000_000  # below these, the overhead of the call outweighs the gain
-_LARGE_PRODUCTS, _MANY_ROWS = 50_000_000, 192
+_LARGE_PRODUCTS, _MANY_ROWS = 50_000_000, 192  # from these on, oneDNN also beats the AVX-512 kernels of OpenBLAS
 _MAX_PRODUCTS = 100**3  # up to here OpenBLAS copies no operand, and stays on the calling thread
 
 Operand = Any  # a tensor or an array. Use only what they share: slices, `swapaxes`, `shape` and arithmetic
 
 
 def matmul(left: Tensor, right: Tensor, rounding: Rounding = "float32") -> Tensor:
-    """[M, K] @ [K, N], where the right side or both may be a batch, by the fastest library for the device.
+    """[M, K] @ [K, N], where either side may be a batch, by the fastest library for the device.
 
     `rounding` applies to the factors and not to the sums, but bfloat16 is also the type of the result.
     """
@@ -45,14 +45,13 @@ def matmul(left: Tensor, right: Tensor, rounding: Rounding = "float32") -> Tenso
     ):
         return left @ right
     rows, size = left.shape[-2], math.prod(right.shape[-2:]) * left.shape[-2]
-    # oneDNN is the faster by a twentieth on the largest products, but it compiles and keeps a kernel for each shape.
-    is_rivalled = _numpy_has_small_kernels() and _prefers_openblas()
+    is_rivalled = _numpy_has_small_kernels() and _prefers_openblas()  # which compile and keep nothing for each shape
     is_large = (size >= _LARGE_PRODUCTS and rows >= _MANY_ROWS) if is_rivalled else size >= _LEAST_FOR_ONEDNN
     if is_large and _HAS_ONEDNN and left.dtype == torch.float32 and torch.backends.mkldnn.enabled:
         return _onednn_product(left, right)
     is_small_batch = right.dim() == 3 and not is_large and _numpy_has_small_kernels()
     if (_prefers_openblas() or is_small_batch) and _is_blas_operand(left) and _is_blas_operand(right):
-        result = left.new_empty(*right.shape[:-2], rows, right.shape[-1])
+        result = left.new_empty(*(right.shape[:-2] or left.shape[:-2]), rows, right.shape[-1])
         with np.errstate(all="ignore"):
             _array_products(left.numpy(force=True), right.numpy(force=True), result.numpy())
         return result

@@ -26,7 +26,7 @@ def test_products_of_any_layout(library, monkeypatch):
         wide[:, :20, :30],
     )
     for left in lefts:
-        for right in (wide[:, :30, :7], wide[:, :7, :30].mT, *([wide[1, :30, ::3]] * (left.dim() == 2))):
+        for right in (wide[:, :30, :7], wide[:, :7, :30].mT, wide[1, :30, ::3], wide[1, :30, :7]):
             close(products.matmul(left, right), array(left) @ array(right))
 
 
