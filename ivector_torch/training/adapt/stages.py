@@ -1,28 +1,42 @@
-"""What a stage of adaptation is, what it works with, and the stages that change a back end.
+"""The stages of adaptation, in the order in which they run, and what they work with.
 
 A new stage is a subclass of `Stage` in any module of this folder, and `NAME: true` in `conf/adapt/NAME.yaml`.
 """
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
 from ivector_torch.adaptation import backend
-from ivector_torch.backend import fit_norm
+from ivector_torch.adaptation.subspace import Step, SubspaceAdaptation
+from ivector_torch.backend import PLDA, fit_norm
+from ivector_torch.core.errors import InputError
+from ivector_torch.frontend import BaseFrontend, Frontend
 from ivector_torch.model.domain import confined
-from ivector_torch.model.embedders import Embedder, Embeddings
+from ivector_torch.model.embedders import Embedder, Embeddings, IVectorExtractor, StatisticsExtractor, extractors_among
 from ivector_torch.model.scoring import is_fused, marked_calibrated
 from ivector_torch.model.system import IVectorSystem
+from ivector_torch.model.views import for_bands
+from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
-from ivector_torch.runs.passes import embed_dataset
+from ivector_torch.runs.passes import CachedStatistics, embed_dataset
+from ivector_torch.simulation import matching
+from ivector_torch.simulation.matching import MIN_SECONDS, ChannelMatch, match_channel
 from ivector_torch.training.adapt.self_training import TOO_FEW, AdaptedOn, self_calibrated, self_trained
 from ivector_torch.training.backends import embed_source, train_backends
+from ivector_torch.training.extractors import train_subspaces, train_ubms
 from ivector_torch.training.recipe import Recipe
+from ivector_torch.training.sizes import require_room_for_subspace
+from ivector_torch.tv import Subspace
+
+_MIN_RECORDINGS = 15  # to estimate a channel from
+_DENOISE = 2.0  # times the noise floor; chosen on development trials in simulated rooms
+_LARGEST_VOICE_SHARE = 0.035  # of all variance, that voices add along one direction. Chosen on the development trials
 
 # From each scorer of a system, and beside each the new domain's vectors [N, R] that it reads, to new scorers.
 ScorerChange = Callable[[list[Any], list[Tensor]], Iterable[Any]]
@@ -134,12 +148,143 @@ class Stage:
         raise NotImplementedError
 
 
+class MatchChannel(Stage):
+    """Estimates the new domain's channel, and trains further on the source as it sounds through it."""
+
+    name, order, needs = "channel", 10, Need.SOURCE | Need.AUDIO
+
+    def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
+        assert job.source
+        match = self._estimate(system, job.source, job.new)
+        job.notes.append(f"The new channel has {match.describe()}. It is simulated on the source.")
+        job.unmatched = job.source
+        job.source = replace(
+            job.source.without_copies(), name=f"{job.source.name} (matched)", channel=match, measures_bands=True
+        )
+        job.subspace_data = [job.source.id_digest]
+        extractors = extractors_among(system.embedders)
+        others = [embedder for embedder in system.embedders if not embedder.extractor]
+        if is_fused(system):
+            extractors = [view for view in extractors if not view.role.is_telephone]  # each gets the new band
+            # The calibration for the new domain follows, so a rough one serves here.
+            job.recipe = replace(job.recipe, calibration_folds=min(job.recipe.calibration_folds, 1))
+        trained = self._trained_further(extractors, system, job.source, match) if extractors else []
+        return job.with_embedders(system, [*trained, *others])
+
+    def _estimate(self, system: IVectorSystem, source: Dataset, new: Dataset) -> ChannelMatch:
+        rate, seed, run = system.sample_rate, self.recipe.seed, new.run
+        with run.console.stage(f"estimating the channel, {new.name}"):
+            sample = matching.SAMPLE, matching.SECONDS, rate, seed, MIN_SECONDS
+            old_audio, new_audio = source.excerpts(*sample), new.excerpts(*sample)
+            if min(len(old_audio), len(new_audio)) < _MIN_RECORDINGS:
+                raise InputError(
+                    f"+adapt=channel needs {_MIN_RECORDINGS} recordings of {MIN_SECONDS} s or more in each domain"
+                )
+            # One process decides for all: the choice among simulations is sensitive to rounding.
+            match = match_channel(old_audio, new_audio, rate, seed) if run.world.leads else None
+            return cast(ChannelMatch, run.world.gather(match)[0])
+
+    def _trained_further(
+        self, extractors: Sequence[IVectorExtractor], system: IVectorSystem, matched: Dataset, match: ChannelMatch
+    ) -> list[IVectorExtractor]:
+        frontends = [_suited(extractor.frontend, match) for extractor in extractors]
+        roles = for_bands([extractor.role for extractor in extractors])
+        ubms = train_ubms(matched, frontends, roles, system.detector, self.recipe, [view.ubm for view in extractors])
+        views = [StatisticsExtractor(*pair) for pair in zip(frontends, ubms, strict=True)]
+        starts = [extractor.subspace for extractor in extractors]
+        return train_subspaces(matched, views, roles, system.detector, self.recipe, starts)
+
+
+def _suited(frontend: BaseFrontend, match: ChannelMatch) -> BaseFrontend:
+    """The front end with noise subtraction if there is noise, and without the bands that the channel leaves empty."""
+    if not isinstance(frontend, Frontend):
+        return frontend
+    options, (low, high) = frontend.options, match.band
+    if "noise" in match.effects:
+        options = replace(options, denoise=max(options.denoise, _DENOISE))
+    low, high = max(low, options.low_hz), min(high, frontend.highest_frequency)
+    try:
+        narrow = Frontend(replace(options, low_hz=low, high_hz=high))
+    except InputError:  # its bands do not fit into what is left
+        narrow = Frontend(options)
+    return narrow.to(frontend.placement.device)
+
+
+class AdaptSubspace(Stage):
+    """`iterative`, `concat`, `combined` and `map`, for every i-vector view. Each EM iteration is a checkpoint."""
+
+    order = 20
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self.name = self.options.method
+        keeps_axes = self.name == "map" or (self.name == "iterative" and recipe.tv.damping > 0)
+        self.needs = Need.SUBSPACE if keeps_axes else Need.SUBSPACE | Need.SOURCE
+
+    def check(self, system: IVectorSystem, device: torch.device) -> None:
+        if not (extractors := extractors_among(system.embedders)):
+            raise InputError(f"+adapt={self.name} adapts T, and this system has none. It can take +adapt=auto")
+        for components, dimension, rank in (extractor.subspace.matrix.shape for extractor in extractors):
+            require_room_for_subspace(components, dimension, self.options.adapted_rank(rank), device)
+
+    def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
+        extractors, embedders = extractors_among(system.embedders), list[Embedder]()
+        statistics = CachedStatistics(job.new, extractors, system.detector).compute()
+        for number, embedder in enumerate(system.embedders, 1):
+            title = job.new.name + f", view {number}" * (len(extractors) > 1)
+            embedders += self._adapted(embedder, statistics, job.new, title)
+        job.subspace_data = []
+        job.notes.append("T is adapted to the new audio, so speakers who were enrolled before must be enrolled again.")
+        return job.with_embedders(system, embedders)
+
+    def _adapted(self, embedder: Embedder, cached: CachedStatistics, new: Dataset, title: str) -> list[Embedder]:
+        """The view, and after it the new half if that is separate. The two share their front end and statistics."""
+        if not (extractor := embedder.extractor):
+            return [embedder]
+        options, tv, seed, run = self.options, self.recipe.tv, self.recipe.seed, new.run
+
+        def iterate(name: str, start: Callable[[], Subspace], step: Step) -> Subspace:
+            key = digest(cached.shards.key, extractor, name, options, tv, seed)
+            return run.iterate(f"{name}, {title}", key, options.iterations, start, step)
+
+        inputs = extractor.subspace, extractor.ubm, cached.of(extractor)
+        adaptation = SubspaceAdaptation(*inputs, options, tv, iterate, seed, run.world, len(new.entries))
+        first, *halves = adaptation.subspaces()
+        role = replace(extractor.role, weight=extractor.role.weight * adaptation.new_half_weight)
+        return [extractor.replace(subspace=first), *(extractor.replace(subspace=half, role=role) for half in halves)]
+
+
 class Coral(Stage):
     name, order, needs = "coral", 30, Need.SOURCE
 
     def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
         job.recoloured = True
         return job.with_embedders(system, system.embedders)
+
+
+class DampedCentring(Stage):
+    """Centres the back ends as far as the shift exceeds chance, unless another stage sees to the mean.
+
+    An adapted T also learns the offset that all of the new domain shares, and in a mix of channels the few directions
+    that part them. A back end from the source would take both for a likeness between the voices.
+    """
+
+    name, order = "centring", 35
+
+    @property
+    def is_chosen(self) -> bool:
+        is_damped = self.options.method != "none" and self.recipe.tv.damping > 0
+        return is_damped and not {"center", "whiten", "coral", "auto"} & set(self.options.stages)
+
+    def apply(self, system: IVectorSystem, job: Adaptation) -> IVectorSystem:
+        return job.centred(system, self._centred)
+
+    def _centred(self, scorer: Any, vectors: Tensor, weight: float) -> Any:
+        scorer = backend.center(scorer, vectors, weight**2)  # the new prior of w has taken up a small offset already
+        if not isinstance(scorer, PLDA):
+            return scorer
+        margin = 1 + _LARGEST_VOICE_SHARE * len(scorer.mean)
+        return backend.widen(scorer, vectors, within=1.0, between=0.0, margin=margin)
 
 
 class ScorerStage(Stage):
