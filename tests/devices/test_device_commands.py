@@ -56,7 +56,7 @@ def less_work_on_the_host(monkeypatch):
 
     monkeypatch.setattr("ivector_torch.commands.outputs.render_report", lambda *_: "")
     monkeypatch.setattr("ivector_torch.backend.fusion._STEPS", 10)
-    monkeypatch.setattr("ivector_torch.training.adapt.channel.match_channel", match_channel)
+    monkeypatch.setattr("ivector_torch.training.adapt.stages.match_channel", match_channel)
 
 
 def assert_trains(gpu, few, out, *keys):
