@@ -36,9 +36,8 @@ def run(config: Config) -> Outcome:
         with out.console.stage("reading"):
             trials, scores = read_key_and_scores(config.data.key_path, scores_path)
         # Other scores in the folder would pass for the ones that these metrics describe.
-        files = (
-            outputs.METRIC_FILES if followed(scores_path) == followed(out.path / "scores.txt") else outputs.RESULT_FILES
-        )
+        are_its_own = followed(scores_path) == followed(out.path / "scores.txt")
+        files = outputs.METRIC_FILES if are_its_own else outputs.RESULT_FILES
         out.claim(Claim("evaluate", fingerprint(scores, trials, config.metrics), files, [scores_path]))
         with out.console.stage("metrics"):
             result = Result("result", scores, summarize(scores, trials, config.metrics))

@@ -43,12 +43,10 @@ def run(config: Config) -> None:
             raise InputError(f"{data}: holds vectors already, and extract reads audio or features")
         if config.online and dataset.kind != "audio":
             raise InputError(f"{data}: online=true reads audio, and not feats.scp")
+        command = "extract online" if config.online else "extract"
+        files = (*ONLINE_FILES, EXTRACTOR_ID) if config.online else VECTOR_FILES
         skipped = [SKIPPED] * config.skip_unusable
-        if config.online:
-            files = (*ONLINE_FILES, EXTRACTOR_ID, *skipped)
-            job.claim_results("extract online", files, dataset.key, config.period, config.half_life)
-        else:
-            job.claim_results("extract", (*VECTOR_FILES, *skipped), dataset.key)
+        job.claim_results(command, (*files, *skipped), dataset.key, config.period, config.half_life)
         _check_usable(dataset, config)  # what the headers show, before the long part
         job.finish(dataset, (_write_online if config.online else _write_whole)(job, dataset, config))
 

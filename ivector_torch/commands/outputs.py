@@ -248,11 +248,8 @@ def fingerprint(*inputs: object) -> str:
 
 
 def file_checksum(path: Path) -> str:
-    checksum = 0
     with open(path, "rb") as file:
-        while block := file.read(2**20):
-            checksum = zlib.crc32(block, checksum)
-        return f"{file.tell()} {checksum}"
+        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
 
 def _remove_if_empty(folders: list[Path]) -> None:
