@@ -233,6 +233,7 @@ def _calls(inputs: Path, model: Path | str, device: str) -> Iterator[Row]:
     def identify(count: int) -> Measurement:
         speakers = Speakers(system)
         speakers.add([str(number) for number in range(count)], system.embeddings(vectors(count)))
+        speakers.identify(files[0])  # the first call prepares the models
         return time_of(speakers.identify, files[0])
 
     def stream(reads: bool, seconds: int) -> Measurement:
@@ -256,7 +257,7 @@ def _calls(inputs: Path, model: Path | str, device: str) -> Iterator[Row]:
     yield f"posterior of 1 or {SMALL} files", (1, SMALL), lambda n: time_of(system.posterior, files[:n])
     yield "system.verify two files", (1,), lambda _: time_of(system.verify, *files[:2])
     yield "compare all pairs of 100 or 2,000 vectors", (100, 2000), lambda n: time_of(system.compare, *[vectors(n)] * 2)
-    yield "speakers.identify among 1,000 or 100,000", (1000, 100_000), identify
+    yield "speakers.identify among 1,000 or 30,000", (1000, 30_000), identify
     yield f"system.cluster 30 or {SMALL} files", (30, SMALL), lambda n: time_of(system.cluster, files[:n])
     for call in (system.windows, system.diarize):
         yield f"system.{call.__name__} {talks}", MINUTES, lambda n, call=call: time_of(call, inputs / f"talk{n}.wav")

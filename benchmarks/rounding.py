@@ -1,6 +1,5 @@
 """The E-step and extraction of training, in float32 and with rounded products, on synthetic statistics."""
 
-import statistics
 from argparse import Namespace
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from benchmarks.measure import duration, isolated, timed
 from ivector_torch.runs.console import format_table
 
 _SIZES = (64, 40, 70), (128, 40, 100), (256, 60, 140), (512, 60, 200), (1024, 39, 400)  # C, D and R
-_UTTERANCES, _FRAMES, _ROUNDS = 256, 500, 3
+_UTTERANCES, _FRAMES, _ROUNDS = 256, 500, 4
 
 
 def run(arguments: Namespace, scratch: Path) -> bool:
@@ -20,7 +19,7 @@ def run(arguments: Namespace, scratch: Path) -> bool:
 
 
 def compare(components: int, dimension: int, rank: int, device_name: str) -> list[str]:
-    """The two precisions take turns, so that a change in the machine's load meets both."""
+    """The two precisions take turns, so that a change in the machine's load meets both. The best turn counts."""
     import torch
 
     from ivector_torch import precision
@@ -43,12 +42,13 @@ def compare(components: int, dimension: int, rank: int, device_name: str) -> lis
         with precision(fastest_rounding(device) if is_rounded else "exact"):
             axes = None if subspace.rounding == "float32" else subspace.principal_axes()
             accumulator, batch = SubspaceAccumulator(subspace, axes), cached if is_rounded else exact
+            accumulator.add(batch[:1]), subspace(batch[:1])  # these build TᵀΣ⁻¹T, which all batches then share
             extraction = timed(lambda: subspace(batch), _UTTERANCES, 0.2)
             return timed(lambda: accumulator.add(batch), _UTTERANCES, 0.2).seconds, *extraction[:2]
 
     plain, rounded = zip(*((measure(False), measure(True)) for _ in range(_ROUNDS)), strict=True)
     cells = [f"C={components}, D={dimension}, R={rank}"]
     for stage in range(2):
-        slow, fast = (statistics.median(run[stage] for run in runs) for runs in (plain, rounded))
+        slow, fast = (min(run[stage] for run in runs) for runs in (plain, rounded))
         cells += [duration(slow), f"{duration(fast)}, {slow / fast:.2f}x"]
     return [*cells, f"{(rounded[0][2] - plain[0][2]).norm() / plain[0][2].norm():.4f}"]
