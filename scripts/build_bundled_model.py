@@ -43,7 +43,8 @@ LEAST_VALUES = 2000  # A smaller tensor is not worth rounding.
 def quantized(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
     """A stored model's description with T in 8 bits and the back ends' matrices in 16. `tensors` changes to match.
 
-    T is estimated far less precisely than that. The matrices have a single step, which keeps them symmetric.
+    T is estimated far less precisely than that. The space of distances needs no more than 8 bits either. The other
+    matrices have a single step, which keeps them symmetric.
     """
     if isinstance(node, list):
         return [quantized(item, tensors) for item in node]
@@ -52,11 +53,11 @@ def quantized(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
     if (name := node.get("tensor")) is None:
         return {key: quantized(value, tensors) for key, value in node.items()}
     if (values := tensors.get(name)) is not None:  # a shared tensor is met twice
-        is_subspace = values.dim() == 3
-        if values.numel() < LEAST_VALUES or not (is_subspace or values.dtype == torch.float64):
+        is_coarse = values.dim() == 3 or ("space.projections" in name and values.dim() == 2)
+        if values.numel() < LEAST_VALUES or not (is_coarse or values.dtype == torch.float64):
             return node
-        dtype = torch.int8 if is_subspace else torch.int16
-        largest = values.abs().amax(-1, keepdim=True) if is_subspace else values.abs().max()
+        dtype = torch.int8 if is_coarse else torch.int16
+        largest = values.abs().amax(-1, keepdim=True) if is_coarse else values.abs().max()
         steps = largest.clamp_min(1e-12) / torch.iinfo(dtype).max
         tensors |= {f"{name}.codes": (tensors.pop(name) / steps).round().to(dtype), f"{name}.steps": steps}
     return {"type": "Quantized", "codes": {"tensor": f"{name}.codes"}, "steps": {"tensor": f"{name}.steps"}}

@@ -23,7 +23,7 @@ import numpy as np
 import soundfile
 from scipy import signal
 
-from ivector_torch.io.audio.read import read_audio
+from ivector_torch.io.audio.clips import read_audio
 from ivector_torch.io.lists.corpus import read_corpus
 from ivector_torch.io.lists.table import listed, read_table
 

@@ -12,7 +12,7 @@ import torch
 
 from ivector_torch import IVectorSystem, Speakers
 from ivector_torch.backend import PLDA, NormOptions, fit_norm
-from ivector_torch.backend.ceiling import Ceiling, Distance
+from ivector_torch.backend.ceiling import Ceiling, VoiceSpace
 from ivector_torch.backend.fusion import ChannelTraits, Fusion
 from ivector_torch.core.linalg import seeded_normal
 from ivector_torch.frontend import EnergyDetector, SileroDetector
@@ -107,7 +107,9 @@ def adapted_network():
         imported = IVectorSystem.from_onnx(write_network(Path(folder, "tiny.onnx")))
     view, vectors = imported.subsystems[0], imported.embed(AUDIO)
     projection, unit = view.scorer.projection, torch.eye(vectors.shape[1]).double()
-    ceiling = Ceiling([Distance(projection)], torch.tensor([-1.0, 2.0]).double())
+    ceiling = Ceiling(
+        VoiceSpace([projection], torch.linspace(0.9, 0.1, len(unit)).double()), torch.tensor([-1.0, 2.0]).double()
+    )
     weights = torch.tensor([0.5, 0.25]).double()
     adapted = IVectorSystem(
         [view.replace(scorer=PLDA(projection, unit[0], unit, unit.clone()))],

@@ -131,7 +131,7 @@ class TrialKind(IntEnum):
     LONG_SITTING = 6  # Long clean recordings, with targets from one sitting.
 
 
-_KIND_WEIGHTS = (0.5, 0.35, 1.5, 2.5, 0.3, 0.6, 0.2)  # in that order. They were chosen on the development trials.
+_KIND_WEIGHTS = (0.5, 0.5, 1.5, 3.0, 0.1, 0.2, 0.05)  # in that order. They were chosen on the development trials.
 
 
 class RecordingLabels(NamedTuple):

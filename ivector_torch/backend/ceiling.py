@@ -1,105 +1,126 @@
-"""The guard: no log-likelihood ratio may stand above what the distance between its two recordings supports.
+"""The guard: no log-likelihood ratio may stand far above what the difference between its two recordings supports.
 
-A codec, a gate or a headset that two strangers share moves both of their vectors alike. A back end takes that for a
-rare voice which both have, but it leaves their difference as it is. So a line in the views' mean log distance gives a
-ratio that is blunt, and that also holds in channels which training never saw. That ratio, or else 1, is the ceiling.
+A codec, a gate or a headset that two strangers share moves both of their vectors alike, and often draws them closer.
+A back end takes that for a rare voice which both have. But two recordings of one voice differ less in the directions
+that tell voices apart than in the others, and neither a shared shift nor a shared scale changes that proportion. The
+ceiling follows it, and falls as the two recordings share more of what no voice explains.
 
-The constants were chosen on the development trials of the eight tasks, and on their audio through other processing.
+Its level is set by strangers who share a simulated channel. The constants were chosen on the development trials of
+the eight tasks, and on their audio through other processing.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softsign
 
-from ivector_torch.backend.calibration import UNCHANGED, FusionTrials, RecordingLabels, fit_calibration
+from ivector_torch.backend.calibration import FusionTrials, TrialKind
 from ivector_torch.backend.projection import Projection, shrunk
 from ivector_torch.backend.scorer import Pairs, Scatter, Scorer, group_means, number_speakers, sides
 from ivector_torch.core.linalg import diagonalize, fitting, kernel
-from ivector_torch.core.model import Model, tensor
+from ivector_torch.core.model import Model, Sizes, require, tensor
 
-_DIRECTIONS, _SHRINKAGE = 64, 6.0  # of each view
-_TRIALS = 30_000
-_LEAST_DISTANCE = 1e-3  # as between a recording and itself
+_SHRINKAGE = 6.0
+# Mean squares, in within-speaker variances. Long recordings of one voice differ little in every direction.
+_LEAST_IN_VOICE, _LEAST_ELSEWHERE = 1e-3, 0.45
+_LEAST_TRIALS = 50  # With fewer strangers who share a channel, all strangers stand in for them.
+_USUAL_CEILING, _SLOPE = -0.25, 0.5  # for those strangers: the mean, and the fall for a deviation in the proportion
+_SHARED_FALL = 1.5  # for a factor of e in what the recordings share
 # Strangers go on drawing closer with more speech than training has. Between these durations the ceiling falls,
-_LONG_SECONDS, _LONGEST_SECONDS, _FALL = 12.0, 60.0, 1.5  # by this much for a factor of e.
-_SLOPE = 0.3  # Within 1 of the ceiling a ratio bends to this slope and then flattens, so that it keeps its rank.
+_LONG_SECONDS, _LONGEST_SECONDS, _LONG_FALL = 6.0, 60.0, 0.65  # by this much for a factor of e.
+_UNKNOWN_SECONDS = 15.0  # A bare vector may be of a long recording.
+_HEADROOM = 4.0  # Above the ceiling a ratio flattens toward this much more, so that it keeps its rank.
 
 
-class Distance(Scorer):
-    """The squared distance after a linear projection."""
+class PairMeasures(NamedTuple):
+    """Logarithms of mean squares, laid out as the scores are. The two sides of a trial are a and b."""
 
-    projection: Projection
+    distance: Tensor  # of a − b in the directions of the voice
+    proportion: Tensor  # the same, over that in the other directions
+    shared: Tensor  # of a + b in the other directions
+
+
+class VoiceSpace(Scorer):
+    """Coordinates for a system's first views, without length normalisation. Adapting a back end does not move them."""
+
+    projections: Sequence[Projection]  # of each view, to where within = I and between = diag(ψ)
+    voice_shares: Tensor = tensor("K")  # ψ / (1 + ψ), for the views side by side
+
+    @staticmethod
+    @fitting
+    def of(items: Sequence[Tensor], speakers: Tensor) -> "VoiceSpace":
+        """From each view's vectors [N, R] of clean audio, and their speakers [N]."""
+        projections, shares = [], []
+        for vectors in items:
+            scatter = Scatter.of(vectors.double(), number_speakers(speakers))
+            within = shrunk(scatter.within / scatter.freedom, scatter.freedom, _SHRINKAGE)
+            psi, basis = diagonalize(torch.atleast_2d(scatter.means.T.cov()), within)
+            projections.append(Projection(scatter.means.mean(0), basis))
+            shares.append((psi / (1 + psi)).clamp_min(0))
+        return VoiceSpace(projections, torch.cat(shares)).float()
 
     @kernel
-    def enroll(self, items: Tensor, groups: Tensor | None = None) -> Tensor:
-        points = group_means(self.projection(items), groups)[0]
-        return torch.cat([-2 * points, points.square().sum(1, keepdim=True), torch.ones_like(points[:, :1])], 1)
+    def enroll(self, items: Sequence[Tensor], groups: Tensor | None = None) -> Tensor:
+        """The coordinates [N, K], for either side of a trial."""
+        coordinates = [project(vectors) for project, vectors in zip(self.projections, items, strict=False)]
+        return group_means(torch.cat(coordinates, 1), groups)[0]
 
-    @kernel
-    def probe(self, items: Tensor) -> Tensor:
-        points = self.projection(items)
-        return torch.cat([points, torch.ones_like(points[:, :1]), points.square().sum(1, keepdim=True)], 1)
+    def distances(self, a: Tensor, b: Tensor, pairs: Pairs) -> Tensor:
+        return self._mean_squares(a, b, self.voice_shares, pairs)[0].clamp_min(_LEAST_IN_VOICE).log()
+
+    def measure(self, a: Tensor, b: Tensor, pairs: Pairs) -> PairMeasures:
+        elsewhere = self._mean_squares(a, b, 1 - self.voice_shares, pairs)
+        distance, (apart, shared) = (
+            self.distances(a, b, pairs),
+            (x.clamp_min(_LEAST_ELSEWHERE).log() for x in elsewhere),
+        )
+        return PairMeasures(distance, distance - apart, shared)
+
+    def _mean_squares(self, a: Tensor, b: Tensor, weights: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]:
+        """Of (a − b) / √2 and of (a + b) / √2, over the weighted coordinates."""
+        weights = weights / weights.sum().clamp_min(1e-30)
+        squares = torch.add(*sides(a.square() @ weights, b.square() @ weights, pairs)) / 2
+        products = self.pairs(a * weights, b, *pairs) if pairs else self.matrix(a * weights, b)
+        return squares - products, squares + products
+
+    def fits(self, dimensions: list[int]) -> bool:
+        return [len(projection.mean) for projection in self.projections] == dimensions[: len(self.projections)]
+
+    def _sizes(self) -> Sizes:
+        return {"K": sum(projection.size for projection in self.projections)}
+
+    def _check_stored(self) -> None:
+        require(((self.voice_shares >= 0) & (self.voice_shares <= 1)).all(), "the voice's shares are not shares")
 
 
 class Ceiling(Model):
-    """It reads the first views of a system. Its distances are its own, so adapting a back end does not move it."""
+    space: VoiceSpace
+    line: Tensor = tensor("2")  # the slope in the proportion, and the offset
 
-    distances: Sequence[Distance]
-    line: Tensor = tensor("2")  # the slope and the offset
+    def prepare(self, items: Sequence[Tensor], seconds: Tensor, groups: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """For either side of a trial. The seconds of speech [N] are NaN for bare vectors."""
+        seconds = group_means(seconds.nan_to_num(_UNKNOWN_SECONDS)[:, None], groups)[0][:, 0]
+        return self.space.enroll(items, groups), seconds
 
-    def enroll(self, items: Sequence[Tensor], seconds: Tensor, groups: Tensor | None = None) -> list[Tensor]:
-        """From each view's vectors [N, R] and the seconds of speech [N], which are NaN for bare vectors."""
-        rows = [distance.enroll(vectors, groups) for distance, vectors in zip(self.distances, items, strict=False)]
-        return [*rows, group_means(seconds[:, None], groups)[0][:, 0]]
+    def forward(self, ratios: Tensor, models: Sequence[Tensor], tests: Sequence[Tensor], pairs: Pairs) -> Tensor:
+        """`ratios` are [models, tests], or those of some `pairs`. None rises."""
+        enrolled, tested = sides(models[1], tests[1], pairs)
+        duration = (2 / (1 / enrolled + 1 / tested)).clamp(_LONG_SECONDS, _LONGEST_SECONDS)
+        _, proportion, shared = self.space.measure(models[0], tests[0], pairs)
+        falls = _SHARED_FALL * shared + _LONG_FALL * (duration / _LONG_SECONDS).log()
+        ceiling = (self.line[0] * proportion + self.line[1] - falls).to(ratios)
+        return ratios.minimum(ceiling) + _HEADROOM * softsign((ratios - ceiling).relu() / _HEADROOM)
 
-    def forward(
-        self, ratios: Tensor, models: list[Tensor], tests: Sequence[Tensor], seconds: Tensor, pairs: Pairs
-    ) -> Tensor:
-        """`ratios` are [models, tests], or those of some `pairs`. None rises, and a negative one stays as it is."""
-        enrolled, tested = sides(models[-1], seconds, pairs)
-        duration = (2 / (1 / enrolled + 1 / tested)).nan_to_num(0).clamp(_LONG_SECONDS, _LONGEST_SECONDS)
-        supported = self.line[0] * self.log_distances(models, tests, pairs) + self.line[1]
-        bend = (supported - _FALL * (duration / _LONG_SECONDS).log() - 1).clamp_min(0).to(ratios)
-        return ratios.minimum(bend) + softsign(_SLOPE * (ratios - bend).relu())
-
-    def log_distances(self, models: list[Tensor], tests: Sequence[Tensor], pairs: Pairs) -> Tensor:
-        """Their mean, in which each view counts by its number of directions."""
-        sizes, total = [distance.projection.matrix.shape[1] for distance in self.distances], self.line.new_zeros(())
-        for distance, size, rows, vectors in zip(self.distances, sizes, models, tests, strict=False):
-            probes = distance.probe(vectors)
-            squares = distance.pairs(rows, probes, *pairs) if pairs else distance.matrix(rows, probes)
-            total = total + size / sum(sizes) * squares.clamp_min(_LEAST_DISTANCE).log()
-        return total
+    def lifted(self, amount: float) -> "Ceiling":
+        return self.replace(line=self.line + self.line.new_tensor([0, amount]))
 
 
-@fitting
-def fit_ceiling(
-    items: Sequence[Tensor], recordings: RecordingLabels, folds: Sequence[tuple[Tensor, FusionTrials]], seed: int = 0
-) -> Ceiling:
-    """From each view's vectors [N, R] and what `held_out_trials` gave."""
-
-    def unscaled(is_training: Tensor) -> Ceiling:
-        rows = is_training & (recordings.channels == UNCHANGED)
-        speakers = number_speakers(recordings.speakers[rows])
-        return Ceiling([_fit_distance(vectors[rows], speakers) for vectors in items], items[0].new_zeros(2).double())
-
-    distances = []
-    for is_training, trials in folds:
-        rows, pairs = trials.among_their_recordings(items[0].device)
-        held_out, tested = unscaled(is_training), [vectors[rows] for vectors in items]
-        distances.append(held_out.log_distances(held_out.enroll(tested, recordings.seconds[rows]), tested, pairs))
-    trials = FusionTrials.joined(folds)
-    chosen = trials.balanced(_TRIALS, seed)
-    line = fit_calibration(torch.cat(distances)[chosen], trials.is_target[chosen], prior=0.5)
-    return unscaled(recordings.speakers >= 0).replace(line=torch.cat([line.weights, line.offset[None]]))
-
-
-def _fit_distance(vectors: Tensor, speakers: Tensor) -> Distance:
-    """Σ ψ / (1 + ψ) × (a − b)², where within = I and between = diag(ψ): all that PLDA reads in a difference."""
-    scatter = Scatter.of(vectors.double(), speakers)
-    within = shrunk(scatter.within / scatter.freedom, scatter.freedom, _SHRINKAGE)
-    psi, basis = diagonalize(torch.atleast_2d(scatter.means.T.cov()), within)
-    matrix = basis * (psi / (1 + psi)).clamp_min(0).sqrt()
-    return Distance(Projection(scatter.means.mean(0), matrix[:, :_DIRECTIONS]))
+def fit_ceiling(space: VoiceSpace, trials: FusionTrials, measures: PairMeasures) -> Ceiling:
+    """From held-out trials, as spaces that were fitted without their speakers measure them."""
+    share_a_channel = ~trials.is_target & (trials.kinds == TrialKind.SHARED_CHANNEL)
+    strangers = share_a_channel if share_a_channel.sum() >= _LEAST_TRIALS else ~trials.is_target
+    proportions, shared = measures.proportion[strangers], measures.shared[strangers]
+    slope = -_SLOPE / proportions.std(correction=0).clamp_min(1e-2)
+    return Ceiling(space, torch.stack([slope, _USUAL_CEILING - (slope * proportions - _SHARED_FALL * shared).mean()]))

@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, normalize, pad, softplus
+from torch.nn.functional import binary_cross_entropy_with_logits, pad, softplus
 from torch.optim.adam import adam
 
 from ivector_torch.backend.calibration import NO_EVIDENCE, UNCHANGED, FusionTrials, RecordingLabels
@@ -36,8 +36,8 @@ _HIDDEN = 16
 _STEPS, _BATCH, _LEARNING_RATE = 600, 1024, 0.03
 # The optimiser's class would import torch's compiler, which takes two seconds.
 _adam_step = partial(adam, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False)
-_WEIGHT_DECAY, _UNEQUAL_WEIGHTS_COST = 3e-4, 0.003
-_ENOUGH_SPEAKERS = 70  # With fewer speakers in the target trials, both penalties grow.
+_WEIGHT_DECAY, _UNEQUAL_WEIGHTS_COST = 1e-3, 0.003
+_USUAL_SPEAKERS = 70  # in the target trials. Both penalties grow with fewer, and shrink with more.
 _TRUSTED_SPEAKERS = 20  # With fewer, the ratios shrink. This was chosen on synthetic corpora of 8 and 30 speakers.
 
 # Fusions of format 2 have no ceiling after them, and cautions of their own. Ratios move toward no evidence with a
@@ -79,10 +79,12 @@ class ChannelTraits(Model):
 
     def of_pairs(self, enroll: Tensor, test: Tensor) -> Tensor:
         """The network's inputs [T, F] from the traits of the two sides. Swapping the sides changes nothing."""
-        directions = [normalize(side[:, 3:] * self.importance) for side in (enroll, test)]
-        cosine = (directions[0] * directions[1]).sum(1, keepdim=True)
+        left, right, weights = enroll[:, 3:], test[:, 3:], self.importance.square()[:, None]
+        cosine = (left * right) @ weights / (((left * left) @ weights) * ((right * right) @ weights) + 1e-30).sqrt()
         enroll, test = enroll[:, 1 : 3 + _LEADING], test[:, 1 : 3 + _LEADING]
-        return torch.cat([(enroll + test) / 2, (enroll - test).abs(), 2 * cosine, 2 * cosine.relu() ** 4], 1)
+        return torch.cat(
+            [(enroll + test) / 2, (enroll - test).abs(), 2 * cosine, 2 * cosine.relu().square().square()], 1
+        )
 
     def _check_stored(self) -> None:
         require(len(self.limits) in (2, 3) and self.limits[1:].min() > 0, "the limits of the channel traits are wrong")
@@ -124,15 +126,15 @@ class Fusion(Model):
         """The ratios [T] of aligned trials before familiarity counts, and the logarithms of the weights [T, V]."""
         inputs = self.traits.of_pairs(enroll, test) - self.input_mean
         hidden = torch.addmm(self.hidden[-1], inputs, self.hidden[:-1]).tanh()
-        outputs = torch.addmm(self.output[-1], torch.cat([inputs, hidden], 1), self.output[:-1])
-        log_weights, slope, offset = outputs[:, :-2], 3 * softplus(outputs[:, -2]), 2 * outputs[:, -1]
-        routes = torch.lerp(self.routes[0], self.routes[1], enroll[:, IS_NARROW].maximum(test[:, IS_NARROW])[:, None])
-        weights = normalize(log_weights.softmax(1) * routes, p=1)
+        # From here the trials lie along the rows, [V, T]: sums over a short last axis take several times as long.
+        outputs = torch.addmm(self.output[-1:].T, self.output[:-1].T, torch.cat([inputs, hidden], 1).T)
+        log_weights, slope, offset, scores = outputs[:-2], 3 * softplus(outputs[-2]), 2 * outputs[-1], scores.T
+        wide, narrow = self.routes[..., None]
+        routes = wide.lerp(narrow, enroll[:, IS_NARROW].maximum(test[:, IS_NARROW]))
         mean, deviation = self.score_moments
         if self.robust is not None:
-            of_robust = (normalize(routes * self.robust, p=1) * scores).sum(1, keepdim=True)
-            scores = scores.minimum(of_robust + _LARGEST_EXCESS * deviation)
-        return slope * ((weights * scores).sum(1) - mean) / deviation + offset, log_weights
+            scores = scores.minimum(_mean_by(routes * self.robust[:, None], scores) + _LARGEST_EXCESS * deviation)
+        return slope * (_mean_by(log_weights.softmax(0) * routes, scores) - mean) / deviation + offset, log_weights.T
 
     def _sizes(self) -> Sizes:
         usual = self.traits(self.traits.origin[None])
@@ -141,6 +143,10 @@ class Fusion(Model):
     def _check_stored(self) -> None:
         require(0 < self.trust <= 1, "the fusion's trust is not a share")
         require(self.score_moments[1] > 1e-15, "the fusion's scores have no spread")
+
+
+def _mean_by(weights: Tensor, scores: Tensor) -> Tensor:
+    return (weights * scores).sum(0) / weights.sum(0).clamp_min(1e-12)
 
 
 @fitting
@@ -190,7 +196,7 @@ def fit_fusion(
         fusion = Fusion(traits, routes, None, moments, input_mean, hidden, output)
 
         speakers = len(recordings.speakers[trials.enroll[trials.is_target]].unique())
-        caution = max(1, _ENOUGH_SPEAKERS / speakers) ** 2
+        caution = _USUAL_SPEAKERS / speakers
         weights = [hidden, output]
         averages, squares = ([torch.zeros_like(layer) for layer in weights] for _ in range(2))
         counts = [torch.tensor(0.0) for _ in weights]
@@ -198,7 +204,9 @@ def fit_fusion(
             sides = (described.index_select(0, side[batch]) for side in (trials.enroll, trials.test))
             ratios, log_weights = fusion.network(scores.index_select(0, batch), *sides)
             penalty = _WEIGHT_DECAY * (hidden[:-1].square().sum() + output[:-1].square().sum())
-            penalty = penalty + _UNEQUAL_WEIGHTS_COST * log_weights.var(1, correction=0).mean()
+            penalty = (
+                penalty + _UNEQUAL_WEIGHTS_COST * (log_weights - log_weights.mean(1, keepdim=True)).square().mean()
+            )
             loss = binary_cross_entropy_with_logits(ratios, trials.is_target[batch].float()) + caution * penalty
             gradients, rate = list(torch.autograd.grad(loss, weights)), _LEARNING_RATE * (1 - step / _STEPS)
             with torch.no_grad():

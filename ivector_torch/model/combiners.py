@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ivector_torch.backend.ceiling import VoiceSpace
 from ivector_torch.backend.fusion import FAMILIARITY, IS_NARROW, Fusion
 from ivector_torch.backend.scorer import Pairs, group_means, sides
 from ivector_torch.core.errors import InputError
@@ -116,6 +117,10 @@ class FusedScores(Combiner):
     subsystems: int
     # In adapted models of format 2: for wide-band and narrow-band trials, weights of the ratio, its scores and 1
     domain_weights: Tensor | None = tensor("2, V+2", default=None)
+    # Length normalisation hides from the back ends how near two recordings lie. A log distance in this space below
+    # the usual one adds up to 1 to the ratio. A larger one may only be two channels. Format 2 has no such space.
+    space: VoiceSpace | None = None
+    usual_distance: float = 0.0
 
     @property
     def count(self) -> int:
@@ -126,11 +131,16 @@ class FusedScores(Combiner):
         return self.fusion.routes.shape[1]
 
     def prepare(self, embeddings: Embeddings, groups: Tensor | None) -> Any:
-        return group_means(self.fusion.traits(torch.cat(embeddings.items, 1), embeddings.conditions), groups)[0]
+        traits = group_means(self.fusion.traits(torch.cat(embeddings.items, 1), embeddings.conditions), groups)[0]
+        return traits, self.space and self.space.enroll(embeddings.items, groups)
 
     def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
         raw = torch.stack([column.to(self.fusion.output) for column in islice(scores, self.score_count)], -1)
+        (models, model_points), (tests, test_points) = models, tests
         ratios = self.fusion(raw, models, tests, pairs)
+        if self.space:
+            nearness = self.usual_distance - self.space.distances(model_points, test_points, pairs)
+            return ratios + self.fusion.trust * nearness.clamp(0, 1).to(ratios)
         if self.domain_weights is None:
             return ratios
         terms = torch.cat([ratios[..., None], raw], -1)
@@ -143,7 +153,8 @@ class FusedScores(Combiner):
         return {"V": self.score_count}
 
     def fits(self, dimensions: list[int]) -> bool:
-        return all(dimensions) and sum(dimensions) == len(self.fusion.traits.origin)
+        is_of_these = all(dimensions) and sum(dimensions) == len(self.fusion.traits.origin)
+        return is_of_these and (self.space is None or self.space.fits(dimensions))
 
 
 class GenderRouter(_Nesting):

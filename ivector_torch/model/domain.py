@@ -16,7 +16,7 @@ from torch.nn.functional import softsign
 
 from ivector_torch.adaptation.backend import as_plda
 from ivector_torch.backend import PLDA, Projection
-from ivector_torch.backend.calibration import speaker_folds
+from ivector_torch.backend.calibration import NO_EVIDENCE, speaker_folds
 from ivector_torch.backend.scorer import Pairs, group_means, sides
 from ivector_torch.core.linalg import fitting, identity, kernel
 from ivector_torch.core.model import Model, Sizes, require, tensor
@@ -163,7 +163,7 @@ class Domain(Model):
             former = (softsign(former) - 1) / 2
         share = ((likeness - self.outside) / (self.inside - self.outside)).clamp(0, 1).to(scores)
         # Some of the domain's own trials lie at its edge, and the former system overrates the shift that they share.
-        return former.lerp(scores, share).minimum(scores).where(share > 0, former)
+        return former.lerp(scores, share).minimum(scores.clamp_min(NO_EVIDENCE)).where(share > 0, former)
 
     def _moved(self, adapted: IVectorSystem, embeddings: Embeddings) -> tuple[Embeddings, Tensor]:
         if self.voices is None:

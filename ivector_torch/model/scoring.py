@@ -14,13 +14,12 @@ from ivector_torch.core.spans import spans
 from ivector_torch.frontend import band
 from ivector_torch.model.combiners import FusedScores, WeightedSum
 from ivector_torch.model.embedders import Embeddings
-from ivector_torch.model.extraction import analyzer_of
 from ivector_torch.model.views import Prepared
 
 if TYPE_CHECKING:
     from ivector_torch.model.system import IVectorSystem
 
-_BLOCK_ROWS = 256
+_BLOCK_ROWS = 512
 
 
 class SpeakerModels(NamedTuple):
@@ -28,7 +27,7 @@ class SpeakerModels(NamedTuple):
 
     of_subsystems: list[Prepared]
     of_combiner: Any
-    of_ceiling: list[Tensor] | None
+    of_ceiling: tuple[Tensor, Tensor] | None
     has_unknown_band: Tensor  # [models]
     is_empty: Tensor  # [models]
     groups: Tensor | None  # each row's model, if the rows are single recordings whose scores are pooled
@@ -45,7 +44,7 @@ def enroll_speakers(system: "IVectorSystem", embeddings: Embeddings, groups: Ten
     prepared = [view.enroll(items, merged) for view, items in zip(system.subsystems, embeddings.items, strict=True)]
     unknown_band, is_empty = (shares > 0).T
     of_combiner, ceiling = system.combiner.prepare(embeddings, merged), system.ceiling
-    of_ceiling = None if ceiling is None else ceiling.enroll(embeddings.items, embeddings.speech_seconds, merged)
+    of_ceiling = None if ceiling is None else ceiling.prepare(embeddings.items, embeddings.speech_seconds, merged)
     return SpeakerModels(prepared, of_combiner, of_ceiling, unknown_band, is_empty, pooled)
 
 
@@ -58,7 +57,9 @@ def score_trials(system: "IVectorSystem", models: SpeakerModels, tests: Embeddin
         scores = system.combiner(columns, models.of_combiner, system.combiner.prepare(tests, None), wanted)
         if system.ceiling is None or not system.calibrated_for:  # it limits ratios, also while they are fine-tuned
             return scores
-        return system.ceiling(scores, models.of_ceiling, tests.items, tests.speech_seconds, wanted)
+        return system.ceiling(
+            scores, models.of_ceiling, system.ceiling.prepare(tests.items, tests.speech_seconds), wanted
+        )
 
     groups = models.groups
     scores = score_rows(pairs) if groups is None else _pooled_scores(score_rows, groups.to(system.device), pairs)
@@ -124,8 +125,8 @@ def has_unknown_band(system: "IVectorSystem", embeddings: Embeddings) -> Tensor:
 def band_limit(system: "IVectorSystem") -> float:
     if system.least_known_band is not None:
         return system.least_known_band
-    edges = [frontend.highest_frequency for frontend in analyzer_of(system).frontends] or [system.sample_rate / 2]
-    return band.least_known_band(torch.tensor([max(edges)]))
+    edges = [frontend.highest_frequency for embedder in system.embedders for frontend in embedder.frontends]
+    return band.least_known_band(torch.tensor([max(edges or [system.sample_rate / 2])]))
 
 
 def pair_scores(system: "IVectorSystem", embeddings: Embeddings) -> Tensor:

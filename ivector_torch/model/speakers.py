@@ -19,13 +19,11 @@ from ivector_torch.core.spans import spans
 from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.extraction import as_recordings, embedder_fingerprint, joined_vectors
 from ivector_torch.model.recordings import Audio, Recordings
-from ivector_torch.model.scoring import SpeakerModels, marked_calibrated, score_one
+from ivector_torch.model.scoring import SpeakerModels, score_one
 from ivector_torch.model.system import IVectorSystem
 
 _SAME_CONTENT = 0.02  # the distance between two vectors over their length. Separate takes lie ten times further apart
-# The highest median ratio of different people that is taken for no shared channel. On the development trials, any
-# higher one named more than a tenth of the strangers under some processing.
-_USUAL_STRANGER = -5.0
+_USUAL_STRANGER = -2.0  # Different people's median ratio is lower in ordinary audio. Chosen on the development trials
 _RIVAL_ODDS = 3.0  # the log odds against one person being two groups of an archive, as on two microphones
 _BLOCK_SCORES = 2**21  # of enrolment utterances against tests, at a time
 
@@ -47,18 +45,12 @@ class Identification(NamedTuple):
         return self.unknown_probability if self.speaker is None else self.ranking[0].probability
 
 
-def without_ceiling(system: IVectorSystem) -> IVectorSystem:
-    domain = system.domain and system.domain.replace(former=without_ceiling(system.domain.former))
-    return marked_calibrated(system.replace(ceiling=None, domain=domain), system.calibrated)
+def shared_channel(strangers: Tensor) -> Tensor:
+    """How much of a ratio to put down to the channel, given the median ratio of `strangers` in the same audio.
 
-
-def less_shared_channel(ratios: Tensor, strangers: Tensor) -> Tensor:
-    """What is left of ratios without a ceiling, given the median ratio of `strangers` in the same audio.
-
-    The ceiling holds down every ratio that a shared channel could explain. But such a channel raises the strangers'
-    ratios too, so where there are many pairs they show how much it gave.
+    The ceiling keeps single trials from being sure, but the best of many candidates is a stranger far more often.
     """
-    return ratios - (strangers - _USUAL_STRANGER).clamp_min(0)
+    return (strangers - _USUAL_STRANGER).clamp_min(0)
 
 
 class Enrolments(NamedTuple):
@@ -90,7 +82,7 @@ class Speakers:
         self.system = system
         self._enrolments = Enrolments([], None, embedder_fingerprint(system), system.info.get("embeddings_extractor"))
         self._changing = threading.Lock()
-        self._prepared: tuple[Enrolments, object, list[str], SpeakerModels, IVectorSystem | None] | None = None
+        self._prepared: tuple[Enrolments, object, list[str], SpeakerModels] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.system,), {"_enrolments": self._enrolments}  # A lock cannot be copied.
@@ -168,7 +160,7 @@ class Speakers:
     ) -> list[Identification]:
         """For many tests at once. The enrolled speakers share the rest of the prior.
 
-        Among three or more, the others stand for strangers, so the best one's score may pass the system's ceiling.
+        Among three or more, the others stand for strangers, and all scores fall if theirs are unusually high.
 
         `voices` [N] groups the tests by speaker, as `cluster` does. An enrolled person is most likely only one of the
         groups, so the scores of the others fall by as much as theirs trail the best one's, up to a limit.
@@ -178,17 +170,16 @@ class Speakers:
             raise InputError(
                 "identifying needs an enrolled speaker, top of 1 or more, and unknown_prior from 0 to below 1"
             )
-        names, models, unguarded = self._models(enrolments, fingerprint := self.system.fingerprint())
+        names, models = self._models(enrolments, fingerprint := self.system.fingerprint())
         is_calibrated = self.system.calibrated_for == fingerprint
         unknown = math.log(len(names) * unknown_prior / (1 - unknown_prior)) if unknown_prior else -math.inf
 
         def scores_of(block: slice) -> Tensor:
             scores = self.system.score(models, tests[block]).T  # [tests, speakers]
-            if unguarded is None:
+            if not (self.system.ceiling and is_calibrated and len(names) > 2):
                 return scores
-            ratios, best = unguarded.score(models, tests[block]).T, scores.argmax(1, keepdim=True)
-            others = ratios.scatter(1, best, math.nan).nanquantile(0.5, 1, keepdim=True)
-            return scores.scatter_reduce(1, best, less_shared_channel(ratios.gather(1, best), others), "amax")
+            others = scores.scatter(1, scores.argmax(1, keepdim=True), math.nan)
+            return scores - shared_channel(others.nanquantile(0.5, 1, keepdim=True))
 
         def answer(best: list[float], positions: list[int], total: float) -> Identification:
             ranking = [
@@ -246,7 +237,7 @@ class Speakers:
             repeated.update(rows[is_same.triu(1).any(1).cpu()].tolist())
         return enrolments.at(sorted(set(range(len(embeddings))) - repeated)) if repeated else enrolments
 
-    def _models(self, enrolments: Enrolments, fingerprint: str) -> tuple[list[str], SpeakerModels, Any]:
+    def _models(self, enrolments: Enrolments, fingerprint: str) -> tuple[list[str], SpeakerModels]:
         """In single precision: one pass over them is all that identifying costs."""
         # The rows are in each scorer's eigenbasis, so they last only as long as the scorers' derived tensors.
         scorers = [scorer for view in self.system.subsystems for scorer in view.scorers]
@@ -256,7 +247,5 @@ class Speakers:
             models = self.system.enroll(self._embeddings(enrolments), speakers)
             narrow = [view._replace(rows=[rows.float() for rows in view.rows]) for view in models.of_subsystems]
             names = list(dict.fromkeys(enrolments.owners))
-            may_pass = len(names) > 2 and self.system.calibrated and (self.system.ceiling or self.system.domain)
-            unguarded = without_ceiling(self.system) if may_pass else None
-            self._prepared = prepared = enrolments, state, names, models._replace(of_subsystems=narrow), unguarded
+            self._prepared = prepared = enrolments, state, names, models._replace(of_subsystems=narrow)
         return prepared[2:]

@@ -452,8 +452,7 @@ class IVectorSystem(Model):
     def _check_stored(self) -> None:
         require(self.domain is None or self.domain.fits(self.subsystems), "its domain is of other views")
         sizes = [embedder.dimension for embedder in self.embedders]
-        read = [len(distance.projection.mean) for distance in self.ceiling.distances] if self.ceiling else []
-        require(read == sizes[: len(read)], "the ceiling is of other embedders")
+        require(self.ceiling is None or self.ceiling.space.fits(sizes), "the ceiling is of other embedders")
         require(self.combiner.fits(sizes), "the fusion is of other embedders")
         require(len({embedder.reads_audio for embedder in self.embedders}) == 1, "only some parts read audio")
         for key, kind in {"notes": list, "subspace_data": list, "data": dict, "recipe": dict}.items():

@@ -43,6 +43,10 @@ ALL_VIEWS = [
     View(_FRAMES | {"deltas": 1, "delta_window": 2}, Role(has_clean_backend=True)),  # classic cepstra
     View(_PITCH | _PLAIN, Role(is_small=True, has_clean_backend=True, is_robust=False)),
     View(_PITCH, Role(is_small=True)),
+    View(  # the treble
+        _FRAMES | _PLAIN | {"scale": "linear", "low_hz": 2000, "cepstra": 20, "denoise": 2.0},
+        Role(is_small=True, has_clean_backend=True, scores_narrow_band=False, is_robust=False),
+    ),
     View(
         _FRAMES | _PLAIN | {"scale": "linear", "low_hz": 100, "high_hz": 3800, "mel_bands": 40, "cepstra": 30},
         Role(is_small=True, is_telephone=True, is_robust=False),

@@ -23,6 +23,7 @@ _FULL_UTTERANCES = 4000  # In a larger corpus the number of copies grows with th
 _COPIES_PER_CHANNEL = 20
 _CHANNEL_LIMITS = (12, 1000)
 _UNCHANGED_SHARE = 0.1
+_ARTEFACT_ALONE = 0.6  # the share of the channels with an artefact that change nothing else
 # The quantiles of a copy's seconds of speech. The short and the long ones teach the fusion about durations.
 _QUANTILES, _SECONDS = (0, 0.2, 0.88, 1), (0.6, 2.0, 5.5, 30.0)
 _CODING_NOISE_DB = (-38, -18)  # from that of 8-bit µ-law to that of a low-rate codec
@@ -150,13 +151,15 @@ def _with_artefact(channel: Channel, turn: int, hertz: np.ndarray, random: np.ra
     holes = Processing(depth=between(-60, -15), roughness=between(0, 5))
     intercom = _butterworth(between(100, 800) / hertz, between(3, 8))
     intercom += _butterworth(hertz / between(1200, 3400), between(3, 8))
+    if random.random() < _ARTEFACT_ALONE:  # such audio is the easiest to take for clean
+        channel = channel._replace(reverb=OFF, babble=OFF, clipped=0, noise=OFF, response=torch.zeros(BANDS))
     narrow = {"response": channel.response + torch.from_numpy(intercom.clip(min=-70)).float()}
     kinds: list[dict[str, Any]] = [
         {"processing": holes._replace(masking=between(-25, -5), depth=OFF, cutoff_hz=between(4000, 9000))},
-        {"processing": holes._replace(suppression=between(-20, 0))},
+        {"processing": holes._replace(suppression=between(-20, 0)), "noise": between(-25, -8)},
         {"music": between(-20, -3), "note_seconds": between(0.15, 1)},
-        {"processing": holes._replace(gate=between(-20, -3))},
-        narrow | {"overloaded": between(0.1, 0.7)},
+        {"processing": holes._replace(gate=between(-15, 0))},
+        narrow | {"overloaded": between(0.1, 0.8) ** 2},
         {"music": between(-20, 0)},
         {"overloaded": between(0.15, 0.7)},
         narrow,

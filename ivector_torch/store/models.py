@@ -88,7 +88,7 @@ TYPES: dict[str, Any] = {"Verifier": IVectorSystem} | {
         *(frontend.Frontend, frontend.FrontendOptions, frontend.ModuleFrontend),
         *(network.Network, network.FilterBank),
         *(kaldi.KaldiFrontend, kaldi.KaldiFrontendOptions, kaldi.KaldiMfccOptions, kaldi.KaldiVadOptions),
-        *(projection.Projection, projection.Cosine, plda.PLDA, svm.SVM, ceiling.Ceiling, ceiling.Distance),
+        *(projection.Projection, projection.Cosine, plda.PLDA, svm.SVM, ceiling.Ceiling, ceiling.VoiceSpace),
         *(norm.ScoreNorm, norm.EmbeddingNorm, norm.NormOptions),
         *(domain.Domain, domain.Region, domain.Reweighted, domain.Voices),
         *(baselines.GMMUBM, baselines.SupervectorSVM, baselines.JFA),

@@ -13,7 +13,7 @@ from ivector_torch.core.errors import InputError
 from ivector_torch.core.spans import spans
 from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.scoring import pair_scores
-from ivector_torch.model.speakers import Identification, Speakers, less_shared_channel, without_ceiling
+from ivector_torch.model.speakers import Identification, Speakers, shared_channel
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.training.adapt.self_training import TOO_FEW, SelfAdapted, self_adapted
 
@@ -23,7 +23,7 @@ _GROUPED_AT_ONCE = 2500  # for identifying, whose time must not grow with the sq
 # Ratios at which merging may stop. In a new domain all ratios shift, so no single one serves.
 _THRESHOLDS = torch.arange(0.25, 9, 0.25).tolist()
 _FEW_GROUPS, _FEW_THRESHOLD = 4, -0.5  # Among so few, two recordings are often one speaker's before any evidence.
-_UNSUPPORTED = 0.5  # about the ratio that the ceiling leaves to strangers who share a channel
+_MOST_SHARED = 1.0  # Most pairs also score high where few people speak, so no more is put down to a channel.
 SURE_SECONDS = 1.0  # of speech. Shorter recordings are often placed wrongly
 _NEAREST_BY_CHANCE = 0.9  # how far a nearest neighbour stands out, in standard deviations of the scores
 
@@ -47,28 +47,28 @@ def cluster_archive(
 ) -> tuple[Tensor, list[str]]:
     """Each recording's speaker [N], from 0 and on the CPU, and notes on the adapting."""
     require_clusterable(len(archive), num_speakers)
-    system, note, is_adapted = _adapted(system, archive) if self_adapt else (system, "", False)
+    system, note, _ = _adapted(system, archive) if self_adapt else (system, "", False)
     if not (num_speakers or system.calibrated):
         raise InputError(f"{note} The model's scores are not calibrated, so clustering needs num_speakers".lstrip())
-    tree = _tree(system, archive, is_adapted)
+    tree = _tree(system, archive)
     return tree.cut(count=num_speakers) if num_speakers else best_cut(tree), [note] * self_adapt
 
 
 def _adapted(system: IVectorSystem, archive: Embeddings) -> SelfAdapted:
     """In a small archive chance can pass for people who recur, so a guarded model's own groups get a veto."""
     if system.ceiling and system.calibrated and 0 < len(archive) <= _SMALL_ARCHIVE:
-        groups = best_cut(_tree(system, archive, False))
+        groups = best_cut(_tree(system, archive))
         if len(groups.unique()) > _NEARLY_ALL * len(archive):
             return SelfAdapted(system, TOO_FEW, False)
-    return self_adapted(system, archive)
+    result = self_adapted(system, archive)
+    # Adapting has removed the channel that these very recordings share. Any others still get the former answers.
+    return result._replace(system=result.system.replace(ceiling=None)) if result.is_adapted else result
 
 
-def _tree(system: IVectorSystem, archive: Embeddings, is_adapted: bool) -> Dendrogram:
-    # The ceiling flattens the likely pairs, whose order decides the groups. Adapting has removed a shared channel,
-    # and the groups of very short clips are unsure in any case.
-    scores = pair_scores(without_ceiling(system), archive)
-    if system.ceiling and len(scores) and not (is_adapted or archive.speech_seconds.median() < SURE_SECONDS):
-        scores = less_shared_channel(scores, scores.median()).maximum(pair_scores(system, archive) - _UNSUPPORTED)
+def _tree(system: IVectorSystem, archive: Embeddings) -> Dendrogram:
+    scores = pair_scores(system, archive)
+    if system.ceiling and system.calibrated and len(scores):
+        scores -= shared_channel(scores.median()).clamp_max(_MOST_SHARED)
     return Dendrogram(scores)
 
 
@@ -101,6 +101,6 @@ def identify_archive(
     speakers, answers = copy.copy(speakers), []
     speakers.system = adapted.system
     for part in (archive[block] for block in spans(len(archive), _GROUPED_AT_ONCE)):
-        voices = best_cut(_tree(adapted.system, part, True))
+        voices = best_cut(_tree(adapted.system, part))
         answers += speakers.identify_each(part, 1, unknown_prior, voices)
     return answers, adapted.system, notes

@@ -2,15 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ivector_torch.adaptation import coral
 from ivector_torch.backend import Cosine, Projection, Scorer, calibration, fit_backend, fit_calibration, fit_norm
-from ivector_torch.backend.ceiling import Ceiling, fit_ceiling
+from ivector_torch.backend.ceiling import Ceiling, PairMeasures, VoiceSpace, fit_ceiling
 from ivector_torch.backend.fit import reliance_errors
 from ivector_torch.backend.fusion import fit_fusion
 from ivector_torch.backend.scorer import balanced_order, number_speakers
@@ -19,7 +19,7 @@ from ivector_torch.frontend import SpeechDetector
 from ivector_torch.frontend.band import least_known_band, measure_bands
 from ivector_torch.model.baselines import GMMUBM, fit_jfa, fit_supervector_svm
 from ivector_torch.model.combiners import FusedScores, WeightedSum
-from ivector_torch.model.embedders import Embedder, Embeddings, FrameExtractor, StatisticsExtractor, extractors_among
+from ivector_torch.model.embedders import Embedder, Embeddings, extractors_among
 from ivector_torch.model.scoring import marked_calibrated, recalibrated
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import Subsystem, scores_among
@@ -36,19 +36,6 @@ _BAND_SAMPLE, _BAND_SECONDS = 100, 10.0  # recordings, and of each, that show th
 _SMOOTHING_WITH_COPIES = 0.3  # of backend.smoothing: the channels already spread each speaker
 # Held-out speakers share the source's channels, and so flatter a back end. A gain of less than this does not count.
 _SAME_ERROR = 1.05
-
-
-class SystemKind(NamedTuple):
-    extractor: type[StatisticsExtractor] = StatisticsExtractor  # on the UBM; an i-vector system then adds T
-    needs_speakers: bool = True
-
-
-KINDS = {
-    "ivector": SystemKind(needs_speakers=False),
-    "gmm_ubm": SystemKind(FrameExtractor, needs_speakers=False),
-    "gsv_svm": SystemKind(),
-    "jfa": SystemKind(),
-}
 
 
 def embed_source(
@@ -151,18 +138,31 @@ def _train_fusion(
 ) -> tuple[FusedScores, Ceiling] | None:
     """Both are fitted on the same held-out trials. None if the speakers are too few to hold any out."""
     recordings, items, console = _labels(source, corpus), corpus.embeddings.items, source.run.console
-    vectors, scores = torch.cat(items, 1), []
+    vectors, scores, measures = torch.cat(items, 1), [], []
+
+    def voice_space(is_training: Tensor) -> VoiceSpace:
+        is_clean = is_training & (recordings.channels == calibration.UNCHANGED)
+        return VoiceSpace.of([rows[is_clean] for rows in items], recordings.speakers[is_clean])
+
     with console.stage(f"calibration, {source.name}", recipe.calibration_folds):
         folds = list(islice(calibration.held_out_trials(recordings, vectors, recipe.seed), recipe.calibration_folds))
         if not folds or not (trials := calibration.FusionTrials.joined(folds)).are_of_both_answers:
             return None
         for is_training, held_out in folds:
             parts = _fit_subsystems(corpus.at(is_training.nonzero()[:, 0]), embedders, recipe, True)
-            scores.append(_raw_scores(parts, corpus, held_out))
+            rows, pairs = held_out.among_their_recordings(vectors.device)
+            tested, space = corpus.embeddings[rows].items, voice_space(is_training)
+            scores.append(_raw_scores(parts, tested, pairs))
+            measures.append(space.measure(points := space.enroll(tested), points, pairs))
             console.advance()
+        measured, space = (
+            PairMeasures(*map(torch.cat, zip(*measures, strict=True))),
+            voice_space(recordings.speakers >= 0),
+        )
         conditions, routes = corpus.embeddings.conditions, torch.cat([_routes(part) for part in parts], 1)
         fusion = fit_fusion(vectors, conditions, recordings, trials, torch.cat(scores), routes, recipe.seed)
-        return FusedScores(fusion, len(parts)), fit_ceiling(items, recordings, folds, recipe.seed)
+        usual = float(measured.distance[trials.balanced(len(trials.kinds), recipe.seed)].mean())
+        return FusedScores(fusion, len(parts), None, space, usual), fit_ceiling(space, trials, measured)
 
 
 def _routes(part: Subsystem) -> Tensor:
@@ -183,15 +183,13 @@ def _labels(source: Dataset, corpus: EmbeddedCorpus) -> calibration.RecordingLab
     )
 
 
-def _raw_scores(parts: list[Subsystem], corpus: EmbeddedCorpus, trials: calibration.FusionTrials) -> Tensor:
+def _raw_scores(parts: list[Subsystem], items: list[Tensor], pairs: tuple[Tensor, Tensor]) -> Tensor:
     """[trials, scorers]."""
-    rows, pairs = trials.among_their_recordings(device := corpus.embeddings.conditions.device)
-    tested = corpus.embeddings[rows]
 
-    def of_part(index: int) -> list[Tensor]:
-        return [column.float() for column in scores_among([parts[index]], [tested.items[index]], pairs)]
+    def of_part(index: int) -> Tensor:
+        return torch.stack(list(scores_among([parts[index]], [items[index]], pairs)), 1).float()
 
-    return torch.stack(list(chain(*map_blocks(of_part, range(len(parts)), device))), 1)
+    return torch.cat(list(map_blocks(of_part, range(len(parts)), items[0].device)), 1)
 
 
 def _least_known_band(source: Dataset, embedder: Embedder, recipe: Recipe) -> float | None:

@@ -19,11 +19,11 @@ from ivector_torch.tv import SubspaceOptions
 _NARROW_SHARE = 0.25  # fewer narrow-band recordings than this are strays, which should not cost the rest their band
 _COPIES, _COPIED_UTTERANCES = (1.5, 3.0), 5000  # Each utterance gets copies in this range, for about so many in all.
 # With copies and so many rows for each dimension, T needs only a sample of this size and one EM iteration.
-_PLENTIFUL_ROWS, _SAMPLED_ROWS = 80, 45
+_PLENTIFUL_ROWS, _SAMPLED_ROWS = 65, 45
 _FRAMES_PER_SECOND = 100  # as the UBM's options count them
 _SPARSE_HOP_SECONDS = 0.02  # With fewer frames than this gives, a lower rank did as well on the development trials.
-# Fused views have this share of the Gaussians, and sparse frames this of the rank. A small view has both shares again.
-_SMALL_COMPONENTS, _SMALL_RANK = 0.5, 0.7
+_SPARSE_RANK = 0.7  # the share of the rank that a single view of such frames has
+_SMALL_COMPONENTS, _SMALL_RANK = 0.5, 0.85  # Fused views have these shares, and a small one among them has both again.
 _LEAST_REDUCED = 64, 50  # The first reduction stops at these sizes, which cost little.
 
 
@@ -84,7 +84,7 @@ def with_sizes(recipe: Recipe, source: Dataset, frontends: Sequence[BaseFrontend
         components = max(min(components, _LEAST_REDUCED[0]), math.ceil(_SMALL_COMPONENTS * components))
     rank = tv.rank_for(utterances, components * min(frontend.dimension for frontend in frontends))
     if frontends[0].hop_seconds > _SPARSE_HOP_SECONDS and not tv.rank:
-        rank = max(min(rank, _LEAST_REDUCED[1]), math.ceil(_SMALL_RANK * rank))
+        rank = max(min(rank, _LEAST_REDUCED[1]), math.ceil((_SMALL_RANK if recipe.fusion else _SPARSE_RANK) * rank))
     copies, sampled = recipe.augmentation or 0, tv.utterances_per_dimension
     if copies and utterances * (1 + copies) >= _PLENTIFUL_ROWS * rank and tv.iterations is None:
         sampled = _SAMPLED_ROWS if sampled == SubspaceOptions().utterances_per_dimension else sampled

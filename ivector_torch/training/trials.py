@@ -15,7 +15,7 @@ from ivector_torch.core.errors import InputError, NoSpeech, first_few
 from ivector_torch.core.options import as_tuple, option_set
 from ivector_torch.core.trials import Label
 from ivector_torch.evaluation import DetectionCurve
-from ivector_torch.evaluation.summary import linked_speakers, require_both_kinds
+from ivector_torch.evaluation.metrics import linked_speakers, require_both_kinds
 from ivector_torch.io.lists.corpus import ReadingOptions
 from ivector_torch.io.lists.protocol import Protocol, read_protocol
 from ivector_torch.model.combiners import Combiner, WeightedSum

@@ -17,8 +17,7 @@ from ivector_torch.adaptation.backend import center, coral_plus, interpolate, un
 from ivector_torch.backend import PLDA, BackendOptions, Projection, fit_backend
 from ivector_torch.backend.clustering import agglomerate
 from ivector_torch.evaluation import eer
-from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.audio.read import read_audio
+from ivector_torch.io.audio.clips import Clip, read_audio
 from ivector_torch.simulation.channel import BANDS, OFF, Channel, Passage, simulate
 from ivector_torch.simulation.matching import match_channel
 from ivector_torch.tv import Subspace, SubspaceOptions

@@ -18,7 +18,6 @@ from ivector_torch.commands import cli
 from ivector_torch.io.lists.table import as_text
 from ivector_torch.model import scoring
 from ivector_torch.model.scoring import marked_calibrated
-from ivector_torch.model.speakers import without_ceiling
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.training.archives import best_cut, identify_archive
 
@@ -289,7 +288,7 @@ def test_an_enrolled_person_is_most_likely_one_group_of_an_archive(shifted):
     assert penalty > 0 and (alone - grouped).tolist() == pytest.approx([0] * 5 + [penalty] * 6, abs=1e-4)
 
 
-def test_the_other_pairs_show_whether_the_ceiling_may_be_passed():
+def test_the_other_pairs_show_a_shared_channel():
     """With the bundled model, on vectors drawn around its own mean, and then all moved as by one channel."""
     system = IVectorSystem.load()
     columns = []
@@ -297,18 +296,19 @@ def test_the_other_pairs_show_whether_the_ceiling_may_be_passed():
         voices, noise = (torch.randn(count, view.embedder.dimension) for count in (10, 40))
         columns.append(view.scorer.projection.mean.float() + 0.8 * voices.repeat_interleave(4, 0) + 0.5 * noise)
     plain = torch.cat(columns, 1)
-
     shifted = plain + 2 * torch.randn(plain.shape[1])
 
-    def named(vectors):
+    def answers(system, vectors):
         speakers = Speakers(system)
         speakers.add(list("abcdef"), system.embeddings(vectors[:24:4]))
-        return [answer.speaker for answer in speakers.identify_each(system.embeddings(vectors[1::4]), 1, 0.85)]
+        return speakers.identify_each(system.embeddings(vectors[1::4]), 6)
 
-    needed = np.log(6 * 0.85 / 0.15)
-    assert system.compare(plain[::4], plain[1::4]).max() < needed  # Under the ceiling, nobody would be named.
-    right = [name == expected for name, expected in zip(named(plain), [*"abcdef", *[None] * 4], strict=True)]
-    assert sum(right[:6]) >= 4 and all(right[6:])
-    assert without_ceiling(system).compare(shifted[:24:4], shifted[25::4]).amax(0).min() > needed
-    assert named(shifted)[6:] == [None] * 4
+    def named(system, vectors):
+        return [answer.speaker for answer in answers(system, vectors)]
+
+    assert named(system, plain) == [*"abcdef", *[None] * 4]
+    assert named(system, shifted)[6:] == [None] * 4 and None not in named(system.replace(ceiling=None), shifted)
+    scores = system.compare(shifted[:24:4], shifted[1:2])[:, 0].sort(descending=True).values
+    lowered = scores - (scores[3] + 2).clamp_min(0)  # the median of the five others
+    assert [candidate.score for candidate in answers(system, shifted)[0].ranking] == pytest.approx(lowered, abs=1e-3)
     assert system.cluster(plain).equal(torch.arange(40) // 4) and system.cluster(shifted).max() >= 5

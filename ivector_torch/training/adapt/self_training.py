@@ -42,7 +42,7 @@ _CLUSTER_WITHIN, _CLUSTER_BETWEEN = 0.6, 0.3  # the clusters' shares of PLDA's c
 _CHANNEL_SHARE, _CHANNEL_MARGIN = 2.0, 1.6  # see `find_speakers`
 _SPHERE_MARGIN = 6.0  # the voices alone exceed a sphere in many directions
 _PENALTY = 0.002  # on the views' weights
-_LIFTS, _COST_OF_CEILING = (0, 1, 2, 3, 5, 8), 0.02  # in Cllr
+_LIFTS, _COST_OF_CEILING = (0, 1, 2, 3, 5, 8), 1.1  # as a factor of the Cllr
 _PULL, _CAUTION = 0.4, 0.35  # see `Voices`
 
 
@@ -214,11 +214,11 @@ def _guarded(
     if ceiling is None:
         return marked_calibrated(system), ratios
 
-    models, pairs = ceiling.enroll(new.items, new.speech_seconds), tuple(trials.pairs.to(system.device).T)
-    highest_cost = DetectionCurve(ratios.numpy(), trials.is_same.numpy()).cllr() + _COST_OF_CEILING
+    rows, pairs = ceiling.prepare(new.items, new.speech_seconds), tuple(trials.pairs.to(system.device).T)
+    highest_cost = DetectionCurve(ratios.numpy(), trials.is_same.numpy()).cllr() * _COST_OF_CEILING
     for lift in _LIFTS:
-        lifted = ceiling.replace(line=ceiling.line + ceiling.line.new_tensor([0, lift]))
-        limited = lifted(ratios.to(system.device), models, new.items, new.speech_seconds, pairs).cpu()
+        lifted = ceiling.lifted(lift)
+        limited = lifted(ratios.to(system.device), rows, rows, pairs).cpu()
         if DetectionCurve(limited.numpy(), trials.is_same.numpy()).cllr() <= highest_cost:
             return marked_calibrated(system.replace(ceiling=lifted)), limited
     return marked_calibrated(system), ratios

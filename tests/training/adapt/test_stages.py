@@ -15,8 +15,6 @@ from ivector_torch.core.options import CONF
 from ivector_torch.training.adapt.stages import Stage
 
 NEW_STAGE = """
-import torch
-from ivector_torch import IVectorSystem
 from ivector_torch.training.adapt.stages import ScorerStage
 
 class Median(ScorerStage):
@@ -24,10 +22,16 @@ class Median(ScorerStage):
 
     def adapt(self, scorer, vectors):
         return scorer.replace(projection=scorer.projection.replace(mean=vectors.double().median(0).values))
+"""
+USE = """
+import torch
+from ivector_torch import IVectorSystem
 
 vectors = torch.randn(60, 4)
-adapted = IVectorSystem.fit(vectors, torch.arange(60) // 3).adapt(vectors + 5, ["median", "center"])
+system = IVectorSystem.fit(vectors, torch.arange(60) // 3)
+adapted = system.adapt(vectors + 5, ["median", "center"])
 print(torch.equal(adapted.scorer.projection.mean.float(), (vectors + 5).median(0).values))
+system.adapt(vectors, "forgotten")
 """
 
 
@@ -35,9 +39,13 @@ def test_a_new_stage_is_one_class_and_one_file(tmp_path):
     package = shutil.copytree(
         ROOT / "ivector_torch", tmp_path / "ivector_torch", ignore=shutil.ignore_patterns("bundled")
     )
-    (shutil.copytree(CONF, package.parent / "conf") / "adapt/median.yaml").write_text("median: true\n")
-    done = subprocess.run([sys.executable, "-c", NEW_STAGE], cwd=tmp_path, capture_output=True, text=True)
+    (package / "training/adapt/median.py").write_text(NEW_STAGE)
+    choices = shutil.copytree(CONF, package.parent / "conf") / "adapt"
+    for name in ("median", "forgotten"):
+        (choices / f"{name}.yaml").write_text(f"{name}: true\n")
+    done = subprocess.run([sys.executable, "-c", USE], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.strip() == "True", done.stderr
+    assert "+adapt=forgotten: conf/adapt offers it, but no stage has that name" in done.stderr
 
 
 def test_every_switch_has_its_stage():
