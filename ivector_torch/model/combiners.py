@@ -90,10 +90,6 @@ class WeightedSum(_Nesting):
     def of(weights: Sequence[float], offset: float = 0.0, parts: Sequence[Combiner] = ()) -> "WeightedSum":
         return WeightedSum(torch.tensor(weights, dtype=torch.float64), torch.tensor(offset, dtype=torch.float64), parts)
 
-    @staticmethod
-    def mean_of(count: int) -> "WeightedSum":
-        return WeightedSum.of([1 / count] * count)
-
     @property
     def count(self) -> int:
         return super().count or len(self.weights)

@@ -115,9 +115,8 @@ class Speakers:
         with self._changing:
             if (before := self._enrolments).owners:
                 embeddings = Embeddings.concatenate([self._embeddings(before), embeddings])
-            after = Enrolments(
-                [*before.owners, *names], embeddings, embedder_fingerprint(self.system), before.vectors_from
-            )
+            owners, embedder = [*before.owners, *names], embedder_fingerprint(self.system)
+            after = Enrolments(owners, embeddings, embedder, before.vectors_from)
             self._enrolments = self._without_repeats(after, set(names))
 
     def remove(self, *names: str) -> None:

@@ -155,10 +155,8 @@ def _train_fusion(
             scores.append(_raw_scores(parts, tested, pairs))
             measures.append(space.measure(points := space.enroll(tested), points, pairs))
             console.advance()
-        measured, space = (
-            PairMeasures(*map(torch.cat, zip(*measures, strict=True))),
-            voice_space(recordings.speakers >= 0),
-        )
+        measured = PairMeasures(*map(torch.cat, zip(*measures, strict=True)))
+        space = voice_space(recordings.speakers >= 0)
         conditions, routes = corpus.embeddings.conditions, torch.cat([_routes(part) for part in parts], 1)
         fusion = fit_fusion(vectors, conditions, recordings, trials, torch.cat(scores), routes, recipe.seed)
         usual = float(measured.distance[trials.balanced(len(trials.kinds), recipe.seed)].mean())
@@ -230,7 +228,7 @@ def plain_cosine(system: IVectorSystem) -> IVectorSystem:
     """The same embedders with no back end. The cosines of several are averaged."""
     unchanged = (Projection(torch.zeros(view.dimension), torch.eye(view.dimension)) for view in system.embedders)
     parts = list(map(Subsystem, system.embedders, (Cosine(projection).to(system.device) for projection in unchanged)))
-    return IVectorSystem(parts, WeightedSum.mean_of(len(parts)), system.detector)
+    return IVectorSystem(parts, WeightedSum.of([1 / len(parts)] * len(parts)), system.detector)
 
 
 def _with_reliance(recipe: Recipe, source: Dataset, embedders: Sequence[Embedder], corpus: EmbeddedCorpus) -> Recipe:

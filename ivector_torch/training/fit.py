@@ -1,8 +1,11 @@
-"""Training a whole system on a source dataset, with any modules of the user's own."""
+"""Training a whole system on a source dataset, with any modules of the user's own.
+
+A gender-dependent system is two whole systems, each trained or adapted by itself, behind a `GenderRouter`.
+"""
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,11 +16,13 @@ from ivector_torch.core.errors import InputError, warn
 from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector, SpeechDetector
 from ivector_torch.frontend.frontend import ModuleFrontend, call_module
 from ivector_torch.model import embedders
+from ivector_torch.model.combiners import GENDERS, Combiner, GenderRouter, WeightedSum
 from ivector_torch.model.embedders import Embedder, FrameExtractor, ModuleEmbedder, Role, StatisticsExtractor
+from ivector_torch.model.scoring import marked_calibrated
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
-from ivector_torch.runs.passes import require_one_extractor
-from ivector_torch.training import genders, sizes
+from ivector_torch.runs.passes import embed_dataset, require_one_extractor
+from ivector_torch.training import sizes
 from ivector_torch.training.backends import train_backends
 from ivector_torch.training.extractors import train_subspaces, train_ubms, with_copies
 from ivector_torch.training.recipe import Recipe, with_history
@@ -88,8 +93,8 @@ def fit(source: Dataset, planned: Plan) -> IVectorSystem:
         source.run.console.say(_describe(planned, source))
         analyzer = embedders.frontend_analyzer(frontends, detector)
         dataclasses.replace(analyzer, knows_narrow_band=bool(recipe.augmentation)).warn_if_narrow(source.rates)
-    parts = genders.by_labelled_gender(source) if recipe.gender_dependent else [source]
-    system = genders.joined([_fit_one(part, planned) for part in parts])
+    parts = by_labelled_gender(source) if recipe.gender_dependent else [source]
+    system = join_halves([_fit_one(part, planned) for part in parts])
     return with_history(system, {}, recipe, [source], [part.id_digest for part in parts])
 
 
@@ -107,13 +112,13 @@ def refit(system: IVectorSystem, source: Dataset, recipe: Recipe) -> IVectorSyst
     """The same embedders, with back ends, cohorts and a calibration that are trained again."""
     _check_source(source, recipe)
     require_one_extractor(system, source.utterances)
-    halves, seen = genders.halves_of(system), system.info.get("subspace_data", [])
-    parts = genders.by_labelled_gender(source) if len(halves) > 1 else [source]
+    halves, seen = halves_of(system), system.info.get("subspace_data", [])
+    parts = by_labelled_gender(source) if len(halves) > 1 else [source]
     trained = []
     for half, part in zip(halves, parts, strict=True):
         is_seen = part.id_digest in seen and part.kind != "embeddings"
         trained.append(train_backends(with_copies(part, recipe, half), half.embedders, half.detector, recipe, is_seen))
-    return with_history(genders.joined(trained), system.info, recipe, [source], seen)
+    return with_history(join_halves(trained), system.info, recipe, [source], seen)
 
 
 def _check_source(source: Dataset, recipe: Recipe) -> None:
@@ -125,7 +130,7 @@ def _check_source(source: Dataset, recipe: Recipe) -> None:
     if source.kind == "embeddings" and (kind != "ivector" or recipe.gender_dependent):
         raise InputError(f"{source.place}: embeddings cannot train system={kind}, or two genders' systems")
     if recipe.gender_dependent:
-        genders.by_labelled_gender(source)
+        by_labelled_gender(source)
     if not source.labelled and recipe.system.needs_speakers:
         raise InputError(f"{source.place}: has no speaker labels, which system={kind} needs")
     if source.labelled and kind != "gmm_ubm":
@@ -167,3 +172,55 @@ def _frozen(module: nn.Module, rate: int, device: torch.device, dimensions: int)
     frozen = copy.deepcopy(module).to(device, torch.float32).eval().requires_grad_(False)
     noise = 0.1 * torch.randn(_TRIAL_SECONDS * rate, generator=torch.Generator().manual_seed(0)).to(device)
     return frozen, rate, call_module(frozen, noise, noise, dimensions).shape[-1]
+
+
+def join_halves(halves: Sequence[IVectorSystem]) -> IVectorSystem:
+    """The one system, if there is only one."""
+    if len(halves) == 1:
+        return halves[0]
+    views = [view for half in halves for view in half.subsystems]
+    both = halves[0].replace(subsystems=views, combiner=GenderRouter([half.combiner for half in halves]))
+    return marked_calibrated(both, all(half.calibrated for half in halves))
+
+
+def halves_of(system: IVectorSystem) -> list[IVectorSystem]:
+    """The system itself, if it does not depend on gender."""
+    if len(combiners := _split_combiner(system.combiner)) == 1:
+        return [system]
+    views, count = list(system.subsystems), combiners[0].count
+    first = system.replace(subsystems=views[:count], combiner=combiners[0])
+    second = system.replace(subsystems=views[count:], combiner=combiners[1], ceiling=None)  # it reads the first's views
+    return [marked_calibrated(half, system.calibrated) for half in (first, second)]
+
+
+def _split_combiner(combiner: Combiner) -> list[Combiner]:
+    if isinstance(combiner, GenderRouter):
+        return list(combiner.parts)
+    if isinstance(combiner, WeightedSum) and len(combiner.parts) == 1:  # a later calibration applies to both halves
+        return [combiner.replace(parts=[half]) for half in _split_combiner(combiner.parts[0])]
+    return [combiner]
+
+
+def by_labelled_gender(dataset: Dataset) -> list[Dataset]:
+    if not all(utterance.gender for utterance in dataset.utterances):
+        raise InputError(f"gender_dependent=true needs a speaker for each utterance of {dataset.name}, and spk2gender")
+    return _by_gender(dataset, {utterance.id: utterance.gender for utterance in dataset.utterances})
+
+
+def by_guessed_gender(dataset: Dataset, system: IVectorSystem) -> list[Dataset]:
+    """Unlabelled audio goes to the gender whose UBM fits it better."""
+    if dataset.kind == "embeddings":
+        raise InputError("adapting a gender-dependent system needs audio, to tell the genders apart")
+    corpus = embed_dataset(dataset, system.combiner.measures(system.embedders), system.detector, "genders")
+    guesses = zip(corpus.utterances, torch.cat(corpus.embeddings.items, 1).argmax(1).tolist(), strict=True)
+    return _by_gender(dataset, {utterance.id: GENDERS[guess] for utterance, guess in guesses})
+
+
+def _by_gender(dataset: Dataset, genders: Mapping[str, str | None]) -> list[Dataset]:
+    halves = []
+    for gender in GENDERS:
+        entries = [entry for entry in dataset.entries if genders.get(entry.utterance.id) == gender]
+        if len(entries) < 2:
+            raise InputError(f"gender_dependent=true: {dataset.name} ({gender}) has fewer than two utterances")
+        halves.append(dataset.part(entries, f"{dataset.name} ({gender})"))
+    return halves

@@ -93,9 +93,8 @@ class TrialSet(NamedTuple):
         if -1 in rows:
             scores[self.lacks_speech(corpus)] = NO_EVIDENCE if system.calibrated else scores.min()
         if len(bad := np.flatnonzero(~np.isfinite(scores))):
-            raise InputError(
-                f"{len(bad):,} trials have no finite score: {first_few([trials.describe(i) for i in bad[:6]])}"
-            )
+            examples = first_few([trials.describe(trial) for trial in bad[:6]])
+            raise InputError(f"{len(bad):,} trials have no finite score: {examples}")
         return scores
 
 

@@ -80,7 +80,7 @@ def test_the_roles_of_a_blend_are_stored_and_those_of_an_older_one_restored(bund
     """As after matching a channel: a system's views beside the full-band ones of another."""
     views = list(bundled.subsystems)
     single = [view.replace(clean_scorer=None) for view in views[:5]]
-    combiner = WeightedSum.of([0.5, 0.5], parts=[bundled.combiner, WeightedSum.mean_of(5)])
+    combiner = WeightedSum.of([0.5, 0.5], parts=[bundled.combiner, WeightedSum.of([0.2] * 5)])
     blend = IVectorSystem([*views, *single], combiner, bundled.detector)
     small = [False, False, True, True, False, True, True, False, False, True, True, False]
     blend.save(tmp_path / "new")

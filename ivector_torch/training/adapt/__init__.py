@@ -9,10 +9,9 @@ from ivector_torch.model.domain import confined
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_dataset, require_one_extractor
-from ivector_torch.training import genders
 from ivector_torch.training.adapt.stages import Adaptation, Need, Stage
 from ivector_torch.training.extractors import with_copies
-from ivector_torch.training.fit import refit
+from ivector_torch.training.fit import by_guessed_gender, by_labelled_gender, halves_of, join_halves, refit
 from ivector_torch.training.recipe import Recipe, stored_recipe, with_history
 
 for _module in pkgutil.iter_modules(__path__):  # A stage is known once its module is imported.
@@ -27,10 +26,10 @@ def adapt(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: R
     if source and changes_scoring(recipe, system):
         system = refit(system, source, recipe)
     jobs = _jobs(system, new, source, recipe)
-    adapted = genders.joined([_run_stages(job) for job in jobs])
+    adapted = join_halves([_run_stages(job) for job in jobs])
     if len(jobs) > 1:  # each half knows only its own gender's part of the domain
         embeddings = embed_dataset(new, adapted.embedders, adapted.detector).embeddings
-        former = genders.joined([job.former() for job in jobs])
+        former = join_halves([job.former() for job in jobs])
         adapted = confined(adapted, former, embeddings) if adapted.calibrated else adapted.replace(domain=None)
     seen = list(dict.fromkeys(digest for job in jobs for digest in job.subspace_data))
     notes = [note for job in jobs for note in job.notes]
@@ -55,10 +54,10 @@ def _run_stages(job: Adaptation) -> IVectorSystem:
 
 def _jobs(system: IVectorSystem, new: Dataset, source: Dataset | None, recipe: Recipe) -> list[Adaptation]:
     """One, or one for each half of a gender-dependent system."""
-    halves = genders.halves_of(system.replace(domain=None) if system.gender_dependent else system)
+    halves = halves_of(system.replace(domain=None) if system.gender_dependent else system)
     is_split = len(halves) > 1
-    sources = genders.by_labelled_gender(source) if is_split and source else [source] * len(halves)
-    domains = genders.by_guessed_gender(new, system) if is_split else [new]
+    sources = by_labelled_gender(source) if is_split and source else [source] * len(halves)
+    domains = by_guessed_gender(new, system) if is_split else [new]
     seen = system.info.get("subspace_data", [])
     return [
         Adaptation(labelled and with_copies(labelled, recipe, half), domain, recipe, seen, half.replace(info={}))
