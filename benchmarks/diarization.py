@@ -67,10 +67,12 @@ def call(model: Path | str, device: str, name: str, data: Path) -> Measurement:
     from ivector_torch.core.memory import choose_device
     from ivector_torch.io.lists.conversations import read_conversations
     from ivector_torch.io.lists.corpus import ReadingOptions
+    from ivector_torch.model.recordings import load
 
     method = getattr(IVectorSystem.load(model, choose_device(device)), name)
     talks = list(read_conversations(data, ReadingOptions(), None, None)[0].values())
-    method(talks[0].clip._replace(end=talks[0].clip.start + 25))  # The first call builds the derived tensors.
+    first = talks[0].clip
+    method(first._replace(end=first.start + min(25, load(first).seconds)))  # This builds the derived tensors.
     start = time.process_time()
     results = {talk.file_id: (talk.reference, method(talk.clip)) for talk in talks}
     return Measurement(time.process_time() - start, results if name == "diarize" else None)
