@@ -1,7 +1,7 @@
 """Time ivector_torch, beside the peers that are installed, on the same inputs and cores.
 
     python -m benchmarks stages [--data DIR] [--sizes small medium large] [--seconds 3 10 300] [--threads 1 0]
-    python -m benchmarks job --train SRC --eval EVAL [--adapt NEW]
+    python -m benchmarks job --train SRC --eval EVAL [--adapt NEW] [--only PATTERN]
     python -m benchmarks kaldi_full --train SRC --eval EVAL
     python -m benchmarks interfaces [--data DIR] [--onnx FILE] [--only PATTERN]
     python -m benchmarks rounding
@@ -46,7 +46,7 @@ def parse() -> argparse.Namespace:
     add("--eval", type=Path, help="job: the same, with a file `trials`")
     add("--adapt", type=Path, help="job: unlabelled audio of another domain, to time +adapt=auto on")
     add("--onnx", type=Path, help="interfaces: a speaker network to import")
-    add("--only", default="", help="interfaces: a regular expression for the rows to measure")
+    add("--only", default="", help="job and interfaces: a regular expression for the rows to measure")
     add("--utterances", nargs="+", type=int, default=[20_000, 200_000], help="scale: corpus sizes")
     add("--minutes", nargs="+", type=int, default=[10, 100, 360], help="the lengths of long recordings")
     add("--talks", nargs="+", type=Path, help="diarization: data directories with a reference.rttm")

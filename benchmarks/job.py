@@ -1,6 +1,7 @@
 """The whole job, from audio to scores: Kaldi's VoxCeleb recipe at 512 Gaussians and rank 200, and our commands."""
 
 import json
+import re
 from argparse import Namespace
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ GAUSSIANS, RANK = 512, 200
 OURS = {
     "+recipe=fast": ["+recipe=fast"],
     "the same at Kaldi's sizes": ["+recipe=fast", f"ubm.components={GAUSSIANS}", f"tv.rank={RANK}"],
+    "+recipe=voxceleb at Kaldi's sizes": ["+recipe=voxceleb", f"ubm.components={GAUSSIANS}", f"tv.rank={RANK}"],
     "the default": [],
 }
 
@@ -21,6 +23,8 @@ OURS = {
 def run(arguments: Namespace, scratch: Path) -> bool:
     train, evaluation = arguments.train.absolute(), arguments.eval.absolute()
     with_kaldi = "kaldi" in installed([peer for peer in arguments.peers if peer == "kaldi"])
+    # Untimed, so that whichever tool comes first does not also wait for the disk.
+    run_command("train", *OURS["+recipe=fast"], data_train=train, data_eval=evaluation, out=scratch / "warm-up")
     for threads in arguments.threads:
         jobs = {}
         with on_cores(threads):
@@ -30,7 +34,7 @@ def run(arguments: Namespace, scratch: Path) -> bool:
                 seconds = clock() - start
                 run_command("evaluate", scores=folder / "scores", data_trials=evaluation / "trials", out=folder)
                 jobs["Kaldi"] = seconds, folder
-            for index, (name, keys) in enumerate(OURS.items()):
+            for index, (name, keys) in enumerate(row for row in OURS.items() if re.search(arguments.only, row[0])):
                 out = scratch / f"ours{threads}-{index}"
                 job = run_command(
                     "train", *keys, f"device={arguments.device}", data_train=train, data_eval=evaluation, out=out
@@ -42,7 +46,7 @@ def run(arguments: Namespace, scratch: Path) -> bool:
             eer = json.loads((folder / "metrics.json").read_text())["eer"]
             rows.append([name, duration(seconds), ratio, f"{100 * eer:.2f}"])
         print(f"\n{format_table(rows)}", flush=True)
-        if arguments.adapt:
+        if arguments.adapt and "the default" in jobs:
             with on_cores(threads):
                 _adapt(arguments, *jobs["the default"])
     return True
