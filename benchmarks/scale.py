@@ -52,7 +52,7 @@ def small_subspace(size: str) -> Any:
 
 def write_statistics(folder: Path, size: str, utterances: int) -> float:
     """Returns the gigabytes per utterance. Every shard is a file of its own, with the same values."""
-    from ivector_torch.runs.cache import Cache, Entry
+    from ivector_torch.runs.run import Cache, Entry
 
     tensors = random_shard(size)
     for shard in range(-(-utterances // _SHARD)):
@@ -64,7 +64,7 @@ def iterate(folder: Path, size: str, utterances: int, device: str) -> Measuremen
     from ivector_torch.core.memory import choose_device
     from ivector_torch.gmm import Statistics
     from ivector_torch.model.analyzer import Rereadable
-    from ivector_torch.runs.cache import Cache
+    from ivector_torch.runs.run import Cache
     from ivector_torch.tv import SubspaceOptions, refine_subspace
 
     subspace = small_subspace(size).to(choose_device(device))

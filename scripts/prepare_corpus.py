@@ -21,8 +21,7 @@ from pathlib import Path
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.trials import Label
 from ivector_torch.io.atomic import replacing
-from ivector_torch.io.lists.corpus import read_corpus
-from ivector_torch.io.lists.listings import Utterance
+from ivector_torch.io.lists.corpus import Utterance, read_corpus
 from ivector_torch.io.lists.table import listed
 from ivector_torch.io.lists.trials import read_trials
 

@@ -17,11 +17,10 @@ from ivector_torch.backend.fusion import ChannelTraits, Fusion
 from ivector_torch.core.linalg import seeded_normal
 from ivector_torch.frontend import EnergyDetector, SileroDetector
 from ivector_torch.frontend.frontend import ModuleFrontend
-from ivector_torch.model.combiners import FusedScores, GenderRouter, WeightedSum
 from ivector_torch.model.domain import Reweighted, Voices, confined
 from ivector_torch.model.embedders import Embeddings, ModuleEmbedder, PrecomputedEmbedder
 from ivector_torch.model.scoring import marked_calibrated
-from ivector_torch.model.views import Subsystem
+from ivector_torch.model.views import FusedScores, GenderRouter, Subsystem, WeightedSum
 from ivector_torch.store import models
 
 STORED = Path(__file__).parent / "stored"

@@ -17,8 +17,7 @@ from store.test_kaldi_import import handmade  # noqa: F401
 
 from ivector_torch import InputError, IVectorSystem, Speakers
 from ivector_torch.io.kaldi import read_archive
-from ivector_torch.io.lists.corpus import read_corpus
-from ivector_torch.io.lists.listings import plain_conversion
+from ivector_torch.io.lists.corpus import plain_conversion, read_corpus
 from ivector_torch.io.lists.protocol import read_enrollment
 from ivector_torch.io.lists.trials import read_scored_trials, read_scores, read_trials
 from ivector_torch.model.recordings import load

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ivector_torch.backend.scorer import number_speakers
 from ivector_torch.core.linalg import seeded_normal, sum_by
-from ivector_torch.core.spans import spans
+from ivector_torch.core.memory import spans
 
 _BLOCK_COLUMNS = 1024
 _COUNTS_TRIED = 60

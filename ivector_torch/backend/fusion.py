@@ -19,9 +19,8 @@ from ivector_torch.backend.calibration import NO_EVIDENCE, UNCHANGED, FusionTria
 from ivector_torch.backend.projection import shrunk
 from ivector_torch.backend.scorer import Pairs, group_means
 from ivector_torch.core.linalg import diagonalize, fitting, kernel, seeded_normal
-from ivector_torch.core.memory import block_size
+from ivector_torch.core.memory import block_size, spans
 from ivector_torch.core.model import Model, Sizes, require, tensor
-from ivector_torch.core.spans import spans
 from ivector_torch.frontend.band import NARROW_HZ
 from ivector_torch.kernels.products import matmul
 

@@ -13,9 +13,9 @@ from ivector_torch.backend.scorer import Items, Labels, Scorer, balanced_order, 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting, kernel
+from ivector_torch.core.memory import spans
 from ivector_torch.core.model import Model, require, tensor
 from ivector_torch.core.options import option_set
-from ivector_torch.core.spans import spans
 
 _BLOCK_CELLS = 2**22
 

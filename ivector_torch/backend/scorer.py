@@ -10,9 +10,8 @@ from torch import Tensor
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel, seeded_permutation, sum_by
-from ivector_torch.core.memory import block_size, send
+from ivector_torch.core.memory import block_size, send, spans
 from ivector_torch.core.model import Model
-from ivector_torch.core.spans import spans
 from ivector_torch.gmm import Statistics
 from ivector_torch.kernels.products import matmul
 

@@ -15,10 +15,9 @@ from ivector_torch.commands.train import TrainData
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.model import tensors_of
 from ivector_torch.core.options import option_set
-from ivector_torch.io.lists.corpus import read_corpus
-from ivector_torch.io.lists.listings import Embedding
-from ivector_torch.model.combiners import GENDERS
+from ivector_torch.io.lists.corpus import Embedding, read_corpus
 from ivector_torch.model.system import IVectorSystem
+from ivector_torch.model.views import GENDERS
 from ivector_torch.runs.console import Console, format_table
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import check_audio

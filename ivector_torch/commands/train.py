@@ -20,15 +20,13 @@ from ivector_torch.evaluation.metrics import MetricOptions
 from ivector_torch.io.atomic import appearing
 from ivector_torch.io.lists.corpus import read_corpus
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.passes import check_audio, require_one_extractor
-from ivector_torch.runs.run import Run
+from ivector_torch.runs.run import Run, digest
 from ivector_torch.simulation import synthetic
 from ivector_torch.training.adapt import adapt, changes_scoring, check_adaptable
 from ivector_torch.training.fit import fit, plan, refit
-from ivector_torch.training.recipe import Recipe, inherited_recipe, keys_of, recipe_of
-from ivector_torch.training.sizes import sample_rate_for
+from ivector_torch.training.recipe import Recipe, inherited_recipe, keys_of, recipe_of, sample_rate_for
 from ivector_torch.training.trials import TrialSet
 
 SYNTHETIC = "Trained on the embedded synthetic corpus: its figures say nothing about real speech."

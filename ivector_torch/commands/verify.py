@@ -20,8 +20,7 @@ from ivector_torch.commands.outputs import required
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import Natural, Probability, as_tuple, option_set
 from ivector_torch.diarization.several import embed_and_check
-from ivector_torch.io.lists.corpus import ReadingOptions
-from ivector_torch.io.lists.listings import Utterance
+from ivector_torch.io.lists.corpus import ReadingOptions, Utterance
 from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.scoring import has_unknown_band, score_one
 from ivector_torch.model.speakers import Speakers

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.memory import send
+from ivector_torch.core.memory import round_up, send
 from ivector_torch.core.parallel import map_blocks
-from ivector_torch.core.spans import round_up
 
 T = TypeVar("T")
 

@@ -183,3 +183,13 @@ def _pinned_room(tensors: Sequence[Tensor]) -> Tensor | None:
         return None
     shape = sum(map(len, tensors)), *tensors[0].shape[1:]
     return torch.empty(shape, dtype=tensors[0].dtype, device="cpu", pin_memory=True)
+
+
+def spans(count: int, size: int) -> list[slice]:
+    """Cover range(count) with nearly equal slices of at most `size`."""
+    pieces = math.ceil(count / size)
+    return [slice(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
+
+
+def round_up(count: int, step: int) -> int:
+    return math.ceil(count / step) * step

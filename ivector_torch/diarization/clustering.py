@@ -14,8 +14,7 @@ from torch.nn.functional import normalize, one_hot, pad
 
 from ivector_torch.backend.clustering import Dendrogram
 from ivector_torch.core.linalg import fitting, sum_by
-from ivector_torch.core.memory import send
-from ivector_torch.core.spans import spans
+from ivector_torch.core.memory import send, spans
 from ivector_torch.diarization.cells import PAUSE_SECONDS, Cells, compare_voices, networks_of, pauses_before
 
 _BLOCK_SECONDS = 300.0  # So much speech is clustered at once, which keeps the cost in proportion to the length.

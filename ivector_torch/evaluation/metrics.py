@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.options import Natural, option_set
-from ivector_torch.core.spans import spans
 from ivector_torch.core.trials import Label, Trials
 
 Values = Any  # a tensor on any device, an array or a list; torch is not imported, so that `evaluate` starts quickly
@@ -346,9 +345,9 @@ def resampled_rates(
     mass = np.ones(len(scores), np.float32) if weights is None else (1 + 1j * weights).astype(np.complex64)
     histogram = csr_array((mass, (pair_of_trial, cells)), (len(pairs), len(CLASSES) * bins)).T
     first, second = np.divmod(pairs, speakers)
-    generator, counts = np.random.default_rng(0), []
-    for block in spans(resamples, max(1, 2**23 // max(len(pairs), speakers))):
-        draws = generator.multinomial(speakers, np.full(speakers, 1 / speakers), block.stop - block.start)
+    generator, counts, at_once = np.random.default_rng(0), [], max(1, 2**23 // max(len(pairs), speakers))
+    for done in range(0, resamples, at_once):
+        draws = generator.multinomial(speakers, np.full(speakers, 1 / speakers), min(at_once, resamples - done))
         draws = np.ascontiguousarray(draws.T, np.float32)
         counts.append(histogram @ (draws[first] * np.where((first == second)[:, None], np.float32(1), draws[second])))
     drawn = np.concatenate(counts, 1).reshape(len(CLASSES), bins, -1).transpose(0, 2, 1)  # [classes, resamples, bins]

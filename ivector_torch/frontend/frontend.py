@@ -16,11 +16,10 @@ from torch.nn.utils.rnn import pad_sequence
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames, similar_lengths
 from ivector_torch.core.linalg import kernel
-from ivector_torch.core.memory import block_size, send, shrinking
+from ivector_torch.core.memory import block_size, round_up, send, shrinking
 from ivector_torch.core.model import Model, placement, setting
 from ivector_torch.core.options import Count, Fraction, NonNegative, Positive, option_set
 from ivector_torch.core.parallel import map_blocks
-from ivector_torch.core.spans import round_up
 from ivector_torch.frontend import detector, padded
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, EnergyDetector, SpeechDetector, on_host
 from ivector_torch.frontend.filters import dct_matrix, filter_bank

@@ -13,10 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel
-from ivector_torch.core.memory import block_size, send, send_all
+from ivector_torch.core.memory import block_size, send, send_all, spans
 from ivector_torch.core.model import require
 from ivector_torch.core.options import Count, NonNegative, option_set, validate
-from ivector_torch.core.spans import spans
 from ivector_torch.frontend import padded
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND, SpeechDetector, decision_count
 from ivector_torch.frontend.filters import dct_matrix, filter_bank

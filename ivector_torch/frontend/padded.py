@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, max_pool1d, pad
 
-from ivector_torch.core.memory import block_size, send, send_all
-from ivector_torch.core.spans import spans
+from ivector_torch.core.memory import block_size, send, send_all, spans
 
 Normalization = Literal["mean", "sliding_mean", "warp", "mva", "heq"]
 

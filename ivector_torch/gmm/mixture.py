@@ -12,11 +12,10 @@ from torch.nn.functional import embedding
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames, similar_lengths
 from ivector_torch.core.linalg import kernel, sum_by
-from ivector_torch.core.memory import allocate, block_size, send, shrinking
+from ivector_torch.core.memory import allocate, block_size, send, shrinking, spans
 from ivector_torch.core.model import Model, require, tensor
 from ivector_torch.core.parallel import MAX_TASKS, add_blocks
 from ivector_torch.core.precision import Rounding, rounding_for
-from ivector_torch.core.spans import spans
 from ivector_torch.kernels import is_tuned_for
 from ivector_torch.kernels.densities import LN2, Densities, Groups, ShortlistKernel
 from ivector_torch.kernels.products import matmul, reused_size

@@ -10,10 +10,9 @@ from torch.nn.functional import embedding, pad
 
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting, identity, kernel, sum_by
-from ivector_torch.core.memory import block_size, send, shrinking
+from ivector_torch.core.memory import block_size, send, shrinking, spans
 from ivector_torch.core.model import setting, tensor
 from ivector_torch.core.parallel import map_blocks
-from ivector_torch.core.spans import spans
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.gmm.mixture import Aligner, DiagonalGMM, Statistics
 from ivector_torch.kernels import is_tuned_for

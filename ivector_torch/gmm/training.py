@@ -11,10 +11,9 @@ from torch import Tensor
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting, kernel, seeded_normal, seeded_sample
-from ivector_torch.core.memory import send, shrinking
+from ivector_torch.core.memory import send, shrinking, spans
 from ivector_torch.core.options import Count, Natural, Positive, option_set
 from ivector_torch.core.parallel import MAX_TASKS, add_blocks
-from ivector_torch.core.spans import spans
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.gmm.mixture import DiagonalGMM, ShortlistGMM, Statistics
 from ivector_torch.gmm.pruned import PrunedGMM, refine_full_covariances

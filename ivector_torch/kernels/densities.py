@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from ivector_torch.core.linalg import sum_by
+from ivector_torch.core.memory import round_up
 from ivector_torch.core.precision import Rounding
-from ivector_torch.core.spans import round_up
 from ivector_torch.kernels.products import matmul, operand, products
 
 LN2 = math.log(2)

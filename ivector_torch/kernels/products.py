@@ -12,10 +12,9 @@ import threadpoolctl
 import torch
 from torch import Tensor
 
-from ivector_torch.core.memory import block_size
+from ivector_torch.core.memory import block_size, round_up, spans
 from ivector_torch.core.parallel import MAX_TASKS, for_blocks, map_blocks
 from ivector_torch.core.precision import Rounding, cpu_has_bfloat16, tensor_cores
-from ivector_torch.core.spans import round_up, spans
 from ivector_torch.kernels import is_tuned_for
 
 # torch.mm calls MKL, which is slow on AMD processors. With AVX-512 NumPy's OpenBLAS and oneDNN are twice as fast there,

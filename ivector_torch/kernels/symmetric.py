@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from ivector_torch.core.linalg import identity
-from ivector_torch.core.memory import allocate, batch_size, block_size
+from ivector_torch.core.memory import allocate, batch_size, block_size, round_up, spans
 from ivector_torch.core.parallel import for_blocks, map_blocks, worker_count
 from ivector_torch.core.precision import Rounding
-from ivector_torch.core.spans import round_up, spans
 from ivector_torch.kernels.products import Operand, add_product, as_factor, as_tensor, matmul, operand, products
 
 _STRIP_ROWS = 16

@@ -13,11 +13,10 @@ from ivector_torch.backend.scorer import Scorer, balanced_order, group_means, po
 from ivector_torch.backend.svm import train_svms, with_bias
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import fitting, kernel, seeded_normal, sum_by
-from ivector_torch.core.memory import block_size, send, shrinking
+from ivector_torch.core.memory import block_size, send, shrinking, spans
 from ivector_torch.core.model import Sizes, require, setting, tensor
 from ivector_torch.core.options import Count, Natural, Positive, option_set
 from ivector_torch.core.parallel import map_blocks
-from ivector_torch.core.spans import spans
 from ivector_torch.gmm import DiagonalGMM, Statistics, collect_statistics
 from ivector_torch.kernels.densities import LN2, Groups
 from ivector_torch.kernels.products import matmul

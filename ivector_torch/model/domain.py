@@ -19,12 +19,11 @@ from ivector_torch.backend import PLDA, Projection
 from ivector_torch.backend.calibration import NO_EVIDENCE, speaker_folds
 from ivector_torch.backend.scorer import Pairs, group_means, sides
 from ivector_torch.core.linalg import fitting, identity, kernel
+from ivector_torch.core.memory import spans
 from ivector_torch.core.model import Model, Sizes, require, tensor
-from ivector_torch.core.spans import spans
-from ivector_torch.model.combiners import Combiner, FusedScores, WeightedSum
 from ivector_torch.model.embedders import Embeddings, PrecomputedEmbedder
 from ivector_torch.model.scoring import SpeakerModels, band_limit, enroll_speakers, marked_calibrated, score_trials
-from ivector_torch.model.views import Subsystem
+from ivector_torch.model.views import Combiner, FusedScores, Subsystem, WeightedSum
 
 if TYPE_CHECKING:
     from ivector_torch.model.system import IVectorSystem

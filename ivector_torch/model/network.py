@@ -24,10 +24,9 @@ from ivector_torch.core.options import validate
 from ivector_torch.frontend import SileroDetector
 from ivector_torch.frontend.kaldi import KaldiFrontend, KaldiFrontendOptions, KaldiMfccOptions
 from ivector_torch.model.analyzer import Piece
-from ivector_torch.model.combiners import WeightedSum
 from ivector_torch.model.embedders import Embedder
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.views import Subsystem
+from ivector_torch.model.views import Subsystem, WeightedSum
 
 _FLOOR = math.log(2**-23 * 2**30)  # of Kaldi's logarithms, if they had been taken with full scale at 1
 _LEAST_FRAMES = 25  # fewer are repeated: a network that pools them eightfold needs several left for their variance

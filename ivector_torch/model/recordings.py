@@ -16,7 +16,7 @@ from ivector_torch.io.audio.channels import to_mono, to_parties
 from ivector_torch.io.audio.clips import RATES, Clip, own_channels, read_audio, read_blocks, read_encoded, read_header
 
 if TYPE_CHECKING:  # the list readers import Arrow, which is slow
-    from ivector_torch.io.lists.listings import StoredFeatures
+    from ivector_torch.io.lists.corpus import StoredFeatures
 
 Audio = str | os.PathLike[str] | Clip | bytes | BinaryIO | Tensor | np.ndarray
 Recordings = Audio | Sequence[Audio]

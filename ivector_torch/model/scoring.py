@@ -10,11 +10,10 @@ from torch import Tensor
 from ivector_torch.backend.calibration import NO_EVIDENCE
 from ivector_torch.backend.scorer import Pairs, group_means, sides
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.spans import spans
+from ivector_torch.core.memory import spans
 from ivector_torch.frontend import band
-from ivector_torch.model.combiners import FusedScores, WeightedSum
 from ivector_torch.model.embedders import Embeddings
-from ivector_torch.model.views import Prepared
+from ivector_torch.model.views import FusedScores, Prepared, WeightedSum
 
 if TYPE_CHECKING:
     from ivector_torch.model.system import IVectorSystem

@@ -15,7 +15,7 @@ from torch import Tensor
 from ivector_torch.backend.scorer import group_means, number_speakers
 from ivector_torch.core.errors import InputError, first_few
 from ivector_torch.core.linalg import entry_points
-from ivector_torch.core.spans import spans
+from ivector_torch.core.memory import spans
 from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.extraction import as_recordings, embedder_fingerprint, joined_vectors
 from ivector_torch.model.recordings import Audio, Recordings

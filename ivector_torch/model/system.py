@@ -27,12 +27,11 @@ from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.gmm import Aligner
 from ivector_torch.model import extraction, scoring
 from ivector_torch.model.analyzer import Batch
-from ivector_torch.model.combiners import Combiner, GenderRouter, WeightedSum
 from ivector_torch.model.domain import Domain
 from ivector_torch.model.embedders import Embedder, Embeddings, StatisticsExtractor, only_ivectors
 from ivector_torch.model.extraction import analyzer_of, as_recordings, embed_batches
 from ivector_torch.model.recordings import Audio, Recordings, as_list, load, speech_channels
-from ivector_torch.model.views import Subsystem
+from ivector_torch.model.views import Combiner, GenderRouter, Subsystem, WeightedSum
 from ivector_torch.tv import Subspace
 
 if TYPE_CHECKING:

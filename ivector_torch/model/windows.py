@@ -17,9 +17,8 @@ from torch.nn.functional import embedding, pad
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.frames import Frames
 from ivector_torch.core.linalg import kernel
-from ivector_torch.core.memory import send, shrinking
+from ivector_torch.core.memory import send, shrinking, spans
 from ivector_torch.core.parallel import map_blocks
-from ivector_torch.core.spans import spans
 from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.frontend.detector import DECISIONS_PER_SECOND
 from ivector_torch.frontend.frontend import ModuleFrontend

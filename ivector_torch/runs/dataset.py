@@ -17,13 +17,11 @@ from ivector_torch.core.errors import InputError, UnusableAudio, first_few
 from ivector_torch.core.linalg import seeded_permutation
 from ivector_torch.core.parallel import map_blocks
 from ivector_torch.io.audio.clips import Clip, Header, file_stamp, read_header
-from ivector_torch.io.lists.corpus import Corpus
-from ivector_torch.io.lists.listings import Embedding, StoredFeatures, Utterance
+from ivector_torch.io.lists.corpus import Corpus, Embedding, StoredFeatures, Utterance
 from ivector_torch.model.extraction import analyzer_of
 from ivector_torch.model.recordings import Loaded, LongRecording, Recording, load, load_features
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.runs.cache import digest
-from ivector_torch.runs.run import Run
+from ivector_torch.runs.run import Run, digest
 from ivector_torch.simulation.copies import Augmentation, Copy
 from ivector_torch.simulation.matching import ChannelMatch
 

@@ -17,25 +17,23 @@ from ivector_torch.backend.calibration import UNCHANGED
 from ivector_torch.backend.scorer import Items, concatenate, number_speakers
 from ivector_torch.core.errors import InputError, UnusableAudio
 from ivector_torch.core.linalg import seeded_permutation, seeded_sample
-from ivector_torch.core.memory import budget_bytes, send
+from ivector_torch.core.memory import budget_bytes, send, spans
 from ivector_torch.core.parallel import map_blocks, read_ahead, worker_count
 from ivector_torch.core.precision import precision, scoring_precision
-from ivector_torch.core.spans import spans
 from ivector_torch.frontend import SileroDetector, SpeechDetector
-from ivector_torch.frontend.silero import RATE as SILERO_RATE
+from ivector_torch.frontend.detector import SILERO_RATE
 from ivector_torch.gmm import Statistics
 from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.lists.listings import Embedding, Utterance
+from ivector_torch.io.lists.corpus import Embedding, Utterance
 from ivector_torch.model import extraction
 from ivector_torch.model.analyzer import BATCH_SECONDS, Analyzer, Batch, Rereadable, Spoken, in_batches
-from ivector_torch.model.combiners import with_genders
 from ivector_torch.model.embedders import Embedder, Embeddings, as_tensors, embedder_analyzer, from_tensors, summaries
 from ivector_torch.model.recordings import PIECE_SECONDS, Loaded
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.runs.cache import Entry as CacheEntry
-from ivector_torch.runs.cache import digest
+from ivector_torch.model.views import with_genders
 from ivector_torch.runs.dataset import Dataset, Entry, by_recording, located, require_mostly_usable
-from ivector_torch.runs.run import Run
+from ivector_torch.runs.run import Entry as CacheEntry
+from ivector_torch.runs.run import Run, digest
 from ivector_torch.tv import SubspaceOptions
 
 _DECODED_AHEAD_SECONDS = 600

@@ -17,8 +17,7 @@ from torch.nn.functional import avg_pool1d, interpolate, normalize, pad
 
 from ivector_torch.core.frames import coarse_size, map_groups
 from ivector_torch.core.linalg import fitting, seeded_normal
-from ivector_torch.core.memory import block_size, send
-from ivector_torch.core.spans import spans
+from ivector_torch.core.memory import block_size, send, spans
 from ivector_torch.frontend.padded import stacked
 from ivector_torch.kernels.signals import frame_spectra, long_inverse, long_transform, powers
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from ivector_torch.core.linalg import diagonalize, fitting
+from ivector_torch.core.memory import spans
 from ivector_torch.core.parallel import map_blocks
-from ivector_torch.core.spans import spans
 from ivector_torch.simulation.channel import BANDS, OFF, Channel, Passage, band_position, simulate
 
 SAMPLE = 600  # recordings of each domain that are enough

@@ -29,14 +29,13 @@ from ivector_torch.backend import ceiling, fusion, norm, plda, projection, svm
 from ivector_torch.core.errors import InputError, warn
 from ivector_torch.core.model import Model, require, require_shapes
 from ivector_torch.core.parallel import protect_forked_children
-from ivector_torch.frontend import detector, frontend, kaldi, silero
+from ivector_torch.frontend import detector, frontend, kaldi
 from ivector_torch.gmm import DiagonalGMM, PrunedGMM, ShortlistGMM
 from ivector_torch.io import atomic
-from ivector_torch.model import baselines, combiners, domain, embedders, network, scoring
-from ivector_torch.model.combiners import GENDERS, Combiner, GenderRouter, WeightedSum
+from ivector_torch.model import baselines, domain, embedders, network, scoring, views
 from ivector_torch.model.embedders import Embedder, PrecomputedEmbedder, Role
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.views import Subsystem, for_bands
+from ivector_torch.model.views import GENDERS, Combiner, GenderRouter, Subsystem, WeightedSum, for_bands
 from ivector_torch.tv import Subspace
 
 M = TypeVar("M", bound=Model)
@@ -81,8 +80,8 @@ class _Mismatch(Exception):
 TYPES: dict[str, Any] = {"Verifier": IVectorSystem} | {
     cls.__name__: cls
     for cls in (
-        *(Subsystem, Quantized, detector.EnergyDetector, silero.SileroDetector),
-        *(WeightedSum, GenderRouter, combiners.FusedScores, fusion.Fusion, fusion.ChannelTraits),
+        *(Subsystem, Quantized, detector.EnergyDetector, detector.SileroDetector),
+        *(WeightedSum, GenderRouter, views.FusedScores, fusion.Fusion, fusion.ChannelTraits),
         *(embedders.IVectorExtractor, embedders.StatisticsExtractor, embedders.FrameExtractor, Role),
         *(embedders.ModuleEmbedder, PrecomputedEmbedder, DiagonalGMM, PrunedGMM, ShortlistGMM, Subspace),
         *(frontend.Frontend, frontend.FrontendOptions, frontend.ModuleFrontend),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ivector_torch.backend.clustering import Dendrogram, separation
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.spans import spans
+from ivector_torch.core.memory import spans
 from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.scoring import pair_scores
 from ivector_torch.model.speakers import Identification, Speakers, shared_channel

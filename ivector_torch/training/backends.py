@@ -18,11 +18,10 @@ from ivector_torch.core.parallel import map_blocks
 from ivector_torch.frontend import SpeechDetector
 from ivector_torch.frontend.band import least_known_band, measure_bands
 from ivector_torch.model.baselines import GMMUBM, fit_jfa, fit_supervector_svm
-from ivector_torch.model.combiners import FusedScores, WeightedSum
 from ivector_torch.model.embedders import Embedder, Embeddings, extractors_among
 from ivector_torch.model.scoring import marked_calibrated, recalibrated
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.views import Subsystem, scores_among
+from ivector_torch.model.views import FusedScores, Subsystem, WeightedSum, scores_among
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, EmbeddedCorpus, embed_dataset
 from ivector_torch.runs.run import Observer

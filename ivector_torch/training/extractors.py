@@ -15,13 +15,11 @@ from ivector_torch.frontend import BaseFrontend, SpeechDetector
 from ivector_torch.gmm import Aligner, DiagonalGMM, refine_ubm, train_ubm, with_shortlists
 from ivector_torch.model.embedders import IVectorExtractor, Role, StatisticsExtractor, frontend_analyzer
 from ivector_torch.model.recordings import PIECE_SECONDS
-from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import CachedStatistics, require_cache_room, sample_frames
-from ivector_torch.runs.run import Run
+from ivector_torch.runs.run import Run, digest
 from ivector_torch.simulation.copies import BABBLE_SECONDS, BABBLE_UTTERANCES, Augmentation, plan_copies
-from ivector_torch.training.recipe import Recipe
-from ivector_torch.training.sizes import view_recipe
+from ivector_torch.training.recipe import Recipe, view_recipe
 from ivector_torch.tv import Subspace, refine_subspace, spectral_subspace, train_subspace
 
 _SAMPLED_UTTERANCES = 400  # at least so many give frames to the UBM, so that it covers many speakers

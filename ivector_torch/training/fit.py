@@ -16,16 +16,16 @@ from ivector_torch.core.errors import InputError, warn
 from ivector_torch.frontend import BaseFrontend, EnergyDetector, SileroDetector, SpeechDetector
 from ivector_torch.frontend.frontend import ModuleFrontend, call_module
 from ivector_torch.model import embedders
-from ivector_torch.model.combiners import GENDERS, Combiner, GenderRouter, WeightedSum
 from ivector_torch.model.embedders import Embedder, FrameExtractor, ModuleEmbedder, Role, StatisticsExtractor
 from ivector_torch.model.scoring import marked_calibrated
 from ivector_torch.model.system import IVectorSystem
+from ivector_torch.model.views import GENDERS, Combiner, GenderRouter, WeightedSum
 from ivector_torch.runs.dataset import Dataset
 from ivector_torch.runs.passes import embed_dataset, require_one_extractor
-from ivector_torch.training import sizes
+from ivector_torch.training import recipe as recipes
 from ivector_torch.training.backends import train_backends
 from ivector_torch.training.extractors import train_subspaces, train_ubms, with_copies
-from ivector_torch.training.recipe import Recipe, with_history
+from ivector_torch.training.recipe import Recipe
 
 EmbedderChoice = nn.Module | Sequence[nn.Module | str] | None  # "ivector" in a list stands for the i-vector system
 _TRIAL_SECONDS = 3
@@ -46,7 +46,7 @@ def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, emb
     networks, wants_ivectors = _split_embedders(embedder)
     if not wants_ivectors:  # A back end that stays near the cosine gains nothing by copies.
         recipe = dataclasses.replace(recipe, augmentation=recipe.augmentation or 0)
-    recipe = sizes.with_audio_choices(recipe, source)
+    recipe = recipes.with_audio_choices(recipe, source)
     modules, device, kind = [*networks, *filter(None, [frontend])], source.run.device, recipe.system.kind
     if modules and (source.kind != "audio" or (networks and (kind != "ivector" or recipe.gender_dependent))):
         raise InputError("a module of your own needs audio; as an embedder, also system=ivector and one system for all")
@@ -58,7 +58,7 @@ def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, emb
         precomputed = embedders.PrecomputedEmbedder(source.vectors().shape[1])
         return Plan(dataclasses.replace(recipe, fusion=False), [], None, [precomputed])
     if modules:
-        rate = _rate_of(modules, recipe.frontend.sample_rate) or sizes.sample_rate_for([source])
+        rate = _rate_of(modules, recipe.frontend.sample_rate) or recipes.sample_rate_for([source])
         recipe = dataclasses.replace(recipe, frontend=dataclasses.replace(recipe.frontend, sample_rate=rate))
     ready: list[Embedder] = [ModuleEmbedder(*_frozen(network, rate, device, 1)).to(device) for network in networks]
     is_neural = recipe.speech_detector == "neural" and recipe.frontend.detect_speech and source.kind == "audio"
@@ -66,17 +66,17 @@ def plan(source: Dataset, recipe: Recipe, frontend: nn.Module | None = None, emb
     if not wants_ivectors:
         return Plan(dataclasses.replace(recipe, fusion=False), [], detector, ready)
     if frontend is None:
-        recipe, frontends, roles = sizes.frontends_for(recipe, source)
+        recipe, frontends, roles = recipes.frontends_for(recipe, source)
     else:
         recipe = dataclasses.replace(recipe, fusion=False)
         frontends, roles = [ModuleFrontend(*_frozen(frontend, rate, device, 2))], [Role()]
-    recipe = sizes.with_sizes(recipe, source, frontends)
+    recipe = recipes.with_sizes(recipe, source, frontends)
     components, dimension = recipe.ubm.components or 1, max(view.dimension for view in frontends)
     if kind == "ivector":
-        sizes.require_room_for_subspace(components, dimension, recipe.adapt.adapted_rank(recipe.tv.rank or 1), device)
+        recipes.require_room_for_subspace(components, dimension, recipe.adapt.adapted_rank(recipe.tv.rank or 1), device)
     elif recipe.system.needs_speakers:  # these keep all the statistics in memory, in a few copies
         keys = f"system={kind}, ubm.components={components} and {len(source.entries):,} utterances"
-        sizes.require_room(16 * components * dimension * len(source.entries), keys, device)
+        recipes.require_room(16 * components * dimension * len(source.entries), keys, device)
     options, is_shared = recipe.frontend, recipe.fusion or recipe.augmentation or frontend is not None
     if options.detect_speech and is_shared and not is_neural:
         detector = EnergyDetector(options.speech_margin_db, options.hangover).to(device)
@@ -95,7 +95,7 @@ def fit(source: Dataset, planned: Plan) -> IVectorSystem:
         dataclasses.replace(analyzer, knows_narrow_band=bool(recipe.augmentation)).warn_if_narrow(source.rates)
     parts = by_labelled_gender(source) if recipe.gender_dependent else [source]
     system = join_halves([_fit_one(part, planned) for part in parts])
-    return with_history(system, {}, recipe, [source], [part.id_digest for part in parts])
+    return recipes.with_history(system, {}, recipe, [source], [part.id_digest for part in parts])
 
 
 def _fit_one(source: Dataset, planned: Plan) -> IVectorSystem:
@@ -118,7 +118,7 @@ def refit(system: IVectorSystem, source: Dataset, recipe: Recipe) -> IVectorSyst
     for half, part in zip(halves, parts, strict=True):
         is_seen = part.id_digest in seen and part.kind != "embeddings"
         trained.append(train_backends(with_copies(part, recipe, half), half.embedders, half.detector, recipe, is_seen))
-    return with_history(join_halves(trained), system.info, recipe, [source], seen)
+    return recipes.with_history(join_halves(trained), system.info, recipe, [source], seen)
 
 
 def _check_source(source: Dataset, recipe: Recipe) -> None:

@@ -17,8 +17,7 @@ from ivector_torch.core.errors import InputError, UnusableAudio, first_few, warn
 from ivector_torch.core.options import option_set, validate
 from ivector_torch.io.atomic import locked
 from ivector_torch.io.audio.clips import Clip
-from ivector_torch.io.lists.corpus import Corpus, read_corpus
-from ivector_torch.io.lists.listings import Embedding, Utterance
+from ivector_torch.io.lists.corpus import Corpus, Embedding, Utterance, read_corpus
 from ivector_torch.io.lists.protocol import Protocol
 from ivector_torch.io.lists.trials import all_pairs
 from ivector_torch.model.recordings import Recordings, as_clip, as_list, decode, is_single

@@ -18,10 +18,10 @@ from ivector_torch.evaluation import DetectionCurve
 from ivector_torch.evaluation.metrics import linked_speakers, require_both_kinds
 from ivector_torch.io.lists.corpus import ReadingOptions
 from ivector_torch.io.lists.protocol import Protocol, read_protocol
-from ivector_torch.model.combiners import Combiner, WeightedSum
 from ivector_torch.model.domain import suited_to
 from ivector_torch.model.scoring import has_unknown_band, recalibrated, with_known_bands
 from ivector_torch.model.system import IVectorSystem
+from ivector_torch.model.views import Combiner, WeightedSum
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.passes import EmbeddedCorpus, embed_for
 from ivector_torch.runs.run import Run

@@ -10,10 +10,9 @@ from torch.nn.functional import pad
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import fitting, identity, seeded_normal, whitener
-from ivector_torch.core.memory import allocate, shrinking
+from ivector_torch.core.memory import allocate, shrinking, spans
 from ivector_torch.core.options import Count, Natural, NonNegative, Positive, option_set
 from ivector_torch.core.precision import Rounding
-from ivector_torch.core.spans import spans
 from ivector_torch.distributed import ALONE, World
 from ivector_torch.gmm import Aligner
 from ivector_torch.gmm.mixture import Statistics, merged

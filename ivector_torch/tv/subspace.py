@@ -11,10 +11,9 @@ from torch import Tensor
 
 from ivector_torch.core.errors import InputError
 from ivector_torch.core.linalg import factorization_device, kernel
-from ivector_torch.core.memory import batch_size, send, shrinking
+from ivector_torch.core.memory import batch_size, send, shrinking, spans
 from ivector_torch.core.model import Model, digest, require, tensor
 from ivector_torch.core.precision import Rounding, rounding_for
-from ivector_torch.core.spans import spans
 from ivector_torch.gmm import Aligner, Statistics
 from ivector_torch.kernels import is_tuned_for
 from ivector_torch.kernels.products import as_factor, matmul, project

@@ -6,8 +6,8 @@ from helpers import close, metrics_of, run_with, scores_of
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.backend import Cosine, Projection, fit_calibration
 from ivector_torch.backend.calibration import folds, sessions_of
-from ivector_torch.model.combiners import WeightedSum
 from ivector_torch.model.scoring import marked_calibrated, recalibrated
+from ivector_torch.model.views import WeightedSum
 
 
 def true_ratios(is_target):

@@ -174,7 +174,7 @@ def test_the_next_call_removes_what_a_killed_one_left(corpus, trained, tmp_path,
     script = f"""
 import os, signal
 from ivector_torch import IVectorSystem
-from ivector_torch.runs.cache import Cache
+from ivector_torch.runs.run import Cache
 put = Cache.put
 Cache.put = lambda *arguments: (put(*arguments), os.kill(os.getpid(), signal.SIGTERM))
 IVectorSystem.load({str(trained / "model")!r}).adapt({str(corpus / "adapt")!r})"""

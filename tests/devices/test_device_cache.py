@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from helpers import close, planted_statistics, random_gmm
+from safetensors.torch import save_file
 
 from ivector_torch import InputError
 from ivector_torch.core import memory
-from ivector_torch.runs import cache
-from ivector_torch.runs.cache import Cache, Entry
-from ivector_torch.runs.run import RunOptions, start_run
+from ivector_torch.runs.run import Cache, Entry, RunOptions, start_run
 from ivector_torch.tv import Subspace, SubspaceOptions, train_subspace
 from ivector_torch.tv.em import SubspaceAccumulator
 
@@ -19,8 +18,10 @@ ON_GPU = RunOptions(device="cuda")
 
 
 def test_putting_waits_for_neither_the_device_nor_the_disk(gpus, tmp_path, monkeypatch):
-    disk_is_ready, save = threading.Event(), cache.save_file
-    monkeypatch.setattr(cache, "save_file", lambda *arguments: disk_is_ready.wait(20) and save(*arguments))
+    disk_is_ready, save = threading.Event(), save_file
+    monkeypatch.setattr(
+        "ivector_torch.runs.run.save_file", lambda *arguments: disk_is_ready.wait(20) and save(*arguments)
+    )
     values, notes = torch.arange(6.0, device="cuda").view(2, 3), [1]
     with start_run(ON_GPU, tmp_path, False) as run:
         with gpus.counting() as counts:

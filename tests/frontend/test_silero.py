@@ -10,9 +10,10 @@ import soundfile
 import torch
 from sounds import SOUNDS
 
-from ivector_torch.frontend import Frontend, SileroDetector, silero
+from ivector_torch.frontend import Frontend, SileroDetector
+from ivector_torch.frontend.detector import _LSTM_STEPS, CHUNK, Silero
+from ivector_torch.frontend.detector import SILERO_RATE as RATE
 from ivector_torch.frontend.filters import resample
-from ivector_torch.frontend.silero import CHUNK, RATE, Silero
 from ivector_torch.simulation import synthetic
 
 
@@ -33,7 +34,7 @@ def probabilities(network, samples):
 
 
 def test_the_network_agrees_with_the_package_across_blocks(voices, monkeypatch):
-    monkeypatch.setattr(silero, "block_size", lambda *_: 14)
+    monkeypatch.setattr("ivector_torch.frontend.detector.block_size", lambda *_: 14)
     batch = torch.stack([resample(voice, synthetic.RATE, RATE)[: 40 * CHUNK] for voice in voices[:2]])
     path = distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx")
     original, state, expected = onnxruntime.InferenceSession(str(path)), np.zeros((2, 2, 128), np.float32), []
@@ -79,8 +80,8 @@ def test_the_lstm_takes_a_long_recording_in_stretches_and_keeps_its_state(voices
     network, steps = Silero(), []
     batch = resample(voices[0], synthetic.RATE, RATE)[None, : 50 * CHUNK]
     whole = probabilities(network, batch)
-    assert silero._LSTM_STEPS < 2**16  # cuDNN's limit
-    monkeypatch.setattr(silero, "_LSTM_STEPS", 16)
+    assert _LSTM_STEPS < 2**16  # cuDNN's limit
+    monkeypatch.setattr("ivector_torch.frontend.detector._LSTM_STEPS", 16)
     network.lstm.register_forward_pre_hook(lambda _, inputs: steps.append(inputs[0].shape[1]))
     torch.testing.assert_close(probabilities(network, batch), whole, atol=1e-5, rtol=0)
     assert steps == [16, 16, 16, 3]

@@ -10,7 +10,7 @@ from make_stored_fixture import Pooler
 
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.backend.calibration import NO_EVIDENCE
-from ivector_torch.model.combiners import WeightedSum
+from ivector_torch.model.views import WeightedSum
 from ivector_torch.store import models
 
 

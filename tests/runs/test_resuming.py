@@ -15,8 +15,7 @@ from helpers import ROOT, SMALL, close, random_gmm, train_with
 
 from ivector_torch import IVectorSystem
 from ivector_torch.gmm import DiagonalGMM
-from ivector_torch.runs.cache import Cache, Entry
-from ivector_torch.runs.run import RunOptions, start_run
+from ivector_torch.runs.run import Cache, Entry, RunOptions, start_run
 from ivector_torch.store import models
 
 KILLS = int(os.environ.get("IVECTOR_TORCH_TEST_KILLS", "2"))  # raise it for a longer soak

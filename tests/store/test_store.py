@@ -20,7 +20,7 @@ from ivector_torch import InputError, IVectorSystem, Speakers
 from ivector_torch.backend import BackendOptions, NormOptions, ScoreNorm, fit_backend, fit_norm
 from ivector_torch.model.embedders import PrecomputedEmbedder
 from ivector_torch.model.views import Subsystem
-from ivector_torch.runs.cache import Cache, Entry
+from ivector_torch.runs.run import Cache, Entry
 from ivector_torch.store import models as store
 
 BACK_ENDS = {  # with 12 speakers in 20 dimensions, PLDA has repeated eigenvalues, or zero ones

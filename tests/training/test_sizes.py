@@ -4,18 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from ivector_torch.training import sizes
-from ivector_torch.training.recipe import expand_groups, recipe_of
+from ivector_torch.training.recipe import expand_groups, frontends_for, recipe_of, with_audio_choices, with_sizes
 
 
 def settled(utterances, options):
     """The recipe for so many recordings of 7.5 s at 16 kHz."""
     rows = [SimpleNamespace(source=None)] * utterances
     source = SimpleNamespace(kind="audio", entries=rows, utterances=rows, seconds=7.5 * utterances, rates={"a": 16000})
-    recipe, frontends, _ = sizes.frontends_for(
-        sizes.with_audio_choices(recipe_of(expand_groups(options)), source), source
-    )
-    recipe = sizes.with_sizes(recipe, source, frontends)
+    recipe, frontends, _ = frontends_for(with_audio_choices(recipe_of(expand_groups(options)), source), source)
+    recipe = with_sizes(recipe, source, frontends)
     tv = recipe.tv
     return recipe.augmentation, recipe.ubm.components, tv.rank, tv.iterations, tv.utterances_per_dimension
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import soundfile
 
-from ivector_torch.core.spans import spans
+from ivector_torch.core.memory import spans
 from ivector_torch.io.audio.encoded import Encoded, Extent, ExtentReader
 
 _MISSING_SECONDS = 0.1  # a recording may lack this much of what it declares

@@ -10,14 +10,13 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ivector_torch.core.errors import InputError, UnusableAudio
-from ivector_torch.core.spans import spans
 
 T = TypeVar("T")
 
@@ -61,13 +60,10 @@ def is_audio(path: str | os.PathLike[str]) -> bool:
     """Whether the suffix or else the first bytes are those of audio, or of video that may have a sound track."""
     if os.fspath(path).lower().endswith(AUDIO_SUFFIXES + _HEADERLESS_SUFFIXES):
         return True
-    if not os.path.isfile(path):
-        return False
-    try:
-        with open(path, "rb") as file:
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
             return _SIGNATURES.match(file.read(_HEAD_BYTES)) is not None
-    except OSError:
-        return False
+    return False
 
 
 class NoRoom(OSError):
@@ -261,8 +257,8 @@ class Decoded:
         """[samples, channels]"""
         samples = np.empty((stop - start, self.channels), self.dtype)
         first_byte, target = start * self.channels * self.dtype.itemsize, samples.data.cast("B")
-        for span in spans(len(target), _READ_BYTES):
-            target[span] = self.extent.read(first_byte + span.start, span.stop - span.start)
+        for index, chunk in enumerate(self.extent.part(first_byte, first_byte + len(target)).chunks()):
+            target[index * _READ_BYTES : (index + 1) * _READ_BYTES] = chunk
         return samples
 
 

@@ -14,7 +14,7 @@ from ivector_torch.core.trials import Reference, Span
 from ivector_torch.io.audio.clips import Clip
 from ivector_torch.io.audio.encoded import is_audio
 from ivector_torch.io.lists import columns, corpus, rttm
-from ivector_torch.io.lists.listings import Utterance, locate, read_keyed
+from ivector_torch.io.lists.corpus import Utterance, locate, read_keyed
 from ivector_torch.io.lists.table import Table
 
 T = TypeVar("T")

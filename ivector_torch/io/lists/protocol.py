@@ -13,8 +13,7 @@ from ivector_torch.core.trials import Label, Trials
 from ivector_torch.io.audio.clips import Clip, header_if_usable
 from ivector_torch.io.lists import columns
 from ivector_torch.io.lists.columns import IdIndex, with_side
-from ivector_torch.io.lists.corpus import Corpus, ReadingOptions, read_corpus
-from ivector_torch.io.lists.listings import Utterance
+from ivector_torch.io.lists.corpus import Corpus, ReadingOptions, Utterance, read_corpus
 from ivector_torch.io.lists.table import Form, Table, listed, read_table
 from ivector_torch.io.lists.trials import all_pairs, read_trials
 

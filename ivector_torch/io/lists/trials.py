@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.spans import spans
 from ivector_torch.core.trials import Categories, Label, Trials
 from ivector_torch.io.lists.columns import SIDE_LETTERS, IdIndex, find_side_column, read_sides, refuse_times, with_side
 from ivector_torch.io.lists.table import Form, Row, Table, column_name, listed, read_table
@@ -154,7 +153,7 @@ def write_scores(path: Path, trials: Trials, scores: np.ndarray) -> None:
     """`enroll test score`, with the shortest digits that give each value back."""
     sides = [(pa.array([f"{name} " for name in side.names]), side.codes) for side in (trials.enroll, trials.test)]
     with open(path, "wb") as file:
-        for block in spans(len(trials), 2**16):
+        for block in (slice(start, start + 2**16) for start in range(0, len(trials), 2**16)):
             ids = (names.take(codes[block]) for names, codes in sides)
             lines = pc.binary_join_element_wise(*ids, pc.cast(pa.array(scores[block]), pa.string()), "\n", "")
             _, offsets, text = lines.buffers()

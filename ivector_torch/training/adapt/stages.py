@@ -22,16 +22,15 @@ from ivector_torch.model.embedders import Embedder, Embeddings, IVectorExtractor
 from ivector_torch.model.scoring import is_fused, marked_calibrated
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import for_bands
-from ivector_torch.runs.cache import digest
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
 from ivector_torch.runs.passes import CachedStatistics, embed_dataset
+from ivector_torch.runs.run import digest
 from ivector_torch.simulation import matching
 from ivector_torch.simulation.matching import MIN_SECONDS, ChannelMatch, match_channel
 from ivector_torch.training.adapt.self_training import TOO_FEW, AdaptedOn, self_calibrated, self_trained
 from ivector_torch.training.backends import embed_source, train_backends
 from ivector_torch.training.extractors import train_subspaces, train_ubms
-from ivector_torch.training.recipe import Recipe
-from ivector_torch.training.sizes import require_room_for_subspace
+from ivector_torch.training.recipe import Recipe, require_room_for_subspace
 from ivector_torch.tv import Subspace
 
 _MIN_RECORDINGS = 15  # to estimate a channel from
