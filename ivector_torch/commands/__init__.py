@@ -64,7 +64,7 @@ def starting() -> Iterator[None]:
     """
     # Idle OpenMP threads otherwise spin for milliseconds on cores that are busy with blocks of work.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's products run inside those blocks
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's products run inside those blocks
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages for its large tensors
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # so that torch can reuse what the lists took
     os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "0"  # NVIDIA's containers ask for TF32 even where it does harm
