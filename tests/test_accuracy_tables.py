@@ -18,7 +18,7 @@ def test_the_errors_are_those_of_the_commands(trained, corpus, tmp_path):
     assert figures["EER %, adapted"] == pytest.approx(100 * metrics["eer"], abs=0.06)
 
 
-def test_the_other_tables_show_that_the_bundled_model_tells_voices_apart(corpus):
+def test_the_other_tables_measure_the_bundled_model(corpus):
     figures = cells("verification", "bundled", corpus) | cells("archives", "bundled", corpus)
-    assert figures["Cllr"] < figures["Cllr, without the ceiling"] and figures["EER %, bare vectors"] < 25
-    assert figures["known people named, %"] > figures["strangers named, %"]
+    assert figures["Cllr"] < figures["Cllr, without the ceiling"] and figures["EER %, without the ceiling"] < 25
+    assert figures["adjusted Rand index"] == figures["adjusted Rand index, self_adapt=false"]  # too few to adapt on

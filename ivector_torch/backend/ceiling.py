@@ -31,6 +31,7 @@ _SHARED_FALL = 1.5  # for a factor of e in what the recordings share
 # Strangers go on drawing closer with more speech than training has. Between these durations the ceiling falls,
 _LONG_SECONDS, _LONGEST_SECONDS, _LONG_FALL = 6.0, 60.0, 0.65  # by this much for a factor of e.
 _UNKNOWN_SECONDS = 15.0  # A bare vector may be of a long recording.
+_LOWEST = -2.5  # Under a strong shift all ceilings lie here, and the ratios alone rank the trials.
 _HEADROOM = 4.0  # Above the ceiling a ratio flattens toward this much more, so that it keeps its rank.
 
 
@@ -81,7 +82,7 @@ class VoiceSpace(Scorer):
     def _mean_squares(self, a: Tensor, b: Tensor, weights: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]:
         """Of (a − b) / √2 and of (a + b) / √2, over the weighted coordinates."""
         weights = weights / weights.sum().clamp_min(1e-30)
-        squares = torch.add(*sides(a.square() @ weights, b.square() @ weights, pairs)) / 2
+        squares = torch.add(*sides((a.square() * weights).sum(1), (b.square() * weights).sum(1), pairs)) / 2
         products = self.pairs(a * weights, b, *pairs) if pairs else self.matrix(a * weights, b)
         return squares - products, squares + products
 
@@ -110,7 +111,7 @@ class Ceiling(Model):
         duration = (2 / (1 / enrolled + 1 / tested)).clamp(_LONG_SECONDS, _LONGEST_SECONDS)
         _, proportion, shared = self.space.measure(models[0], tests[0], pairs)
         falls = _SHARED_FALL * shared + _LONG_FALL * (duration / _LONG_SECONDS).log()
-        ceiling = (self.line[0] * proportion + self.line[1] - falls).to(ratios)
+        ceiling = (self.line[0] * proportion + self.line[1] - falls).clamp_min(_LOWEST).to(ratios)
         return ratios.minimum(ceiling) + _HEADROOM * softsign((ratios - ceiling).relu() / _HEADROOM)
 
     def lifted(self, amount: float) -> "Ceiling":

@@ -162,7 +162,9 @@ class Domain(Model):
             former = (softsign(former) - 1) / 2
         share = ((likeness - self.outside) / (self.inside - self.outside)).clamp(0, 1).to(scores)
         # Some of the domain's own trials lie at its edge, and the former system overrates the shift that they share.
-        return former.lerp(scores, share).minimum(scores.clamp_min(NO_EVIDENCE)).where(share > 0, former)
+        # A guarded one does so little that the adapted answer need only keep it from accepting.
+        limit = scores.clamp_min(NO_EVIDENCE) if self.former.ceiling and self.former.calibrated else scores
+        return former.lerp(scores, share).minimum(limit).where(share > 0, former)
 
     def _moved(self, adapted: IVectorSystem, embeddings: Embeddings) -> tuple[Embeddings, Tensor]:
         if self.voices is None:

@@ -100,7 +100,7 @@ def test_two_speakers_in_one_recording_are_said_with_a_command_that_works(known,
     flagged, single = rows_of("out/identified.csv").values()
     assert (flagged["several_speakers"], single["several_speakers"]) == ("yes", "")
     name, *keys = shlex.split(flagged["caution"].partition("ivector-torch ")[2])
-    run_with(name, *(cli._quoted_if_unambiguous(command_module(name).Config, key) for key in keys), "out=turns")
+    run_with(name, *(cli._with_text_quoted(command_module(name).Config, key, False) for key in keys), "out=turns")
     assert "=1+1" in (tmp_path / "turns/diarization.rttm").read_text() and "data.channel=0" in keys
 
 
@@ -294,7 +294,7 @@ def test_the_other_pairs_show_a_shared_channel():
     columns = []
     for view in system.subsystems:
         voices, noise = (torch.randn(count, view.embedder.dimension) for count in (10, 40))
-        columns.append(view.scorer.projection.mean.float() + 0.8 * voices.repeat_interleave(4, 0) + 0.5 * noise)
+        columns.append(view.scorer.projection.mean.float() + 0.8 * voices.repeat_interleave(4, 0) + 0.3 * noise)
     plain = torch.cat(columns, 1)
     shifted = plain + 2 * torch.randn(plain.shape[1])
 

@@ -89,8 +89,8 @@ def test_adapting_on_the_test_data_never_reads_its_labels(run, corpus, tmp_path)
 
 def test_the_default_fuses_views_of_two_sizes(trained_default, recordings):
     system = IVectorSystem.load(trained_default / "model")
-    assert [one.dimension for one in system.embedders] == [11, 15, 15, 11, 11]
-    assert system.embed(recordings[:2]).shape == (2, 63)
+    assert [one.dimension for one in system.embedders] == [13, 15, 15, 13, 13, 13]
+    assert system.embed(recordings[:2]).shape == (2, 82)
 
 
 def test_recipes_are_the_papers_and_keys_override_them():

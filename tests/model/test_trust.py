@@ -156,5 +156,5 @@ def test_training_through_channels_keeps_the_ratios_honest_in_noise(trained, tra
 def test_wide_band_training_adds_the_telephone_views(voices):
     options = {"ubm.components": 4, "tv.rank": 6, "fusion": True, "calibration_folds": 1, "augmentation": 2}
     system = IVectorSystem.fit(voices, torch.arange(40) // 4, RATE, options)
-    assert [len(part.scorers) for part in system.subsystems] == [2, 2, 2, 2, 1, 1]
+    assert [len(part.scorers) for part in system.subsystems] == [2, 2, 2, 2, 1, 2, 1]
     assert system.calibrated and system.verify(voices[0], voices[1], RATE) > system.verify(voices[0], voices[4], RATE)

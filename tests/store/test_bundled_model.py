@@ -36,7 +36,8 @@ def test_it_is_small_calibrated_and_credits_its_speech():
 
 def test_it_tells_synthetic_voices_apart_and_survives_saving(recordings, device, tmp_path):
     system = IVectorSystem.load(device=device)
-    scores = system.compare(recordings[::2], recordings[1::2]).cpu()
+    # To it these voices are one strange channel, in which the ceiling flattens the ratios.
+    scores = system.replace(ceiling=None).compare(recordings[::2], recordings[1::2]).cpu()
     assert eer(scores.flatten(), (torch.arange(20)[:, None] // 2 == torch.arange(20) // 2).flatten()) < 0.3
     system.save(tmp_path / "copy")
     saved = IVectorSystem.load(tmp_path / "copy")

@@ -21,8 +21,8 @@ def settled(utterances, options):
     ("utterances", "options", "expected"),
     [
         (300, {}, (3, 32, 30, 2, 250)),  # a small corpus keeps every copy, Gaussian and dimension
-        (3560, {}, (1.5, 128, 98, 1, 45)),
-        (200_000, {}, (1.5, 1024, 280, 1, 45)),
+        (3560, {}, (1.5, 128, 119, 1, 45)),
+        (200_000, {}, (1.5, 1024, 340, 1, 45)),
         (3560, {"fusion": False, "augmentation": 0}, (0, 256, 140, 2, 250)),
         (3560, {"recipe": "fast"}, (0, 128, 98, 1, 250)),
     ],

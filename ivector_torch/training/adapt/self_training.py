@@ -80,7 +80,9 @@ def self_adapted(system: IVectorSystem, archive: Embeddings) -> SelfAdapted:
         return SelfAdapted(system, "This kind of system does not adapt itself.", False)
     result = self_trained(system, system, archive[~archive.is_empty])
     if result.is_adapted and system.calibrated and result.system.info["threshold"]["speakers"] < _ENOUGH_VOICES:
-        return SelfAdapted(system, "The audio holds too few people to improve a calibrated model.", False)
+        return SelfAdapted(
+            system, f"The model is used as it is: adapting takes {_ENOUGH_VOICES} people who recur.", False
+        )
     return result
 
 
