@@ -26,21 +26,25 @@ _SHRINKAGE = 6.0
 # Mean squares, in within-speaker variances. Long recordings of one voice differ little in every direction.
 _LEAST_IN_VOICE, _LEAST_ELSEWHERE = 1e-3, 0.45
 _LEAST_TRIALS = 50  # With fewer strangers who share a channel, all strangers stand in for them.
-_USUAL_CEILING, _SLOPE = -0.25, 0.5  # for those strangers: the mean, and the fall for a deviation in the proportion
+_USUAL_CEILING, _SLOPE = 0.35, 1.0  # for those strangers: the mean, and the fall for a deviation in the proportion
 _SHARED_FALL = 1.5  # for a factor of e in what the recordings share
-# Strangers go on drawing closer with more speech than training has. Between these durations the ceiling falls,
-_LONG_SECONDS, _LONGEST_SECONDS, _LONG_FALL = 6.0, 60.0, 0.65  # by this much for a factor of e.
-_UNKNOWN_SECONDS = 15.0  # A bare vector may be of a long recording.
+# Strangers go on drawing closer with more speech than training has, so the ceiling falls between these durations.
+_LONG_SECONDS, _LONGEST_SECONDS = 6.0, 60.0
+_UNKNOWN_SECONDS = 20.0  # A bare vector may be of a long recording.
 _LOWEST = -2.5  # Under a strong shift all ceilings lie here, and the ratios alone rank the trials.
 _HEADROOM = 4.0  # Above the ceiling a ratio flattens toward this much more, so that it keeps its rank.
 
+Side = tuple[Tensor, Tensor]  # the coordinates [N, K] of models or of tests, and their seconds of speech [N]
+
 
 class PairMeasures(NamedTuple):
-    """Logarithms of mean squares, laid out as the scores are. The two sides of a trial are a and b."""
+    """Logarithms, laid out as the scores are. The two sides of a trial are a and b."""
 
-    distance: Tensor  # of a − b in the directions of the voice
+    distance: Tensor  # of the mean square of a − b in the directions of the voice
     proportion: Tensor  # the same, over that in the other directions
-    shared: Tensor  # of a + b in the other directions
+    shared: Tensor  # of the mean square of a + b in the other directions
+    shift: Tensor  # of 1 + the mean product of a and b there, which is 0 unless something has moved both alike
+    length: Tensor  # of the seconds of speech, over those from which a recording is long. It is 0 for shorter ones
 
 
 class VoiceSpace(Scorer):
@@ -63,28 +67,27 @@ class VoiceSpace(Scorer):
         return VoiceSpace(projections, torch.cat(shares)).float()
 
     @kernel
-    def enroll(self, items: Sequence[Tensor], groups: Tensor | None = None) -> Tensor:
-        """The coordinates [N, K], for either side of a trial."""
+    def prepare(self, items: Sequence[Tensor], seconds: Tensor, groups: Tensor | None = None) -> Side:
+        """For either side of a trial. The seconds of speech [N] are NaN for bare vectors."""
         coordinates = [project(vectors) for project, vectors in zip(self.projections, items, strict=False)]
-        return group_means(torch.cat(coordinates, 1), groups)[0]
+        seconds = seconds.nan_to_num(_UNKNOWN_SECONDS)[:, None]
+        return group_means(torch.cat(coordinates, 1), groups)[0], group_means(seconds, groups)[0][:, 0]
 
-    def distances(self, a: Tensor, b: Tensor, pairs: Pairs) -> Tensor:
-        return self._mean_squares(a, b, self.voice_shares, pairs)[0].clamp_min(_LEAST_IN_VOICE).log()
-
-    def measure(self, a: Tensor, b: Tensor, pairs: Pairs) -> PairMeasures:
-        elsewhere = self._mean_squares(a, b, 1 - self.voice_shares, pairs)
-        distance, (apart, shared) = (
-            self.distances(a, b, pairs),
-            (x.clamp_min(_LEAST_ELSEWHERE).log() for x in elsewhere),
+    def measure(self, models: Side, tests: Side, pairs: Pairs) -> PairMeasures:
+        (a, enrolled), (b, tested) = models, tests
+        distance = torch.sub(*self._moments(a, b, self.voice_shares, pairs)).clamp_min(_LEAST_IN_VOICE).log()
+        squares, products = self._moments(a, b, 1 - self.voice_shares, pairs)
+        apart, shared = (x.clamp_min(_LEAST_ELSEWHERE).log() for x in (squares - products, squares + products))
+        seconds = (2 / torch.add(*sides(1 / enrolled, 1 / tested, pairs))).clamp(_LONG_SECONDS, _LONGEST_SECONDS)
+        return PairMeasures(
+            distance, distance - apart, shared, products.relu().log1p(), (seconds / _LONG_SECONDS).log()
         )
-        return PairMeasures(distance, distance - apart, shared)
 
-    def _mean_squares(self, a: Tensor, b: Tensor, weights: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]:
-        """Of (a − b) / √2 and of (a + b) / √2, over the weighted coordinates."""
+    def _moments(self, a: Tensor, b: Tensor, weights: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]:
+        """The means of (a² + b²) / 2 and of a × b, over the weighted coordinates."""
         weights = weights / weights.sum().clamp_min(1e-30)
         squares = torch.add(*sides((a.square() * weights).sum(1), (b.square() * weights).sum(1), pairs)) / 2
-        products = self.pairs(a * weights, b, *pairs) if pairs else self.matrix(a * weights, b)
-        return squares - products, squares + products
+        return squares, self.pairs(a * weights, b, *pairs) if pairs else self.matrix(a * weights, b)
 
     def fits(self, dimensions: list[int]) -> bool:
         return [len(projection.mean) for projection in self.projections] == dimensions[: len(self.projections)]
@@ -100,18 +103,11 @@ class Ceiling(Model):
     space: VoiceSpace
     line: Tensor = tensor("2")  # the slope in the proportion, and the offset
 
-    def prepare(self, items: Sequence[Tensor], seconds: Tensor, groups: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """For either side of a trial. The seconds of speech [N] are NaN for bare vectors."""
-        seconds = group_means(seconds.nan_to_num(_UNKNOWN_SECONDS)[:, None], groups)[0][:, 0]
-        return self.space.enroll(items, groups), seconds
-
-    def forward(self, ratios: Tensor, models: Sequence[Tensor], tests: Sequence[Tensor], pairs: Pairs) -> Tensor:
+    def forward(self, ratios: Tensor, models: Side, tests: Side, pairs: Pairs) -> Tensor:
         """`ratios` are [models, tests], or those of some `pairs`. None rises."""
-        enrolled, tested = sides(models[1], tests[1], pairs)
-        duration = (2 / (1 / enrolled + 1 / tested)).clamp(_LONG_SECONDS, _LONGEST_SECONDS)
-        _, proportion, shared = self.space.measure(models[0], tests[0], pairs)
-        falls = _SHARED_FALL * shared + _LONG_FALL * (duration / _LONG_SECONDS).log()
-        ceiling = (self.line[0] * proportion + self.line[1] - falls).clamp_min(_LOWEST).to(ratios)
+        measures = self.space.measure(models, tests, pairs)
+        falls = _SHARED_FALL * measures.shared + measures.length
+        ceiling = (self.line[0] * measures.proportion + self.line[1] - falls).clamp_min(_LOWEST).to(ratios)
         return ratios.minimum(ceiling) + _HEADROOM * softsign((ratios - ceiling).relu() / _HEADROOM)
 
     def lifted(self, amount: float) -> "Ceiling":

@@ -23,7 +23,7 @@ from ivector_torch.model.extraction import measures_of, speech_check_of, vector_
 from ivector_torch.model.recordings import LongRecording, Recording
 from ivector_torch.model.scoring import is_fused
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.views import scores_among
+from ivector_torch.model.views import scores_among, within_one_domain
 
 Channels = Sequence[Recording | LongRecording]  # each with its own speech, on one clock
 
@@ -114,8 +114,9 @@ def compare_voices(system: IVectorSystem, voices: list[Tensor], seconds: Tensor)
     if is_network or not is_fused(judge):
         return cosines, torch.full_like(cosines, _USUAL_RATIO)
     embeddings = embeddings_of_excerpts(system, voices, seconds.clamp_max(_RATED_SECONDS))
-    traits = judge.combiner.prepare(embeddings, None)
-    return cosines, judge.combiner(scores_among(judge.subsystems, voices, None), traits, traits, None).to(cosines)
+    combiner = within_one_domain(judge.combiner)
+    traits = combiner.prepare(embeddings, None)
+    return cosines, combiner(scores_among(judge.subsystems, voices, None), traits, traits, None).to(cosines)
 
 
 def embeddings_of_excerpts(system: IVectorSystem, vectors: list[Tensor], seconds: Tensor) -> Embeddings:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softsign
+from torch.nn.functional import logsigmoid, softsign
 
 from ivector_torch.adaptation.backend import as_plda
 from ivector_torch.backend import PLDA, Projection
-from ivector_torch.backend.calibration import NO_EVIDENCE, speaker_folds
+from ivector_torch.backend.calibration import speaker_folds
 from ivector_torch.backend.scorer import Pairs, group_means, sides
 from ivector_torch.core.linalg import fitting, identity, kernel
 from ivector_torch.core.memory import spans
@@ -34,7 +34,7 @@ _BLOCK_ROWS = 4096
 _FOLDS = 3
 _SHRINKAGE = 0.3  # of the domain's covariance, toward the one that it is compared with
 # In standard deviations; chosen on development trials. Where the former system has no ratios, more lies inside.
-_EDGE, _WIDE_EDGE = (-2.1, -1.4), (-3.4, -2.6)
+_EDGE, _WIDE_EDGE = (-2.1, -0.7), (-3.4, -2.6)
 
 
 class Reweighted(WeightedSum):
@@ -160,11 +160,12 @@ class Domain(Model):
         former = self.former.score(enrolled.former, tests, pairs).to(scores)
         if not self.former.calibrated:  # they keep their order, between −1 and 0: sure of nothing
             former = (softsign(former) - 1) / 2
-        share = ((likeness - self.outside) / (self.inside - self.outside)).clamp(0, 1).to(scores)
-        # Some of the domain's own trials lie at its edge, and the former system overrates the shift that they share.
-        # A guarded one does so little that the adapted answer need only keep it from accepting.
-        limit = scores.clamp_min(NO_EVIDENCE) if self.former.ceiling and self.former.calibrated else scores
-        return former.lerp(scores, share).minimum(limit).where(share > 0, former)
+        share = ((likeness.detach() - self.outside) / (self.inside - self.outside)).clamp(0, 1).to(scores)
+        mixed = _either(scores, former, share)
+        if not (self.former.ceiling and self.former.calibrated):
+            # Some of the domain's own trials lie at its edge, and an unguarded system overrates their shared shift.
+            mixed = mixed.minimum(scores)
+        return mixed.where(share > 0, former)
 
     def _moved(self, adapted: IVectorSystem, embeddings: Embeddings) -> tuple[Embeddings, Tensor]:
         if self.voices is None:
@@ -187,6 +188,15 @@ class Domain(Model):
     def _check_stored(self) -> None:
         require(hasattr(self.former, "domain"), "a domain's former answers are not a system's")
         require(self.outside < self.inside, "a domain's edge is reversed")
+
+
+def _either(ratios: Tensor, others: Tensor, share: Tensor) -> Tensor:
+    """The log odds if `ratios` hold with probability `share`, and else `others`. Neither alone can make them large."""
+    same, different = (
+        torch.logaddexp(share.log() + logsigmoid(sign * ratios), (1 - share).log() + logsigmoid(sign * others))
+        for sign in (1, -1)
+    )
+    return same - different
 
 
 @fitting

@@ -43,7 +43,7 @@ def enroll_speakers(system: "IVectorSystem", embeddings: Embeddings, groups: Ten
     prepared = [view.enroll(items, merged) for view, items in zip(system.subsystems, embeddings.items, strict=True)]
     unknown_band, is_empty = (shares > 0).T
     of_combiner, ceiling = system.combiner.prepare(embeddings, merged), system.ceiling
-    of_ceiling = None if ceiling is None else ceiling.prepare(embeddings.items, embeddings.speech_seconds, merged)
+    of_ceiling = ceiling and ceiling.space.prepare(embeddings.items, embeddings.speech_seconds, merged)
     return SpeakerModels(prepared, of_combiner, of_ceiling, unknown_band, is_empty, pooled)
 
 
@@ -56,9 +56,8 @@ def score_trials(system: "IVectorSystem", models: SpeakerModels, tests: Embeddin
         scores = system.combiner(columns, models.of_combiner, system.combiner.prepare(tests, None), wanted)
         if system.ceiling is None or not system.calibrated_for:  # it limits ratios, also while they are fine-tuned
             return scores
-        return system.ceiling(
-            scores, models.of_ceiling, system.ceiling.prepare(tests.items, tests.speech_seconds), wanted
-        )
+        tested = system.ceiling.space.prepare(tests.items, tests.speech_seconds)
+        return system.ceiling(scores, models.of_ceiling, tested, wanted)
 
     groups = models.groups
     scores = score_rows(pairs) if groups is None else _pooled_scores(score_rows, groups.to(system.device), pairs)

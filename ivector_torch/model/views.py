@@ -22,6 +22,7 @@ from ivector_torch.model.baselines import GMMUBM, JFA, SupervectorSVM
 from ivector_torch.model.embedders import Embedder, Embeddings, FrameExtractor, Role, StatisticsExtractor
 
 GENDERS = ("f", "m")
+_SHIFT_COST = 0.75  # for short recordings; chosen on the development trials
 
 
 class View(NamedTuple):
@@ -238,6 +239,7 @@ class FusedScores(Combiner):
     # the usual one adds up to 1 to the ratio. A larger one may only be two channels. Format 2 has no such space.
     space: VoiceSpace | None = None
     usual_distance: float = 0.0
+    discounts_shift: bool = True  # The back ends count a shift that two recordings share as a likeness of voices.
 
     @property
     def count(self) -> int:
@@ -249,15 +251,17 @@ class FusedScores(Combiner):
 
     def prepare(self, embeddings: Embeddings, groups: Tensor | None) -> Any:
         traits = group_means(self.fusion.traits(torch.cat(embeddings.items, 1), embeddings.conditions), groups)[0]
-        return traits, self.space and self.space.enroll(embeddings.items, groups)
+        return traits, self.space and self.space.prepare(embeddings.items, embeddings.speech_seconds, groups)
 
     def forward(self, scores: Iterator[Tensor], models: Any, tests: Any, pairs: Pairs) -> Tensor:
         raw = torch.stack([column.to(self.fusion.output) for column in islice(scores, self.score_count)], -1)
         (models, model_points), (tests, test_points) = models, tests
         ratios = self.fusion(raw, models, tests, pairs)
         if self.space:
-            nearness = self.usual_distance - self.space.distances(model_points, test_points, pairs)
-            return ratios + self.fusion.trust * nearness.clamp(0, 1).to(ratios)
+            measures = self.space.measure(model_points, test_points, pairs)
+            nearness = (self.usual_distance - measures.distance).clamp(0, 1)
+            inflation = self.discounts_shift * (_SHIFT_COST + measures.length) * measures.shift
+            return ratios + self.fusion.trust * (nearness - inflation).to(ratios)
         if self.domain_weights is None:
             return ratios
         terms = torch.cat([ratios[..., None], raw], -1)
@@ -294,6 +298,13 @@ class GenderRouter(_Nesting):
         is_first = models[0].argmax(1) == 0
         first, second = self._part_scores(scores, models[1], tests[1], pairs)
         return first.where(is_first[pairs[0]] if pairs else is_first[:, None], second)
+
+
+def within_one_domain(combiner: Combiner) -> Combiner:
+    """For recordings that all share a shift, which then says nothing about any two of them."""
+    if isinstance(combiner, _Nesting):
+        return combiner.replace(parts=[within_one_domain(part) for part in combiner.parts])
+    return combiner.replace(discounts_shift=False) if isinstance(combiner, FusedScores) else combiner
 
 
 def with_genders(embeddings: Embeddings, genders: Sequence[str | None]) -> Embeddings:

@@ -150,9 +150,9 @@ def _train_fusion(
         for is_training, held_out in folds:
             parts = _fit_subsystems(corpus.at(is_training.nonzero()[:, 0]), embedders, recipe, True)
             rows, pairs = held_out.among_their_recordings(vectors.device)
-            tested, space = corpus.embeddings[rows].items, voice_space(is_training)
-            scores.append(_raw_scores(parts, tested, pairs))
-            measures.append(space.measure(points := space.enroll(tested), points, pairs))
+            tested, space = corpus.embeddings[rows], voice_space(is_training)
+            scores.append(_raw_scores(parts, tested.items, pairs))
+            measures.append(space.measure(side := space.prepare(tested.items, tested.speech_seconds), side, pairs))
             console.advance()
         measured = PairMeasures(*map(torch.cat, zip(*measures, strict=True)))
         space = voice_space(recordings.speakers >= 0)

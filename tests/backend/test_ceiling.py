@@ -25,14 +25,14 @@ def views(seed, sizes=(40, 8)):
 def ceiling():
     space, pairs = VoiceSpace.of(views(0), SPEAKERS), tuple(torch.triu_indices(*IS_SAME.shape, 1))
     trials = FusionTrials(*pairs, IS_SAME[pairs], torch.full_like(pairs[0], TrialKind.SHARED_CHANNEL))
-    points = space.enroll(views(2))
+    points = space.prepare(views(2), torch.ones(len(SPEAKERS)))
     return fit_ceiling(space, trials, space.measure(points, points, pairs))
 
 
 def guarded(ceiling, ratio, items, seconds=4.0, pairs=None):
     seconds = torch.full((len(items[0]),), seconds, device=items[0].device)
     ratios = torch.full(pairs[0].shape if pairs else (len(seconds),) * 2, ratio, device=seconds.device)
-    return ceiling(ratios, side := ceiling.prepare(items, seconds), side, pairs)
+    return ceiling(ratios, side := ceiling.space.prepare(items, seconds), side, pairs)
 
 
 def test_it_follows_its_formula(ceiling, device):
@@ -46,7 +46,7 @@ def test_it_follows_its_formula(ceiling, device):
     voice, differences = space.voice_shares.double(), points[:, None] - points
     proportion = mean_square(differences, voice).clamp_min(1e-3) / mean_square(differences, 1 - voice).clamp_min(0.45)
     shared = mean_square(points[:, None] + points, 1 - voice).clamp_min(0.45)
-    limit = ceiling.line[0] * proportion.log() + ceiling.line[1] - 1.5 * shared.log() - 0.65 * math.log(30 / 6)
+    limit = ceiling.line[0] * proportion.log() + ceiling.line[1] - 1.5 * shared.log() - math.log(30 / 6)
     limit = limit.clamp_min(-2.5)
     excess = (5 - limit).relu()
     moved, items = copy.deepcopy(ceiling).to(device), [rows.to(device) for rows in items]
@@ -57,7 +57,7 @@ def test_it_follows_its_formula(ceiling, device):
 
 
 def test_one_high_ratio_stays_sure_for_true_speakers_far_more_often_than_for_strangers(ceiling):
-    is_sure = guarded(ceiling, 3.5, views(1)) > SURE
+    is_sure = guarded(ceiling, 3.0, views(1)) > SURE
     assert is_sure[~IS_SAME].float().mean() < 0.1 < 0.3 < is_sure[IS_SAME].float().mean()
 
 

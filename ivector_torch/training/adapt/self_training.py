@@ -24,7 +24,7 @@ from ivector_torch.model.domain import Reweighted, Voices, confined, suited_to, 
 from ivector_torch.model.embedders import Embeddings
 from ivector_torch.model.scoring import is_fused, marked_calibrated, pair_scores, recalibrated, with_known_bands
 from ivector_torch.model.system import IVectorSystem
-from ivector_torch.model.views import scores_among
+from ivector_torch.model.views import scores_among, within_one_domain
 
 _LEAST_RECORDINGS, _LEAST_VOICES = 50, 8
 TOO_FEW = f"Too few people recur in the audio to learn from: that takes {_LEAST_RECORDINGS} recordings of about ten."
@@ -151,7 +151,8 @@ def find_speakers(system: IVectorSystem, new: Embeddings) -> Clusters | None:
 def _starting_point(system: IVectorSystem, new: Embeddings) -> tuple[IVectorSystem, Embeddings]:
     """The system with a PLDA for each scorer and no guard, and a sample of the recordings in which nobody dominates."""
     sample = new[seeded_permutation(0, len(new))[:_MOST_RECORDINGS].sort().values]
-    start = marked_calibrated(suited_to(system, sample).replace(domain=None), False)
+    suited = suited_to(system, sample)
+    start = marked_calibrated(suited.replace(combiner=within_one_domain(suited.combiner), domain=None), False)
     if len(sample) < _LEAST_RECORDINGS:
         return start, sample
     start = _with_each_plda(start, sample, lambda plda, _: plda)
@@ -216,7 +217,7 @@ def _guarded(
     if ceiling is None:
         return marked_calibrated(system), ratios
 
-    rows, pairs = ceiling.prepare(new.items, new.speech_seconds), tuple(trials.pairs.to(system.device).T)
+    rows, pairs = ceiling.space.prepare(new.items, new.speech_seconds), tuple(trials.pairs.to(system.device).T)
     highest_cost = DetectionCurve(ratios.numpy(), trials.is_same.numpy()).cllr() * _COST_OF_CEILING
     for lift in _LIFTS:
         lifted = ceiling.lifted(lift)
