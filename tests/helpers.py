@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 
 from ivector_torch.commands import cli
 from ivector_torch.gmm import DiagonalGMM, Statistics
+from ivector_torch.model.views import within_one_domain
 
 ROOT = Path(__file__).parents[1]
 SMALL = ("ubm.components=16", "tv.rank=20", "metrics.resamples=50", "augmentation=0", "speech_detector=energy")
@@ -33,6 +34,11 @@ def run_with(name, *keys):
 
 def train_with(*keys):
     command_module("train").run(compose("train", *keys), {key.partition("=")[0].lstrip("+") for key in keys})
+
+
+def unguarded(system):
+    """Without its ceiling, and without its fusion's discount for a shared shift."""
+    return system.replace(ceiling=None, combiner=within_one_domain(system.combiner))
 
 
 def metrics_of(out):

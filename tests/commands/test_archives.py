@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import command_module, run_with, speaker_vectors
+from helpers import command_module, run_with, speaker_vectors, unguarded
 
 from ivector_torch import InputError, IVectorSystem, Speakers
 from ivector_torch.backend.clustering import Dendrogram, agglomerate, separation
@@ -307,7 +307,7 @@ def test_the_other_pairs_show_a_shared_channel():
         return [answer.speaker for answer in answers(system, vectors)]
 
     assert named(system, plain) == [*"abcdef", *[None] * 4]
-    assert named(system, shifted)[6:] == [None] * 4 and None not in named(system.replace(ceiling=None), shifted)
+    assert named(system, shifted)[6:] == [None] * 4 and None not in named(unguarded(system), shifted)
     scores = system.compare(shifted[:24:4], shifted[1:2])[:, 0].sort(descending=True).values
     lowered = scores - (scores[3] + 2).clamp_min(0)  # the median of the five others
     assert [candidate.score for candidate in answers(system, shifted)[0].ranking] == pytest.approx(lowered, abs=1e-3)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import array, close, metrics_of, run_with
+from helpers import array, close, metrics_of, run_with, unguarded
 from store.test_kaldi_import import handmade  # noqa: F401
 from store.test_onnx import write_network
 
@@ -296,9 +296,9 @@ def test_an_imported_network_diarizes_alone_also_beside_other_views(system, talk
 
 
 @pytest.mark.filterwarnings("ignore:audio at")
-def test_voices_get_a_fusions_ratios_without_its_ceiling(recordings, device):
+def test_voices_get_a_fusions_ratios_without_its_guard(recordings, device):
     default = IVectorSystem.load("bundled", device)
-    embeddings, unlimited = default.embeddings(recordings[:12:2]), default.replace(ceiling=None)
+    embeddings, unlimited = default.embeddings(recordings[:12:2]), unguarded(default)
     embeddings.conditions[:, 1] = torch.nan
     _, ratios = compare_voices(default, embeddings.items, embeddings.speech_seconds)
     close(ratios, unlimited.score(unlimited.enroll(embeddings), embeddings), 1e-3)

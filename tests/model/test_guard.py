@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from helpers import close, unguarded
 from scipy import signal
 from sounds import RATE, SOUNDS
 
@@ -71,13 +72,27 @@ def sure_of_strangers(scores):
 @pytest.mark.parametrize("name", PROCESSINGS)
 def test_a_shared_processing_makes_it_sure_of_few_strangers(bundled, voices, name):
     vectors = bundled.embed([PROCESSINGS[name](voice) for voice in voices], RATE, unusable="zero")
-    guarded, unguarded = (system.compare(vectors, vectors) for system in (bundled, bundled.replace(ceiling=None)))
-    assert sure_of_strangers(guarded) < 0.02 and sure_of_strangers(unguarded) > 0.1
+    guarded, plain = (system.compare(vectors, vectors) for system in (bundled, unguarded(bundled)))
+    assert sure_of_strangers(guarded) < 0.02 and sure_of_strangers(plain) > 0.1
 
 
 def test_a_shared_shift_makes_only_the_unguarded_system_sure(bundled, shifted):
-    guarded, unguarded = (system.compare(shifted, shifted) for system in (bundled, bundled.replace(ceiling=None)))
-    assert sure_of_strangers(guarded) < 0.1 < 0.5 < sure_of_strangers(unguarded)
+    guarded, plain = (system.compare(shifted, shifted) for system in (bundled, unguarded(bundled)))
+    assert sure_of_strangers(guarded) < 0.1 < 0.5 < sure_of_strangers(plain)
+
+
+@pytest.mark.parametrize(("seconds", "length"), [(3.0, 0), (30.0, math.log(5)), (600.0, math.log(10))])
+def test_the_fusions_discount_for_a_shared_shift_follows_its_formula(bundled, shifted, seconds, length):
+    embeddings, space = bundled.embeddings(shifted), bundled.combiner.space
+    embeddings.speech_seconds[:] = seconds
+    views = zip(space.projections, embeddings.items, strict=False)
+    points = torch.cat([(rows.double() - view.mean) @ view.matrix.double() for view, rows in views], 1)
+    elsewhere = 1 - space.voice_shares.double()
+    shift = ((points * elsewhere) @ points.T / elsewhere.sum()).clamp_min(0).log1p()
+    systems = unguarded(bundled), bundled.replace(ceiling=None)
+    plain, discounted = (system.score(system.enroll(embeddings), embeddings) for system in systems)
+    close(plain - discounted, bundled.combiner.fusion.trust * (0.75 + length) * shift, 1e-3)
+    assert shift.min() > 0.5
 
 
 def test_the_guard_comes_after_any_calibration(bundled, shifted, tmp_path):
@@ -86,8 +101,7 @@ def test_the_guard_comes_after_any_calibration(bundled, shifted, tmp_path):
 
 
 def test_enrolled_speakers_are_guarded_too(bundled, shifted, tmp_path):
-    unguarded = bundled.replace(ceiling=None)
-    earlier = Speakers(unguarded)
+    earlier = Speakers(unguarded(bundled))
     earlier.enroll("first", shifted[:4])
     earlier.save(tmp_path / "speakers")
     later = Speakers.load(tmp_path / "speakers", bundled)

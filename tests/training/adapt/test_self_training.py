@@ -7,6 +7,7 @@ from helpers import close, train_with
 from ivector_torch import InputError, IVectorSystem
 from ivector_torch.backend import Cosine, Projection
 from ivector_torch.evaluation import DetectionCurve
+from ivector_torch.model.domain import _either
 from ivector_torch.model.embedders import PrecomputedEmbedder
 from ivector_torch.model.views import Subsystem
 from ivector_torch.training.adapt.self_training import self_adapted
@@ -64,6 +65,15 @@ def test_every_adaptation_ends_calibrated_and_keeps_the_old_answers_elsewhere(tr
     assert after.errors_at(0)[1] < 0.2 < before.errors_at(0)[1]
     for enrolled, tested in ((old, old), (old, new), (new, old)):
         assert share_alike(adapted, trained_plda, enrolled, tested) > 0.95
+
+
+def test_at_a_domains_edge_the_two_answers_mix_as_probabilities():
+    adapted, former, share = 4 * torch.randn(50), 4 * torch.randn(50), torch.linspace(0, 1, 50)
+    close(
+        _either(adapted, former, share),
+        former.double().sigmoid().lerp(adapted.double().sigmoid(), share.double()).logit(),
+    )
+    assert _either(torch.tensor(500.0), torch.tensor(-500.0), torch.tensor(0.5)) == 0
 
 
 def test_a_second_adaptation_keeps_the_first_ones_answers_in_its_domain(trained_plda, adapted):
