@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ivector_torch.backend import PLDA, SVM, Cosine, Projection, Scorer
-from ivector_torch.backend.clustering import agglomerate
+from ivector_torch.backend.clustering import Dendrogram
 from ivector_torch.backend.fit import is_near_cosine
 from ivector_torch.backend.projection import shrunk
 from ivector_torch.backend.scorer import Scatter
@@ -88,10 +88,10 @@ def coral_plus(plda: PLDA, new: Tensor, weight: float = 0.5) -> PLDA:
     return plda.replace(within=within, between=between)
 
 
-def _mean_ratios(pldas: Sequence[PLDA], vectors: Sequence[Tensor]) -> Tensor:
-    """All pairs' log-likelihood ratios, averaged over the subsystems."""
+def _clusters(pldas: Sequence[PLDA], vectors: Sequence[Tensor]) -> Tensor:
+    """Labels [N], by all pairs' log-likelihood ratios, averaged over the subsystems."""
     total = sum(plda.replace(scoring="llr")(rows, rows) for plda, rows in zip(pldas, vectors, strict=True))
-    return torch.as_tensor(total) / len(pldas)
+    return Dendrogram(torch.as_tensor(total) / len(pldas)).cut()
 
 
 def _at_most_clusterable(vectors: Sequence[Tensor]) -> list[Tensor]:
@@ -115,7 +115,7 @@ def interpolate(plda: PLDA, new: Tensor, clusters: Tensor, within: float, betwee
 def interpolate_clusters(pldas: Sequence[PLDA], new: Sequence[Tensor], weight: float) -> list[PLDA]:
     """Cluster the new domain by all the PLDAs together, and mix `weight` of the clusters' covariances into each."""
     new = _at_most_clusterable(new)
-    clusters = agglomerate(_mean_ratios(pldas, new))
+    clusters = _clusters(pldas, new)
     return [interpolate(plda, vectors, clusters, weight, weight) for plda, vectors in zip(pldas, new, strict=True)]
 
 
@@ -151,7 +151,7 @@ def measure_shift(scorers: Sequence[Scorer], new: Sequence[Tensor]) -> float:
         directions.append(int((ratios > (1 + math.sqrt(len(mean) / count)) ** 2).sum()))
         centred = Projection(vectors.to(plain.mean).mean(0), _STRETCH * plain.matrix, reduction=plain.reduction)
         linear.append(PLDA(centred, torch.zeros_like(plda.mean), plda.between, plda.within))
-    sizes = agglomerate(_mean_ratios(linear, new)).bincount().double()
+    sizes = _clusters(linear, new).bincount().double()
     speakers = count**2 / float(sizes.square().sum())  # as if all spoke equally often
     if max(directions) < len(mean) / 2:  # clusters of a single voice are noise
         speakers = min(speakers, 1 + 2 * fmean(directions))

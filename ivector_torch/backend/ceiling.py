@@ -79,9 +79,8 @@ class VoiceSpace(Scorer):
         squares, products = self._moments(a, b, 1 - self.voice_shares, pairs)
         apart, shared = (x.clamp_min(_LEAST_ELSEWHERE).log() for x in (squares - products, squares + products))
         seconds = (2 / torch.add(*sides(1 / enrolled, 1 / tested, pairs))).clamp(_LONG_SECONDS, _LONGEST_SECONDS)
-        return PairMeasures(
-            distance, distance - apart, shared, products.relu().log1p(), (seconds / _LONG_SECONDS).log()
-        )
+        shift, length = products.relu().log1p(), (seconds / _LONG_SECONDS).log()
+        return PairMeasures(distance, distance - apart, shared, shift, length)
 
     def _moments(self, a: Tensor, b: Tensor, weights: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]:
         """The means of (a² + b²) / 2 and of a × b, over the weighted coordinates."""
@@ -109,9 +108,6 @@ class Ceiling(Model):
         falls = _SHARED_FALL * measures.shared + measures.length
         ceiling = (self.line[0] * measures.proportion + self.line[1] - falls).clamp_min(_LOWEST).to(ratios)
         return ratios.minimum(ceiling) + _HEADROOM * softsign((ratios - ceiling).relu() / _HEADROOM)
-
-    def lifted(self, amount: float) -> "Ceiling":
-        return self.replace(line=self.line + self.line.new_tensor([0, amount]))
 
 
 def fit_ceiling(space: VoiceSpace, trials: FusionTrials, measures: PairMeasures) -> Ceiling:

@@ -64,10 +64,6 @@ class Dendrogram:
         return torch.from_numpy(squareform(self._pairs))
 
 
-def agglomerate(scores: Tensor, threshold: float = 0.0, count: int | None = None) -> Tensor:
-    return Dendrogram(scores).cut(threshold, count)
-
-
 def separation(scores: Tensor, labels: Tensor, chance: float = 0.0) -> float:
     """By how much an item's mean score in its own cluster exceeds that in the nearest other one, on average.
 

@@ -15,7 +15,7 @@ from ivector_torch.adaptation import (
 )
 from ivector_torch.adaptation.backend import center, coral_plus, interpolate, undo_shift, whiten, widen
 from ivector_torch.backend import PLDA, BackendOptions, Projection, fit_backend
-from ivector_torch.backend.clustering import agglomerate
+from ivector_torch.backend.clustering import Dendrogram
 from ivector_torch.evaluation import eer
 from ivector_torch.io.audio.clips import Clip, read_audio
 from ivector_torch.simulation.channel import BANDS, OFF, Channel, Passage, simulate
@@ -68,7 +68,7 @@ def test_centring_and_whitening_take_the_new_domains_statistics(device):
 def test_clustering_finds_the_speakers_and_interpolates_their_covariances(device):
     vectors, labels = speaker_vectors(12, 6, 30, spread=2.0)
     plda, vectors = plain_plda([4] * 30, [1] * 30).to(device), vectors.to(device)
-    clusters = agglomerate(plda(vectors, vectors))
+    clusters = Dendrogram(plda(vectors, vectors)).cut()
     assert torch.equal(clusters[:, None] == clusters, labels[:, None] == labels)
     groups = array(vectors).reshape(12, 6, 30)
     residuals, means = (groups - groups.mean(1, keepdims=True)).reshape(72, 30), groups.mean(1)

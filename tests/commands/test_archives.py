@@ -13,7 +13,7 @@ import torch
 from helpers import command_module, run_with, speaker_vectors, unguarded
 
 from ivector_torch import InputError, IVectorSystem, Speakers
-from ivector_torch.backend.clustering import Dendrogram, agglomerate, separation
+from ivector_torch.backend.clustering import Dendrogram, separation
 from ivector_torch.commands import cli
 from ivector_torch.io.lists.table import as_text
 from ivector_torch.model import scoring
@@ -149,8 +149,8 @@ def test_agglomeration_merges_the_clusters_with_the_best_mean_score(threshold, c
             break
         clusters = sorted([sorted(a + b), *(own for own in clusters if own not in (a, b))])
     expected = [next(number for number, own in enumerate(clusters) if member in own) for member in range(14)]
-    assert agglomerate(scores, threshold, count).tolist() == expected
-    assert agglomerate(scores[tuple(torch.triu_indices(14, 14, 1))], threshold, count).tolist() == expected
+    assert Dendrogram(scores).cut(threshold, count).tolist() == expected
+    assert Dendrogram(scores[tuple(torch.triu_indices(14, 14, 1))]).cut(threshold, count).tolist() == expected
 
 
 @pytest.mark.parametrize("shift", [0.0, 2.5])
@@ -168,19 +168,19 @@ def test_the_best_cut_follows_a_shift_of_all_scores(shift, monkeypatch):
 
 def test_people_who_occur_once_stay_apart_though_some_pairs_are_likely(shifted):
     system, vectors = shifted[0], speaker_vectors(60, 1, 32, spread=1.5)[0].float() + 0.6
-    assert agglomerate(system.compare(vectors, vectors), 3.5).max() < 55
+    assert Dendrogram(system.compare(vectors, vectors)).cut(3.5).max() < 55
     assert system.cluster(vectors, self_adapt=False).max() >= 57
 
 
 def test_two_speakers_with_weak_evidence_are_two_groups():
     speakers = torch.arange(30) % 2
     scores = (2.2 * (speakers[:, None] == speakers) - 1.8 + 0.5 * torch.randn(30, 30)).triu(1)
-    assert agglomerate(scores, 0.5).max() > 2 and best_cut(Dendrogram(scores)).equal(speakers)
+    assert Dendrogram(scores).cut(0.5).max() > 2 and best_cut(Dendrogram(scores)).equal(speakers)
 
 
 def test_ties_do_not_change_the_number_of_clusters():
-    assert [len(agglomerate(torch.ones(6, 6), count=count).unique()) for count in range(1, 7)] == [1, 2, 3, 4, 5, 6]
-    assert agglomerate(torch.zeros(0)).tolist() == agglomerate(torch.zeros(1, 1)).tolist() == [0]
+    assert [len(Dendrogram(torch.ones(6, 6)).cut(count=n).unique()) for n in range(1, 7)] == [1, 2, 3, 4, 5, 6]
+    assert Dendrogram(torch.zeros(0)).cut().tolist() == Dendrogram(torch.zeros(1, 1)).cut().tolist() == [0]
 
 
 def test_cluster_groups_recordings_by_speaker(system, recordings, run, tmp_path, monkeypatch):

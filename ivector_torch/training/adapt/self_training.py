@@ -15,7 +15,7 @@ from torch import Tensor
 from ivector_torch.adaptation.backend import as_plda, center, interpolate, measure_shift, widen
 from ivector_torch.backend import PLDA, fit_calibration, fit_norm
 from ivector_torch.backend.calibration import speaker_folds, voice_types
-from ivector_torch.backend.clustering import Dendrogram, agglomerate, distinctness
+from ivector_torch.backend.clustering import Dendrogram, distinctness
 from ivector_torch.backend.fit import is_near_cosine
 from ivector_torch.backend.scorer import group_means
 from ivector_torch.core.linalg import fitting, seeded_permutation
@@ -157,7 +157,7 @@ def _starting_point(system: IVectorSystem, new: Embeddings) -> tuple[IVectorSyst
         return start, sample
     start = _with_each_plda(start, sample, lambda plda, _: plda)
     if system.calibrated and is_fused(system):  # its ratios tell a voice from a room, in any domain
-        groups = agglomerate(pair_scores(start, sample), _ONE_VOICE)
+        groups = Dendrogram(pair_scores(start, sample)).cut(_ONE_VOICE)
     else:
         centred = _with_each_plda(start, sample, partial(center, weight=_FIRST_CENTRING))
         groups = Dendrogram(pair_scores(centred, sample)).clearest_cut(_LEAST_VOICES)
@@ -220,7 +220,7 @@ def _guarded(
     rows, pairs = ceiling.space.prepare(new.items, new.speech_seconds), tuple(trials.pairs.to(system.device).T)
     highest_cost = DetectionCurve(ratios.numpy(), trials.is_same.numpy()).cllr() * _COST_OF_CEILING
     for lift in _LIFTS:
-        lifted = ceiling.lifted(lift)
+        lifted = ceiling.replace(line=ceiling.line + ceiling.line.new_tensor([0, lift]))
         limited = lifted(ratios.to(system.device), rows, rows, pairs).cpu()
         if DetectionCurve(limited.numpy(), trials.is_same.numpy()).cllr() <= highest_cost:
             return marked_calibrated(system.replace(ceiling=lifted)), limited
