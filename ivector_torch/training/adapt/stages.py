@@ -16,10 +16,11 @@ from ivector_torch.adaptation import backend
 from ivector_torch.adaptation.subspace import Step, SubspaceAdaptation
 from ivector_torch.backend import PLDA, fit_norm
 from ivector_torch.core.errors import InputError
+from ivector_torch.core.linalg import seeded_permutation
 from ivector_torch.frontend import BaseFrontend, Frontend
 from ivector_torch.model.domain import confined
 from ivector_torch.model.embedders import Embedder, Embeddings, IVectorExtractor, StatisticsExtractor, extractors_among
-from ivector_torch.model.scoring import is_fused, marked_calibrated
+from ivector_torch.model.scoring import is_fused, marked_calibrated, pair_scores, recalibrated
 from ivector_torch.model.system import IVectorSystem
 from ivector_torch.model.views import for_bands
 from ivector_torch.runs.dataset import Dataset, require_mostly_usable
@@ -34,6 +35,7 @@ from ivector_torch.training.recipe import Recipe, require_room_for_subspace
 from ivector_torch.tv import Subspace
 
 _MIN_RECORDINGS = 15  # to estimate a channel from
+_LEVEL_SAMPLE, _LEVEL_KEPT = 300, 0.7  # recordings; the share of their median ratio's fall that is given back
 _DENOISE = 2.0  # times the noise floor; chosen on development trials in simulated rooms
 _LARGEST_VOICE_SHARE = 0.035  # of all variance, that voices add along one direction. Chosen on the development trials
 
@@ -118,7 +120,13 @@ class Adaptation:
         if not weight:
             return system
         self.notes.append("The audio differs clearly from the training audio, so the model is centred on it.")
-        return self.with_scorers(system, partial(map, partial(undo, weight=weight)), new)
+        centred = self.with_scorers(system, partial(map, partial(undo, weight=weight)), new)
+        if not (system.calibrated and is_fused(system)):
+            return centred
+        # A fusion's calibration allows for the shift already, so centring lowers every ratio too far.
+        sample = new[seeded_permutation(0, len(new))[:_LEVEL_SAMPLE]]
+        before, after = (float(pair_scores(each, sample).median()) for each in (system, centred))
+        return recalibrated(centred, 1.0, _LEVEL_KEPT * (before - after))
 
 
 class Stage:

@@ -169,6 +169,18 @@ def test_the_default_adapts_without_its_source_and_stores_no_second_extractor(tr
     assert not any(embedder.reads_audio for embedder in adapted.domain.former.embedders)
 
 
+def test_centring_without_clusters_does_not_sink_the_defaults_ratios(trained_default, monkeypatch):
+    monkeypatch.setattr("ivector_torch.training.adapt.self_training.find_speakers", lambda *_: None)
+    system = IVectorSystem.load(trained_default / "model")
+    vectors = in_new_domain(system, 40)[0] + 3
+    centred = system.adapt(vectors)
+    monkeypatch.setattr("ivector_torch.training.adapt.stages._LEVEL_KEPT", 0.0)
+    before, after, sunk = (
+        each.compare(vectors[::2], vectors[1::2]).median() for each in (system, centred, system.adapt(vectors))
+    )
+    assert centred.calibrated and sunk < before - 1 and (before + sunk) / 2 < after < before
+
+
 def test_too_little_audio_leaves_the_default_as_it_is(trained_default, corpus, tmp_path):
     keys = f"data.adapt={corpus}/eval/eval000", f"data.eval={corpus}/eval", f"out={tmp_path}"
     train_with(f"model={trained_default}/model", "+adapt=auto", *keys)
