@@ -162,9 +162,9 @@ def measure_shift(scorers: Sequence[Scorer], new: Sequence[Tensor]) -> float:
     return max(0.0, 1 - (_CHANCE_MARGIN * chance / max(fmean(distances), 1e-30)) ** 2)
 
 
-def undo_shift(scorer: S, new: Tensor, weight: float, widens: bool) -> S:
-    """Centre by `weight`. If it `widens`, a PLDA also allows for the directions in which the new domain varies most."""
+def undo_shift(scorer: S, new: Tensor, weight: float) -> S:
+    """Centre by `weight`. A PLDA also allows for the directions in which the new domain varies most."""
     scorer, share = center(scorer, new, weight), _EXCESS_SHARE * weight
-    if not (widens and isinstance(scorer, PLDA)):
+    if not isinstance(scorer, PLDA):
         return scorer
     return cast(S, widen(scorer, new, share, share, _SPHERE_EXCESS if is_near_cosine(scorer) else _EXCESS))

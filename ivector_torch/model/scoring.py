@@ -43,7 +43,7 @@ def enroll_speakers(system: "IVectorSystem", embeddings: Embeddings, groups: Ten
     prepared = [view.enroll(items, merged) for view, items in zip(system.subsystems, embeddings.items, strict=True)]
     unknown_band, is_empty = (shares > 0).T
     of_combiner, ceiling = system.combiner.prepare(embeddings, merged), system.ceiling
-    of_ceiling = ceiling and ceiling.space.prepare(embeddings.items, embeddings.speech_seconds, merged)
+    of_ceiling = ceiling.space.prepare(embeddings.items, embeddings.speech_seconds, merged) if ceiling else None
     return SpeakerModels(prepared, of_combiner, of_ceiling, unknown_band, is_empty, pooled)
 
 

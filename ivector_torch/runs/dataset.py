@@ -111,10 +111,6 @@ class Dataset:
     def part(self, entries: Iterable[Entry], name: str | None = None) -> "Dataset":
         return dataclasses.replace(self, name=name or self.name, entries=list(entries))
 
-    def without_copies(self) -> "Dataset":
-        originals = [entry._replace(copies=()) for entry in self.entries]
-        return dataclasses.replace(self, entries=originals, augmentation=None)
-
     def excerpts(self, count: int, seconds: float, rate: int, seed: int, shortest: float = 0.0) -> list[Tensor]:
         """The middle `seconds` of about `count` random recordings, shuffled. Unusable ones are passed over."""
         excerpts = []

@@ -115,7 +115,7 @@ class TestEvidence:
         vectors += 3 * torch.randn(40) + 2 * torch.randn(900, 2).double() @ torch.randn(2, 40).double() / 3
         new, tested, (first, second) = vectors[:600].to(device), vectors[600:], torch.triu_indices(300, 300, 1)
         weight = measure_shift([scorer], [new])
-        adapted = undo_shift(scorer, new, weight, widens=True)
+        adapted = undo_shift(scorer, new, weight)
         before, after = (
             eer(s(tested, tested).cpu()[first, second], labels[first] == labels[second]) for s in (scorer, adapted)
         )

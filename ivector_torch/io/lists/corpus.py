@@ -9,7 +9,7 @@ import unicodedata
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby, pairwise
@@ -318,9 +318,6 @@ class Corpus:
         """audio, features or embeddings."""
         return KINDS[type(self.utterances[0].source)]
 
-    def subset(self, utterances: Iterable[Utterance]) -> "Corpus":
-        return Corpus(self.path, list(utterances))
-
 
 def read_corpus(
     path: Path,
@@ -348,7 +345,7 @@ def read_corpus(
             raise InputError(f"{path}: a side of a call, such as ID_a, would have the id of another recording")
     elif options.channel is not None:
         utterances = [utterance.on_channel(options.channel) for utterance in utterances]
-    return corpus.subset(utterances)
+    return Corpus(path, utterances)
 
 
 def _sides(utterance: Utterance) -> list[Utterance]:

@@ -134,7 +134,7 @@ def read_protocol(
     chosen = sorted(used, key=lambda choice: (order[choice.id], -1 if choice.side is None else choice.side))
     positions = {choice: position for position, choice in enumerate(chosen)}
     return Protocol(
-        corpus.subset(choice.of(utterances[choice.id]).on_channel(channel) for choice in chosen),
+        Corpus(corpus.path, [choice.of(utterances[choice.id]).on_channel(channel) for choice in chosen]),
         trials,
         [[positions[choice] for choice in model] for model in models],
         [positions[choice] for choice in tests],

@@ -16,7 +16,6 @@ from ivector_torch.adaptation import backend
 from ivector_torch.adaptation.subspace import Step, SubspaceAdaptation
 from ivector_torch.backend import PLDA, fit_norm
 from ivector_torch.core.errors import InputError
-from ivector_torch.core.linalg import seeded_permutation
 from ivector_torch.frontend import BaseFrontend, Frontend
 from ivector_torch.model.domain import confined
 from ivector_torch.model.embedders import Embedder, Embeddings, IVectorExtractor, StatisticsExtractor, extractors_among
@@ -124,7 +123,7 @@ class Adaptation:
         if not (system.calibrated and is_fused(system)):
             return centred
         # A fusion's calibration allows for the shift already, so centring lowers every ratio too far.
-        sample = new[seeded_permutation(0, len(new))[:_LEVEL_SAMPLE]]
+        sample = new[:: 1 + len(new) // _LEVEL_SAMPLE]
         before, after = (float(pair_scores(each, sample).median()) for each in (system, centred))
         return recalibrated(centred, 1.0, _LEVEL_KEPT * (before - after))
 
@@ -165,9 +164,8 @@ class MatchChannel(Stage):
         match = self._estimate(system, job.source, job.new)
         job.notes.append(f"The new channel has {match.describe()}. It is simulated on the source.")
         job.unmatched = job.source
-        job.source = replace(
-            job.source.without_copies(), name=f"{job.source.name} (matched)", channel=match, measures_bands=True
-        )
+        originals, name = [entry._replace(copies=()) for entry in job.source.entries], f"{job.source.name} (matched)"
+        job.source = replace(job.source.part(originals, name), augmentation=None, channel=match, measures_bands=True)
         job.subspace_data = [job.source.id_digest]
         extractors = extractors_among(system.embedders)
         others = [embedder for embedder in system.embedders if not embedder.extractor]
@@ -353,7 +351,7 @@ class Auto(Stage):
                 f"{system.info['threshold']['score']:g}. Without labels, allow for several times that."
             )
             return system
-        undo = partial(backend.undo_shift, widens=not is_fused(system))  # Widening would end a fusion's calibration.
+        undo = backend.center if is_fused(system) else backend.undo_shift  # Widening would end a fusion's calibration.
         return _without_clusters(job.centred(system, undo), job, new)
 
 
