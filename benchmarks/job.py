@@ -23,17 +23,23 @@ OURS = {
 def run(arguments: Namespace, scratch: Path) -> bool:
     train, evaluation = arguments.train.absolute(), arguments.eval.absolute()
     with_kaldi = "kaldi" in installed([peer for peer in arguments.peers if peer == "kaldi"])
-    # Untimed, so that whichever tool comes first does not also wait for the disk.
-    run_command("train", *OURS["+recipe=fast"], data_train=train, data_eval=evaluation, out=scratch / "warm-up")
+
+    def warm_up() -> None:
+        """Untimed, so that neither tool waits for the disk. Kaldi runs long enough for the page cache to turn over."""
+        paths = {"data_train": train, "data_eval": evaluation, "out": scratch / "warm-up"}
+        run_command("train", "+recipe=fast", "overwrite=true", **paths)
+
     for threads in arguments.threads:
         jobs = {}
         with on_cores(threads):
             if with_kaldi:
+                warm_up()
                 start, folder = clock(), scratch / f"kaldi{threads}"
                 KaldiRecipe(folder, threads).run(train, evaluation)
                 seconds = clock() - start
                 run_command("evaluate", scores=folder / "scores", data_trials=evaluation / "trials", out=folder)
                 jobs["Kaldi"] = seconds, folder
+            warm_up()
             for index, (name, keys) in enumerate(row for row in OURS.items() if re.search(arguments.only, row[0])):
                 out = scratch / f"ours{threads}-{index}"
                 job = run_command(
