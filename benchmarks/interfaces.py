@@ -186,10 +186,21 @@ class _Commands:
                 "verify", self.on, model=imported()[1] / "model", enroll=self.first, test=self.second
             ),
         )
+
+        def with_network(name: str, data: Path, *keys: str) -> Measurement:
+            return self.done(name, self.on, *keys, model=imported()[1] / "model", data_eval=data)[0]
+
+        # The network is not calibrated, and the files may hold too few people for it to calibrate itself.
+        speakers = f"num_speakers={SMALL // 10}"
         yield (
-            f"cluster {SMALL} files with it",
+            f"cluster {SMALL} files with that network",
             (SMALL,),
-            lambda n: self.done("cluster", self.on, model=imported()[1] / "model", data_eval=self.audio(n))[0],
+            lambda n: with_network("cluster", self.audio(n), speakers),
+        )
+        yield (
+            "diarize {} or {} minutes with that network".format(*MINUTES),
+            MINUTES,
+            lambda n: with_network("diarize", self.inputs / f"talk{n}.wav"),
         )
 
     def on_vectors(self) -> Iterator[Row]:
