@@ -20,7 +20,7 @@ class Stage(NamedTuple):
 
 
 STAGES = {
-    "mfcc": Stage("frame", 0.05, "length"),  # the tools differ in the first sample's pre-emphasis and in the floor
+    "mfcc": Stage("frame", 0.05, "length"),  # the tools differ in the pre-emphasis of a frame's first sample
     "ubm_pass": Stage("frame", 1e-3, "length"),
     "posteriors": Stage("frame", 0.15, "length"),  # Kaldi prunes them
     "shortlists": Stage("frame", 0.2, "length", beside="posteriors"),  # and here we do too, in another way
