@@ -18,6 +18,7 @@ from ivector_torch.runs.console import format_table
 
 SMALL, LARGE = 300, 3000  # utterances of 3 s
 FILES, VECTORS, MINUTES = (SMALL, LARGE), (200, 2000), (2, 20)
+TALKS = "{} or {} minutes".format(*MINUTES)
 SIZES = ("ubm.components=256", "tv.rank=100")
 Row = tuple[str, tuple[int, ...], Callable[[int], Measurement]]  # its name, its sizes, and what measures one
 
@@ -125,6 +126,9 @@ class _Commands:
     def audio(self, count: int) -> Path:
         return self.inputs / f"audio{count}"
 
+    def with_model(self, model: Path | str, name: str, *keys: str, **paths: Path) -> Measurement:
+        return self.done(name, self.on, *keys, model=model, **paths)[0]
+
     def trainings(self) -> Iterator[Row]:
         """Each run also scores all pairs of the small corpus."""
 
@@ -143,8 +147,7 @@ class _Commands:
             yield f"train model= +adapt={method}", FILES, functools.partial(adapt, method)
 
     def on_audio(self) -> Iterator[Row]:
-        def with_model(name: str, *keys: str, **paths: Path) -> Measurement:
-            return self.done(name, self.on, *keys, model=self.model, **paths)[0]
+        with_model = functools.partial(self.with_model, self.model)
 
         def enrolled(count: int) -> tuple[Measurement, Path]:
             return self.done("enroll", self.on, model=self.model, data_enroll=self.audio(count))
@@ -152,7 +155,7 @@ class _Commands:
         def answer(name: str, **paths: Path) -> Measurement:
             return run_command(name, self.on, model=self.model, test=self.first, **paths)
 
-        files, talks = f"{SMALL} or {LARGE:,} files", "{} or {} minutes".format(*MINUTES)
+        files = f"{SMALL} or {LARGE:,} files"
         yield "import torch, for comparison", (1,), lambda _: run_program(sys.executable, "-c", "import torch")
         for name in ("train", "verify", "evaluate"):
             yield f"{name} --help", (1,), lambda _, name=name: run_command(name, "--help")
@@ -169,7 +172,7 @@ class _Commands:
             yield f"{words} {files}", FILES, lambda n, words=words: with_model(*words.split(), data_eval=self.audio(n))
         for words in ("diarize", "diarize export=[srt,vtt,textgrid,audacity,csv]"):
             yield (
-                f"{words} {talks}",
+                f"{words} {TALKS}",
                 MINUTES,
                 lambda n, words=words: with_model(*words.split(), data_eval=self.inputs / f"talk{n}.wav"),
             )
@@ -186,21 +189,17 @@ class _Commands:
                 "verify", self.on, model=imported()[1] / "model", enroll=self.first, test=self.second
             ),
         )
-
-        def with_network(name: str, data: Path, *keys: str) -> Measurement:
-            return self.done(name, self.on, *keys, model=imported()[1] / "model", data_eval=data)[0]
-
         # The network is not calibrated, and the files may hold too few people for it to calibrate itself.
         speakers = f"num_speakers={SMALL // 10}"
         yield (
             f"cluster {SMALL} files with that network",
             (SMALL,),
-            lambda n: with_network("cluster", self.audio(n), speakers),
+            lambda n: self.with_model(imported()[1] / "model", "cluster", speakers, data_eval=self.audio(n)),
         )
         yield (
-            "diarize {} or {} minutes with that network".format(*MINUTES),
+            f"diarize {TALKS} with that network",
             MINUTES,
-            lambda n: with_network("diarize", self.inputs / f"talk{n}.wav"),
+            lambda n: self.with_model(imported()[1] / "model", "diarize", data_eval=self.inputs / f"talk{n}.wav"),
         )
 
     def on_vectors(self) -> Iterator[Row]:
@@ -262,7 +261,6 @@ def _calls(inputs: Path, model: Path | str, device: str) -> Iterator[Row]:
     start = clock()
     system = IVectorSystem.load(model, choose_device(device))
     loading, files = Measurement(clock() - start), sorted((inputs / f"audio{LARGE}").glob("*/*.wav"))
-    talks = "{} or {} minutes".format(*MINUTES)
     yield "load", (1,), lambda _: loading
     yield f"embed 1 or {LARGE:,} files", (1, LARGE), lambda n: time_of(system.embed, files[:n])
     yield f"posterior of 1 or {SMALL} files", (1, SMALL), lambda n: time_of(system.posterior, files[:n])
@@ -271,6 +269,6 @@ def _calls(inputs: Path, model: Path | str, device: str) -> Iterator[Row]:
     yield "speakers.identify among 1,000 or 30,000", (1000, 30_000), identify
     yield f"system.cluster 30 or {SMALL} files", (30, SMALL), lambda n: time_of(system.cluster, files[:n])
     for call in (system.windows, system.diarize):
-        yield f"system.{call.__name__} {talks}", MINUTES, lambda n, call=call: time_of(call, inputs / f"talk{n}.wav")
+        yield f"system.{call.__name__} {TALKS}", MINUTES, lambda n, call=call: time_of(call, inputs / f"talk{n}.wav")
     for reads, name in enumerate(["stream.push", "stream.push and .vector"]):
         yield f"{name}, per 100 ms of 10 or 100 s", (10, 100), functools.partial(stream, reads)

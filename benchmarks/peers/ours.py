@@ -1,4 +1,4 @@
-"""ivector_torch's stages, through its public interface."""
+"""ivector_torch's stages."""
 
 from unittest import mock
 
